@@ -1,0 +1,1 @@
+"""The op contract, and the back ends that implement it."""

@@ -1,0 +1,199 @@
+"""The op contract: everything that a model or the runner may ask of a device.
+
+A back end owns the layout of its weights, activations and cache, so callers treat them as opaque. Activations are
+float32 matrices with one row per token. No op's result for a row depends on the other rows, on how a sequence is cut
+into chunks, or on the number of threads. The portable back end spells out what each op computes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.core.cache_layout import CacheLayout
+from octavo.core.engine_info import DeviceInfo
+
+Ints: TypeAlias = NDArray[np.int32]
+Floats: TypeAlias = NDArray[np.float32]
+HostTensor: TypeAlias = NDArray[Any]
+"""A C-contiguous bfloat16, float16 or float32 array. It may be read-only and unaligned, and is not kept."""
+
+Array: TypeAlias = Any
+Matrix: TypeAlias = Any
+Vector: TypeAlias = Any
+Rope: TypeAlias = Any
+Cache: TypeAlias = Any
+DeviceBatch: TypeAlias = Any
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """A step's tokens, on the host. Each sequence has adjacent rows at consecutive positions."""
+
+    token_ids: Ints
+    """[tokens]"""
+    positions: Ints
+    """[tokens]"""
+    row_starts: Ints
+    """[sequences + 1]: sequence s has rows row_starts[s] to row_starts[s + 1] - 1."""
+    block_tables: Ints
+    """[groups, sequences, blocks]. Entries that no position in reach falls in may hold anything."""
+    output_rows: Ints
+    """[outputs], possibly none: the rows whose logits are wanted."""
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    max_tokens: int
+    max_sequences: int
+    max_context: int
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """One layer's grouped-query attention. Its state takes `2 * num_kv_heads * head_dim` cache values a token."""
+
+    state: int
+    """Its index in `CacheLayout.places`."""
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    scale: float
+    rope: Rope
+    window: int | None = None
+    query_norm: Vector | None = None
+    key_norm: Vector | None = None
+    """With `query_norm`: RMS norms over each head, applied before the rotation."""
+    norm_eps: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class LogitEdits:
+    """Changes to one row of logits, made in the order of these fields."""
+
+    allowed: Ints | None
+    """Every other token becomes -inf."""
+    token_ids: Ints
+    """Distinct ids. The arrays below have one value for each."""
+    bias: Floats
+    """Added; -inf bans the token."""
+    repetition: Floats
+    """Divides a positive logit and multiplies any other."""
+    penalty: Floats
+    """Subtracted."""
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """How to pick a token from one row of logits.
+
+    After the edits NaN counts as -inf. Temperature 0 takes the largest logit, the lowest id among equals, as does a row
+    with no finite maximum. Otherwise a token's weight is exp((logit - max) / temperature), and three filters run in
+    turn: a weight of at least `min_p`; fewer than `top_k` larger logits; larger logits that hold less than `top_p` of
+    the weight still kept. The winner has the largest weight / -log1p(-u), where, in 64-bit unsigned arithmetic,
+
+        u = ((mix(mix(mix(seed) + position) + token * GOLDEN) >> 11) + 0.5) / 2**53
+
+    and mix is SplitMix64's output function, whose increment is GOLDEN = 0x9E3779B97F4A7C15.
+    """
+
+    row: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    position: int
+    edits: LogitEdits | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """[rows] values and ranks of the given tokens, and the [rows, count] best, falling, ties by id."""
+
+    values: Floats
+    ranks: Ints
+    top_token_ids: Ints
+    top_values: Floats
+
+
+class Backend(Protocol):
+    cache_dtype: np.dtype[Any]
+    """float16, which saturates, or float32."""
+
+    def describe(self) -> DeviceInfo: ...
+
+    def close(self) -> None:
+        """End any threads. No op may follow."""
+
+    # Loading
+
+    def load_matrix(self, parts: Sequence[HostTensor], bias: HostTensor | None = None) -> Matrix:
+        """Stack [outputs, inputs] parts of one type along their outputs."""
+
+    def load_gated_matrix(self, gate: HostTensor, up: HostTensor, bias: HostTensor | None = None) -> Matrix:
+        """Load the two halves of `gated_linear`. The bias is the gate's followed by the other's."""
+
+    def load_vector(self, values: HostTensor) -> Vector: ...
+
+    def load_rope(self, inverse_frequencies: Floats, magnitude: float) -> Rope:
+        """Dimensions i and i + head_dim / 2 turn by the float32 product of position and frequency i, and are scaled."""
+
+    def loaded_bytes(self) -> int:
+        """The memory that the weights loaded so far take."""
+
+    def allocate_cache(self, layout: CacheLayout) -> Cache:
+        """Reserve the pool. A block may hold anything, NaN too, wherever it has not been written."""
+
+    # Running
+
+    def upload(self, batch: Batch) -> DeviceBatch: ...
+
+    def capture(self, forward: Callable[[DeviceBatch], Array], limits: StepLimits) -> Callable[[Batch], Array]:
+        """Return a function equal to `forward(upload(batch))`, whose result lasts until its next call.
+
+        `forward` may be called just once, here, and its ops replayed; so it must call the same ops for every batch.
+        """
+
+    def from_host(self, rows: Floats) -> Array: ...
+
+    def to_host(self, x: Array) -> Floats: ...
+
+    def slice_rows(self, x: Array, start: int, stop: int) -> Array: ...
+
+    def copy(self, x: Array) -> Array: ...
+
+    # A model's ops
+
+    def embed(self, table: Matrix, batch: DeviceBatch) -> Array:
+        """The table's row for each token. The same matrix may serve `linear`."""
+
+    def rms_norm(self, x: Array, weight: Vector, eps: float) -> Array: ...
+
+    def linear(self, x: Array, matrix: Matrix, residual: Array | None = None) -> Array:
+        """x W^T + bias + residual."""
+
+    def gated_linear(self, x: Array, matrix: Matrix) -> Array:
+        """silu(x gate^T) * (x up^T)."""
+
+    def attention(self, qkv: Array, layer: AttentionLayer, cache: Cache, batch: DeviceBatch) -> Array:
+        """[tokens, (heads + 2 kv_heads) * head_dim] to [tokens, heads * head_dim], causally; `qkv` is used up.
+
+        Normalises and rotates, writes every row's key and value to the cache, and then reads only the cache.
+        """
+
+    def select_outputs(self, x: Array, batch: DeviceBatch) -> Array:
+        """The batch's `output_rows` of x."""
+
+    # The runner's ops
+
+    def sample(self, logits: Array, draws: Sequence[Draw], *, keep_processed: bool = False) -> Ints:
+        """One token a draw; draws have distinct rows. Their rows of `logits` are used up.
+
+        With `keep_processed` they end up edited, divided by the temperature, and -inf where a filter dropped them.
+        """
+
+    def score(self, logits: Array, rows: Ints, token_ids: Ints, count: int, *, normalise: bool) -> Scores:
+        """Report one token and the `count` best for each of `rows`: as logprobs if `normalise`, else as logits."""

@@ -1,0 +1,1 @@
+"""The nouns that every other package shares. Nothing here imports the rest of Octavo."""

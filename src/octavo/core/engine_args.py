@@ -1,0 +1,65 @@
+"""The engine's settings: the keywords of `LLM`, and, with dashes, the flags of `octavo serve`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
+
+
+def option(default: Any, description: str, *, size: bool = False) -> Any:
+    """A field with the text that `--help` shows. `size` admits suffixes such as 32k and 4G on the command line."""
+    metadata = {"help": description, "size": size}
+    if isinstance(default, dict | list):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass
+class EngineArgs:
+    """What the user asked for. None leaves the choice to the engine, and `EngineInfo` reports what it chose."""
+
+    model: str = field(metadata={"help": "A name on the Hugging Face hub, or a folder."})
+    served_model_name: str | list[str] | None = option(None, "Names that the API accepts; replies carry the first.")
+    revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
+    download_dir: str | None = option(None, "Where downloads go, in place of the Hugging Face cache.")
+    hf_token: str | None = option(None, "The hub token, in place of HF_TOKEN.")
+    trust_remote_code: bool = option(False, "Accepted for vLLM's sake: no code from a repository ever runs.")
+    load_format: Literal["auto", "safetensors", "dummy"] = option("auto", "dummy fills the weights at random.")
+    config_format: Literal["auto", "hf"] = option("auto", "The config is always config.json.")
+    hf_overrides: dict[str, Any] = option({}, "Keys to replace in config.json.")
+    dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = option(
+        "auto", "The weights' type; auto keeps the checkpoint's. float32 also makes the cache and all products float32."
+    )
+    max_model_len: int | None = option(
+        None, "The most tokens of prompt and output together; unset, auto or -1 take the most that fits.", size=True
+    )
+
+    tokenizer: str | None = option(None, "A hub name or folder for the tokenizer, in place of the model's.")
+    tokenizer_revision: str | None = option(None, "The tokenizer's branch, tag or commit on the hub.")
+    tokenizer_mode: Literal["auto", "hf"] = option("auto", "The tokenizer is always tokenizer.json.")
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: prompts and outputs are token ids.")
+
+    generation_config: str = option(
+        "auto", "Where sampling defaults come from: auto (the model), vllm (nowhere) or a folder."
+    )
+    override_generation_config: dict[str, Any] = option({}, "Sampling defaults that beat generation_config.json.")
+    seed: int = option(0, "Seeds the requests that bring no seed of their own.")
+    max_logprobs: int = option(20, "The most logprobs a request may ask for at a position; -1 lifts the limit.")
+    logprobs_mode: LogprobsMode = option("raw_logprobs", "Report values before (raw) or after penalties and filters.")
+
+    backend: Literal["auto", "cpu", "portable"] = option("auto", "cpu runs C kernels; portable runs plain array code.")
+    enforce_eager: bool = option(False, "Run each op as it is called, without capturing the step.")
+
+    gpu_memory_utilization: float | None = option(None, "The share of the device's memory for weights and cache.")
+    kv_cache_memory_bytes: int | None = option(None, "The size of the KV cache.", size=True)
+    num_gpu_blocks_override: int | None = option(None, "The size of the KV cache in blocks.")
+    kv_cache_dtype: Literal["auto"] = option("auto", "The cache is float16, or float32 under --dtype float32.")
+    block_size: int = option(32, "Tokens in a block of the KV cache.")
+    enable_prefix_caching: bool = option(True, "Reuse the cache of prompts that begin alike.")
+
+    enable_chunked_prefill: bool = option(True, "Spread long prompts over several steps.")
+    max_num_seqs: int = option(128, "The most sequences in a step.")
+    max_num_batched_tokens: int | None = option(None, "The most tokens in a step.", size=True)
+    scheduling_policy: Literal["fcfs", "priority"] = option("fcfs", "Under priority, lower values go first.")
+
+    disable_log_stats: bool = option(False, "Keep no statistics.")

@@ -1,0 +1,67 @@
+"""Facts about a model and a running engine, for the layers above them."""
+
+from dataclasses import dataclass
+
+from octavo.core.cache_layout import LayerState
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a runner knows before it reads any weight."""
+
+    family: str
+    vocab_size: int
+    max_context: int
+    eos_token_ids: tuple[int, ...]
+    """From config.json alone."""
+    num_parameters: int
+    weight_bytes: int
+    """The most that the weights will take on the device."""
+    weight_dtype: str
+    cache_dtype: str
+    states: tuple[LayerState, ...]
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    backend: str
+    name: str
+    kernels: str
+    """For people: the instruction set and threads, or the array library."""
+    total_memory_bytes: int
+    free_memory_bytes: int
+    flops: float
+    """A rough rate of arithmetic, which sizes the default token budget."""
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """The settings that the engine ended up with."""
+
+    model: ModelInfo
+    device: DeviceInfo
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    block_size: int
+    num_blocks: int
+    cache_bytes: int
+    loaded_weight_bytes: int
+    enable_prefix_caching: bool
+    enable_chunked_prefill: bool
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """A snapshot. The counts of tokens and preemptions run from the engine's start."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    cache_usage: float = 0.0
+    """The share of blocks that sequences hold, from 0 to 1."""
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    generated_tokens: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+    num_preemptions: int = 0

@@ -1,0 +1,21 @@
+"""The errors that Octavo raises on purpose. Their messages are written for users."""
+
+
+class OctavoError(Exception):
+    """The base of every error below."""
+
+
+class StartupError(OctavoError):
+    """The engine cannot start. The message is one sentence that gives the cause and the remedy."""
+
+
+class ValidationError(OctavoError, ValueError):
+    """A request or an argument is wrong. `param` names the field."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineDeadError(OctavoError):
+    """The engine has failed or was shut down, and takes no more requests."""

@@ -1,0 +1,84 @@
+"""A step's plan and its result: the plain data that passes between the scheduler and a runner.
+
+A plan is complete in itself, so runners keep no state about requests. Within a layer, all of a step's cache writes
+land before any read, so one chunk may read blocks that another chunk of the same step fills.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class SamplingRule:
+    """How one sequence picks its tokens, with every default resolved and every id checked."""
+
+    temperature: float = 0.0
+    """0 is greedy."""
+    top_k: int = 0
+    """0 keeps all."""
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    """In [0, 2**64)."""
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[Sequence[int]] = ()
+    """The last token of each is banned whenever the output ends with the others."""
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    """Every id that ends the sequence, EOS included. They are masked until `min_tokens` is reached."""
+    num_logprobs: int | None = None
+    """How many of the likeliest tokens to report beside each sampled one; None reports nothing."""
+    num_prompt_logprobs: int | None = None
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Positions `start` to `end - 1` of one sequence, to be computed in this step."""
+
+    token_ids: Sequence[int]
+    """The whole sequence, prompt and output. It may be the scheduler's own list: read it, never change it."""
+    num_prompt_tokens: int
+    start: int
+    end: int
+    block_tables: Sequence[Sequence[int]]
+    """Per cache group, the block of each run of positions. Entries that have left a window must not be read."""
+    rule: SamplingRule
+    samples: bool
+    """Whether to draw the token at position `end` from the last row."""
+    scored: range = range(0)
+    """Prompt positions whose logprobs are wanted, within `start + 1` to `end`. Row p - 1 scores position p."""
+
+
+@dataclass(slots=True)
+class StepPlan:
+    chunks: list[Chunk]
+
+
+@dataclass(slots=True)
+class TokenLogprobs:
+    """One position: its own token, and the likeliest tokens in falling order, ties by id."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    """1 + the number of likelier tokens."""
+    top_token_ids: list[int]
+    top_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    token_id: int | None = None
+    logprobs: TokenLogprobs | None = None
+    prompt_logprobs: Sequence[TokenLogprobs] = ()
+    """One for each position in the chunk's `scored`."""
+
+
+@dataclass(slots=True)
+class StepResult:
+    chunks: list[ChunkResult]
+    """In the plan's order."""

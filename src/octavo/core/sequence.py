@@ -1,0 +1,49 @@
+"""What goes into the engine and what comes out. A request for n samples is n sequences."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from octavo.core.plan import SamplingRule, TokenLogprobs
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class StopMatcher(Protocol):
+    """How the engine, which knows no text, meets stop strings. It is called on the engine's thread."""
+
+    def push(self, token_id: int) -> str | None:
+        """Take the next output token, whatever it is, and return the stop string that it completes, if any."""
+
+
+@dataclass(frozen=True)
+class SequenceRequest:
+    """One sample to generate. The caller has checked it against `EngineInfo`."""
+
+    sequence_id: int
+    prompt_token_ids: Sequence[int]
+    rule: SamplingRule
+    max_tokens: int
+    """At most what the context leaves. 0 only scores the prompt."""
+    eos_token_id: int | None = None
+    """The one of the rule's stop ids that is not reported as a `stop_reason`."""
+    stop_matcher: StopMatcher | None = None
+    priority: int = 0
+    cache_salt: str | None = None
+    family_id: int | None = None
+    """Equal for the samples of one request, which share their prompt's blocks even without prefix caching."""
+
+
+@dataclass(slots=True)
+class SequenceUpdate:
+    """What a step did for one sequence. There is none for a step that gave neither a token nor an end."""
+
+    sequence_id: int
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[TokenLogprobs] = ()
+    prompt_logprobs: Sequence[TokenLogprobs] | None = None
+    """In the first update only, if asked for: one for each prompt position from 1 on."""
+    num_cached_tokens: int = 0
+    """Prompt tokens that came from the prefix cache when the sequence was first admitted."""
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
