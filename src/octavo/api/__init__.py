@@ -1,0 +1,1 @@
+"""The Python API: prompts and sampling parameters go in, outputs come out."""

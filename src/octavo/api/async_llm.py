@@ -1,0 +1,124 @@
+"""The engine for asyncio programs, the server among them."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Mapping
+from typing import Any, Self
+
+from octavo.api.frontend import Frontend
+from octavo.api.generation_defaults import GenerationDefaults
+from octavo.api.inputs import PromptType, TokensPrompt
+from octavo.api.intake import CheckedRequest, refuse_lora
+from octavo.api.outputs import RequestOutput
+from octavo.core.engine_args import EngineArgs
+from octavo.core.engine_info import EngineInfo, EngineStats
+from octavo.core.sampling_params import SamplingParams
+from octavo.text.tokenizer import Tokenizer
+
+# Tokenising more characters than this would hold up the event loop for over a millisecond.
+_INLINE_CHARACTERS = 2048
+
+
+class AsyncLLM:
+    """Streams the outputs of many requests at once. The engine runs on a thread of its own."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        self._frontend = Frontend(engine_args)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        """Load the model, or raise `StartupError`. This blocks, and needs no event loop."""
+        return cls(engine_args)
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._frontend.info
+
+    @property
+    def generation_defaults(self) -> GenerationDefaults:
+        """The model's defaults. `generate` does not apply `.sampling`: it takes its parameters as they are."""
+        return self._frontend.generation_defaults
+
+    @property
+    def errored(self) -> bool:
+        """Whether the engine has failed or was shut down."""
+        return self._frontend.errored
+
+    def stats(self) -> EngineStats:
+        """The engine's state at the last boundary between steps. Any thread may ask."""
+        return self._frontend.stats()
+
+    def get_tokenizer(self) -> Tokenizer:
+        """The tokenizer. Under `skip_tokenizer_init` this raises `ValidationError`."""
+        return self._frontend.get_tokenizer()
+
+    async def prepare(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams,
+        *,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> TokensPrompt:
+        """Make every check that `generate` would, submit nothing, and return the prompt tokenised and truncated.
+
+        `generate` accepts the result with the same parameters. `tokenization_kwargs` may hold `add_special_tokens`
+        (true unless given; a rendered chat wants false), `truncate_prompt_tokens` and `truncation_side`.
+        A `max_tokens` beyond what the context leaves is clamped and never refused, even above `max_model_len`.
+        """
+        checked = await self._check(prompt, sampling_params, priority, tokenization_kwargs)
+        return TokensPrompt(prompt_token_ids=checked.token_ids, prompt=checked.text, cache_salt=checked.cache_salt)
+
+    async def generate(
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams,
+        request_id: str,
+        *,
+        lora_request: None = None,
+        priority: int = 0,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yield an output after each step that gives a token; a slow reader gets several steps in one.
+
+        The request is submitted on the first iteration. Closing the generator, or cancelling the task that reads it,
+        aborts the request. Raises `ValidationError` for bad input or a `request_id` in use, and `EngineDeadError`.
+        """
+        refuse_lora(lora_request)
+        checked = await self._check(prompt, sampling_params, priority, tokenization_kwargs)
+        news = asyncio.Event()
+        request = self._frontend.create(request_id, checked, news.set, asyncio.get_running_loop())
+        try:
+            self._frontend.submit([request])
+            while not request.finished:
+                await news.wait()
+                news.clear()
+                if (output := self._frontend.read(request)) is not None:
+                    yield output
+        finally:
+            self._frontend.release([request])
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End requests at once; their last outputs have the finish reason "abort". Unknown ids are ignored."""
+        for one_id in [request_id] if isinstance(request_id, str) else request_id:
+            self._frontend.abort(one_id)
+
+    async def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. False means that running requests still hold blocks."""
+        return await asyncio.wrap_future(self._frontend.reset_prefix_cache())
+
+    async def check_health(self) -> None:
+        """Raise `EngineDeadError` if the engine has failed or was shut down."""
+        self._frontend.check_health()
+
+    def shutdown(self) -> None:
+        """Wait for the step in progress and free the model. Open requests end with `EngineDeadError`."""
+        self._frontend.shutdown()
+
+    async def _check(
+        self, prompt: PromptType, params: SamplingParams, priority: int, tokenization_kwargs: Mapping[str, Any] | None
+    ) -> CheckedRequest:
+        check = self._frontend.intake.check
+        text = prompt.get("prompt") if isinstance(prompt, dict) and "prompt_token_ids" not in prompt else prompt
+        if (isinstance(text, str) and len(text) > _INLINE_CHARACTERS) or getattr(params, "bad_words", None):
+            return await asyncio.to_thread(check, prompt, params, priority, tokenization_kwargs)
+        return check(prompt, params, priority, tokenization_kwargs)

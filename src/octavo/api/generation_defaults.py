@@ -1,0 +1,80 @@
+"""The sampling defaults and EOS ids that come with a model, in generation_config.json."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from octavo.core.checks import check_integer
+from octavo.core.engine_args import EngineArgs
+from octavo.core.errors import StartupError, ValidationError
+from octavo.core.sampling_params import SamplingParams
+from octavo.text.tokenizer_files import read_json_object
+
+logger = logging.getLogger(__name__)
+
+FILE_NAME = "generation_config.json"
+_FIELD_OF_KEY = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "skip_special_tokens": "skip_special_tokens",
+    "max_new_tokens": "max_tokens",
+}
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    sampling: Mapping[str, Any]
+    """Keywords of `SamplingParams`, `max_tokens` among them, for the fields that a request leaves out."""
+    max_tokens_cap: int | None
+    """No request gets more new tokens than this, whatever it asks for. Submitting a request applies it."""
+    eos_token_ids: tuple[int, ...]
+
+
+def load_generation_defaults(args: EngineArgs, model_folder: Path) -> GenerationDefaults:
+    """--override-generation-config beats the file that --generation-config chooses."""
+    own = _without_nulls(read_json_object(model_folder / FILE_NAME))
+    override = _without_nulls(args.override_generation_config)
+    if ignored := sorted(override.keys() - _FIELD_OF_KEY.keys() - {"eos_token_id"}):
+        logger.warning("--override-generation-config has no use for %s", ", ".join(map(repr, ignored)))
+    explicit = _read_named_folder(args.generation_config) | override
+    chosen = (own if args.generation_config == "auto" else {}) | explicit
+
+    sampling = {field: chosen[key] for key, field in _FIELD_OF_KEY.items() if key in chosen}
+    try:
+        SamplingParams(**sampling)
+        if "max_new_tokens" in chosen:
+            check_integer("max_new_tokens", chosen["max_new_tokens"], 1)
+    except ValidationError as error:
+        raise StartupError(
+            f"In the generation config, {str(error).removesuffix('.')}; "
+            "set it with --override-generation-config, or pass --generation-config vllm."
+        ) from None
+    return GenerationDefaults(sampling, explicit.get("max_new_tokens"), _eos_ids(own) + _eos_ids(explicit))
+
+
+def _read_named_folder(choice: str) -> dict[str, Any]:
+    if choice in ("auto", "vllm"):
+        return {}
+    path = Path(choice).expanduser() / FILE_NAME
+    if not path.is_file():
+        raise StartupError(f"There is no {path}; give --generation-config auto, vllm or a folder with that file.")
+    return _without_nulls(read_json_object(path))
+
+
+def _without_nulls(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def _eos_ids(config: Mapping[str, Any]) -> tuple[int, ...]:
+    value = config.get("eos_token_id", [])
+    ids = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not all(type(token_id) is int for token_id in ids):
+        raise StartupError(f"The generation config's eos_token_id is {value!r}; make it an id or a list of ids.")
+    return ids

@@ -1,0 +1,92 @@
+"""Chat messages in OpenAI's form, turned into the plain data that templates expect."""
+
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+from octavo.core.checks import check_unicode
+from octavo.core.errors import ValidationError
+
+ContentShape = Literal["string", "openai", "either"]
+
+_TEXT_KEY_OF_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+
+
+def plain(value: Any, param: str) -> Any:
+    """A copy made of JSON's types alone, so that a template can call no method of the caller's objects."""
+    if isinstance(value, str):
+        return check_unicode(param, str.__str__(value))
+    if value is None or isinstance(value, int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {plain(key, param): plain(item, param) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, param) for item in value]
+    if hasattr(value, "model_dump"):  # The openai client's own message objects.
+        return plain(value.model_dump(), param)
+    raise ValidationError(f"{param} may hold only JSON data, not a {type(value).__name__}.", param)
+
+
+def normalise_messages(messages: Iterable[Any], shape: ContentShape) -> list[dict[str, Any]]:
+    if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+        raise _bad("messages", "must be a list")
+    normalised = [
+        _message(plain(message, "messages"), f"messages[{index}]", shape) for index, message in enumerate(messages)
+    ]
+    if not normalised:
+        raise _bad("messages", "must not be empty")
+    return normalised
+
+
+def _message(given: Any, where: str, shape: ContentShape) -> dict[str, Any]:
+    if not isinstance(given, dict) or not isinstance(given.get("role"), str):
+        raise _bad(where, "must be an object with a role")
+    # Templates test whether a key is there, so one that holds nothing must go.
+    message = {key: value for key, value in given.items() if value is not None}
+    message["content"] = _content(message.get("content", ""), f"{where}.content", shape)
+    if (reasoning := message.get("reasoning", message.get("reasoning_content"))) is not None:
+        message["reasoning"] = message["reasoning_content"] = reasoning
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list):
+            raise _bad(f"{where}.tool_calls", "must be a list")
+        message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    return message
+
+
+def _content(content: Any, where: str, shape: ContentShape) -> str | list[dict[str, str]]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if shape == "openai" else content
+    if not isinstance(content, list):
+        raise _bad(where, "must be a string or a list of parts")
+    texts = [_part_text(part, f"{where}[{index}]") for index, part in enumerate(content)]
+    return "\n".join(texts) if shape == "string" else [{"type": "text", "text": text} for text in texts]
+
+
+def _part_text(part: Any, where: str) -> str:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
+        raise _bad(where, "must be an object with a type")
+    if kind not in _TEXT_KEY_OF_PART:
+        raise _bad(where, f"has the type {kind[:40]!r}, but this model reads only text")
+    key = _TEXT_KEY_OF_PART[kind]
+    if not isinstance(text := part.get(key), str):
+        raise _bad(f"{where}.{key}", "must be a string")
+    return text
+
+
+def _tool_call(call: Any, where: str) -> dict[str, Any]:
+    """Clients send arguments as JSON text, and templates want an object."""
+    if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict):
+        raise _bad(where, "must be an object with a function")
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments)
+        except ValueError:
+            arguments = None
+    return call | {"function": function | {"arguments": arguments if isinstance(arguments, dict) else {}}}
+
+
+def _bad(where: str, problem: str) -> ValidationError:
+    return ValidationError(f"{where} {problem}.", "messages")

@@ -1,0 +1,176 @@
+"""A checkpoint's tokenizer.json, as it stands, with its special tokens and chat templates."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from octavo.core.checks import check_unicode, wrong
+from octavo.core.errors import StartupError
+from octavo.text.chat_template import ChatTemplates, ContentFormat
+from octavo.text.detokenizer import Detokenizer
+from octavo.text.token_bytes import TokenBytes
+from octavo.text.tokenizer_files import read_chat_templates, read_json_object, read_special_tokens
+
+# Longer texts go through the library's batch call, which releases the GIL but wakes a pool of threads.
+_SHORT_CHARACTERS = 2048
+# Texts up to this length are always encoded whole, in about a tenth of a second.
+_WINDOW_CHARACTERS = 1 << 18
+# Tokens this near to a cut may differ from those of the whole text.
+_CUT_MARGIN_TOKENS = 1024
+
+
+class Tokenizer:
+    """Any thread may use it. Methods that share a name with transformers' take the same arguments."""
+
+    def __init__(self, folder: Path) -> None:
+        self._backend = _load_backend(folder / "tokenizer.json")
+        self._pieces = TokenBytes(self._backend)
+        config = read_json_object(folder / "tokenizer_config.json")
+        self.special_tokens_map = read_special_tokens(folder, config)
+        self._templates = ChatTemplates(read_chat_templates(folder, config), self.special_tokens_map)
+
+        ids = {name: self._backend.token_to_id(token) for name, token in self.special_tokens_map.items()}
+        self.bos_token, self.bos_token_id = self.special_tokens_map.get("bos_token"), ids.get("bos_token")
+        self.eos_token, self.eos_token_id = self.special_tokens_map.get("eos_token"), ids.get("eos_token")
+        self.pad_token, self.pad_token_id = self.special_tokens_map.get("pad_token"), ids.get("pad_token")
+        marked = [token_id for token_id, token in self._backend.get_added_tokens_decoder().items() if token.special]
+        self._special_ids = frozenset(token_id for token_id in (*marked, *ids.values()) if token_id is not None)
+
+    def __len__(self) -> int:
+        return int(self._backend.get_vocab_size())
+
+    @property
+    def all_special_ids(self) -> list[int]:
+        return sorted(self._special_ids)
+
+    @property
+    def chat_template(self) -> str | None:
+        """The model's default template."""
+        return self._templates.named.get("default")
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if not isinstance(text, str):
+            raise wrong("prompt", "a string", text)
+        check_unicode("prompt", text)
+        if len(text) <= _SHORT_CHARACTERS:
+            encoding = self._backend.encode(text, add_special_tokens=add_special_tokens)
+        else:
+            (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoding.ids
+        return token_ids
+
+    def encode_enough(
+        self, text: str, count: int, *, from_end: bool, add_special_tokens: bool
+    ) -> tuple[list[int], bool]:
+        """Encode all of `text`, or enough at one end to give over `count` tokens; also say whether it was all.
+
+        Time and memory thus follow `count`, however enormous the text.
+        """
+        size = max(_WINDOW_CHARACTERS, 6 * count)
+        while size < len(text):
+            token_ids = self.encode(text[-size:] if from_end else text[:size], add_special_tokens)
+            if len(token_ids) > count + _CUT_MARGIN_TOKENS:
+                return token_ids[_CUT_MARGIN_TOKENS:] if from_end else token_ids[:-_CUT_MARGIN_TOKENS], False
+            size *= 2
+        return self.encode(text, add_special_tokens), True
+
+    def decode(self, token_ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        """Ids that the tokenizer lacks give no text."""
+        detokenizer = self.detokenizer(skip_special_tokens=skip_special_tokens)
+        ids = token_ids if isinstance(token_ids, Iterable) else [token_ids]
+        return "".join(map(detokenizer.add, map(operator.index, ids))) + detokenizer.finish()
+
+    def detokenizer(
+        self,
+        prompt_token_ids: Sequence[int] = (),
+        *,
+        skip_special_tokens: bool = True,
+        spaces_between_special_tokens: bool = True,
+    ) -> Detokenizer:
+        """A decoder for the tokens that follow a prompt."""
+        skipped = self._special_ids if skip_special_tokens else frozenset()
+        return Detokenizer(
+            self._pieces,
+            skipped_ids=skipped,
+            unspaced_ids=frozenset() if spaces_between_special_tokens else self._special_ids,
+            at_start=not any(self._pieces[token_id] for token_id in prompt_token_ids if token_id not in skipped),
+        )
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Exactly what the token adds to a text, a leading space included. It may be part of a character."""
+        return self._pieces[token_id]
+
+    def token_text(self, token_id: int) -> str:
+        """`token_bytes` as text, with U+FFFD for a part of a character."""
+        return self._pieces[token_id].decode(errors="replace")
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
+        """The vocabulary's spelling of one id or of several; None for an unknown one."""
+        return list(map(self._pieces.spelling, ids)) if isinstance(ids, Iterable) else self._pieces.spelling(ids)
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        """The id of one token or of several; None for an unknown one."""
+        to_id = self._backend.token_to_id
+        return to_id(tokens) if isinstance(tokens, str) else list(map(to_id, tokens))
+
+    def render_chat(
+        self,
+        messages: Iterable[Any],
+        *,
+        chat_template: str | None = None,
+        content_format: ContentFormat = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        documents: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The prompt for messages in OpenAI's form, to be encoded without special tokens. Raises `ValidationError`.
+
+        `chat_template` is Jinja source or the name of one of the model's templates. It is never read as a path:
+        `load_chat_template` does that for values that come from the operator.
+        """
+        template = self._templates.choose(chat_template, has_tools=bool(tools))
+        variables = {"tools": tools or None, "documents": documents, **(chat_template_kwargs or {})}
+        return template.render(messages, content_format, add_generation_prompt, continue_final_message, variables)
+
+    def apply_chat_template(
+        self,
+        conversation: Iterable[Any],
+        tools: Sequence[Any] | None = None,
+        documents: Sequence[Any] | None = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        tokenize: bool = True,
+        **chat_template_kwargs: Any,
+    ) -> str | list[int]:
+        """`render_chat` under transformers' name and defaults, for scripts."""
+        text = self.render_chat(
+            conversation,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            documents=documents,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return self.encode(text, add_special_tokens=False) if tokenize else text
+
+
+def _load_backend(path: Path) -> tokenizers.Tokenizer:
+    if not path.is_file():
+        raise StartupError(
+            f"There is no tokenizer.json in {path.parent}; "
+            "name a model that has one with --tokenizer, or pass --skip-tokenizer-init and send token ids."
+        )
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing narrower.
+        raise StartupError(f"Cannot load {path} ({error}); download it again, or pass --tokenizer.") from None
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
