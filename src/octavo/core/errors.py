@@ -9,6 +9,10 @@ class StartupError(OctavoError):
     """The engine cannot start. The message is one sentence that gives the cause and the remedy."""
 
 
+class SettingError(StartupError, ValueError):
+    """The engine cannot start with these settings. It is a ValueError too, which is what vLLM's callers catch."""
+
+
 class ValidationError(OctavoError, ValueError):
     """A request or an argument is wrong. `param` names the field."""
 

@@ -1,0 +1,218 @@
+"""Memory arithmetic: the cache's layout, its size, the context and the token budget.
+
+Everything here is a pure function of the settings and of facts that are known before any weight is read.
+"""
+
+import math
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from octavo.core.cache_layout import CacheGroup, CacheLayout, LayerState, StatePlace
+from octavo.core.engine_args import EngineArgs
+from octavo.core.engine_info import DeviceInfo, ModelInfo
+from octavo.core.errors import SettingError
+
+GIB = 1 << 30
+DEFAULT_CACHE_BYTES = 4 * GIB
+OVERHEAD_BYTES = 256 << 20
+"""Set aside for the interpreter, the tokenizer and a step's activations."""
+MAX_COUNT = 2**31 - 1
+"""Positions and block numbers are 32-bit integers on the device."""
+
+_ALIGNMENT = 64
+_STEP_SECONDS = 1.0
+_BUDGET_UNIT = 64
+_MAX_DEFAULT_BUDGET = 2048
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    layout: CacheLayout
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.layout.num_blocks * self.layout.page_bytes
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GiB", GIB), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if count >= size:
+            return f"{count / size:.2f} {unit}"
+    return f"{count} bytes"
+
+
+# The layout
+
+
+def lay_out_cache(states: Sequence[LayerState], block_size: int, num_blocks: int = 0) -> CacheLayout:
+    """Make a group for each window, with the block sizes that leave the emptiest page fullest.
+
+    The largest block is the first multiple of `block_size` that keeps every entry whole, and the others divide it.
+    """
+    largest = math.lcm(block_size, *(state.tokens_per_entry for state in states))
+    windows = list(dict.fromkeys(state.window for state in states))
+    menus = [_block_menu([state for state in states if state.window == window], largest) for window in windows]
+
+    def sizes_for(page_bytes: int) -> list[int]:
+        return [max(size for size, used in menu.items() if used <= page_bytes) for menu in menus]
+
+    def merit(page_bytes: int) -> tuple[float, int]:
+        emptiest = min(menu[size] for menu, size in zip(menus, sizes_for(page_bytes), strict=True))
+        return emptiest / page_bytes, page_bytes
+
+    # A page holds some block of every group, and the largest block of at least one.
+    floor = max(*(min(menu.values()) for menu in menus), min(menu[largest] for menu in menus))
+    page_bytes = max((used for menu in menus for used in menu.values() if used >= floor), key=merit)
+    groups = tuple(map(CacheGroup, sizes_for(page_bytes), windows))
+
+    places, offsets = [], [0] * len(groups)
+    for state in states:
+        group = windows.index(state.window)
+        places.append(StatePlace(group, offsets[group]))
+        offsets[group] += _part_bytes(state, groups[group].block_size)
+    return CacheLayout(groups, tuple(places), page_bytes, num_blocks)
+
+
+def _block_menu(states: Sequence[LayerState], largest: int) -> dict[int, int]:
+    """The bytes that a block of these states takes, for each block size that they could have."""
+    divisors = (d for low in range(1, math.isqrt(largest) + 1) if largest % low == 0 for d in (low, largest // low))
+    return {
+        size: sum(_part_bytes(state, size) for state in states)
+        for size in divisors
+        if all(size % state.tokens_per_entry == 0 for state in states)
+    }
+
+
+def _part_bytes(state: LayerState, block_size: int) -> int:
+    return _ceil_div(state.entry_bytes * (block_size // state.tokens_per_entry), _ALIGNMENT) * _ALIGNMENT
+
+
+def peak_blocks(group: CacheGroup, context: int, chunk: int) -> int:
+    """The most blocks of a group that one sequence holds on its way to `context` tokens, `chunk` at most a step."""
+    whole = _ceil_div(context, group.block_size)
+    if group.window is None:
+        return whole
+    reach = group.window - 1 + chunk
+    return min(whole, 1 + _ceil_div(reach - 1, group.block_size))  # The first position may be the last of its block.
+
+
+def blocks_for_context(layout: CacheLayout, context: int, chunk: int) -> int:
+    return sum(peak_blocks(group, context, chunk) for group in layout.groups)
+
+
+def longest_context(layout: CacheLayout, limit: int, chunk: int) -> int:
+    """The most tokens, up to `limit`, that one sequence can reach in the layout's pool."""
+    contexts = range(1, limit + 1)
+    return bisect_right(contexts, layout.num_blocks, key=lambda context: blocks_for_context(layout, context, chunk))
+
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+# The sizes
+
+
+def plan_memory(args: EngineArgs, model: ModelInfo, device: DeviceInfo, environ: Mapping[str, str]) -> MemoryPlan:
+    """Choose whatever `args` leaves open, or refuse with the numbers and the remedy."""
+    asked_context = _asked_context(args, model, environ)
+    wanted_context = asked_context or min(model.max_context, MAX_COUNT)
+    budget = args.max_num_batched_tokens or max(default_token_budget(model, device), args.max_num_seqs)
+    chunk = budget if args.enable_chunked_prefill else wanted_context
+
+    layout = lay_out_cache(model.states, args.block_size)
+    context_bytes = blocks_for_context(layout, wanted_context, chunk) * layout.page_bytes
+    cache_bytes, remedy = _size_cache(args, model, device, environ, layout.page_bytes, context_bytes)
+    layout = replace(layout, num_blocks=min(cache_bytes // layout.page_bytes, MAX_COUNT))
+
+    context = longest_context(layout, wanted_context, chunk)
+    if context == 0:
+        raise SettingError(
+            f"A KV cache of {format_bytes(cache_bytes)} is too small, as even one token needs "
+            f"{format_bytes(len(layout.groups) * layout.page_bytes)}: lower --block-size or {remedy}."
+        )
+    if asked_context and context < asked_context:
+        raise SettingError(
+            f"A context of {asked_context} tokens needs {format_bytes(context_bytes)} of KV cache, but there is "
+            f"{format_bytes(cache_bytes)}: lower --max-model-len to {context} or {remedy}."
+        )
+    if not args.enable_chunked_prefill and budget < context:
+        if args.max_num_batched_tokens:
+            raise SettingError(
+                f"Without chunked prefill a prompt runs in one step, so --max-num-batched-tokens ({budget}) must "
+                f"cover the context ({context} tokens): raise it, lower --max-model-len or enable chunked prefill."
+            )
+        budget = context
+    return MemoryPlan(layout, context, min(args.max_num_seqs, budget), budget)
+
+
+def default_token_budget(model: ModelInfo, device: DeviceInfo) -> int:
+    """The tokens that take about a second, at a multiplication and an addition for each parameter."""
+    tokens = int(device.flops * _STEP_SECONDS / (2 * model.num_parameters))
+    return min(max(tokens - tokens % _BUDGET_UNIT, _BUDGET_UNIT), _MAX_DEFAULT_BUDGET)
+
+
+def _asked_context(args: EngineArgs, model: ModelInfo, environ: Mapping[str, str]) -> int | None:
+    if args.max_model_len is None or args.max_model_len == -1:
+        return None
+    allowed = environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").strip().lower() in ("1", "true")
+    if args.max_model_len > model.max_context and not allowed:
+        raise SettingError(
+            f"--max-model-len {args.max_model_len} is beyond the {model.max_context} tokens that the model's config "
+            "allows: lower it, or set VLLM_ALLOW_LONG_MAX_MODEL_LEN=1 and expect poor output past that point."
+        )
+    return args.max_model_len
+
+
+def _size_cache(
+    args: EngineArgs,
+    model: ModelInfo,
+    device: DeviceInfo,
+    environ: Mapping[str, str],
+    page_bytes: int,
+    context_bytes: int,
+) -> tuple[int, str]:
+    """The cache's bytes, and what a user would do to get more."""
+    limit, remedy = device.free_memory_bytes, "free some memory"
+    limit_text = f"only {format_bytes(limit)} of memory is free"
+    share = args.gpu_memory_utilization
+    if share is not None and share * device.total_memory_bytes < limit:
+        limit, remedy = int(share * device.total_memory_bytes), "raise --gpu-memory-utilization"
+        limit_text = f"--gpu-memory-utilization {share} allows only {format_bytes(limit)}"
+
+    room = limit - model.weight_bytes - OVERHEAD_BYTES
+    if room <= 0:
+        raise SettingError(
+            f"The model needs {format_bytes(model.weight_bytes)} for its weights and {format_bytes(OVERHEAD_BYTES)} "
+            f"to run, but {limit_text}: {remedy} or choose a smaller model."
+        )
+    asked = _asked_cache(args, environ, page_bytes)
+    if asked is None:
+        return min(max(DEFAULT_CACHE_BYTES, context_bytes), room), remedy
+    cache_bytes, setting = asked
+    if cache_bytes > room:
+        raise SettingError(
+            f"{setting} asks for {format_bytes(cache_bytes)} of KV cache, but {limit_text}, which leaves "
+            f"{format_bytes(room)} beside the model: ask for less or {remedy}."
+        )
+    return cache_bytes, f"raise {setting}"
+
+
+def _asked_cache(args: EngineArgs, environ: Mapping[str, str], page_bytes: int) -> tuple[int, str] | None:
+    """The cache's bytes and the setting that gives them, if any does."""
+    if args.num_gpu_blocks_override is not None:
+        return args.num_gpu_blocks_override * page_bytes, "--num-gpu-blocks-override"
+    if args.kv_cache_memory_bytes is not None:
+        return args.kv_cache_memory_bytes, "--kv-cache-memory-bytes"
+    text = environ.get("VLLM_CPU_KVCACHE_SPACE", "").strip() or "0"
+    try:
+        cache_bytes = int(float(text) * GIB)
+    except (ValueError, OverflowError):
+        cache_bytes = None
+    if cache_bytes is None or cache_bytes < 0:
+        raise SettingError(f"VLLM_CPU_KVCACHE_SPACE is {text!r}: set it to a number of GiB, or unset it.")
+    return (cache_bytes, "VLLM_CPU_KVCACHE_SPACE") if cache_bytes else None

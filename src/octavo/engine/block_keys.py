@@ -1,0 +1,42 @@
+"""Names for cache content: a SHA-256 chain, in which each link commits to every token before it and to a namespace.
+
+Every hashed message starts with a tag and every field with its length, so no two inputs share an encoding.
+"""
+
+from array import array
+from collections.abc import Mapping
+from hashlib import sha256
+
+_ROOT_TAG = b"root"
+_LINK_TAG = b"link"
+
+
+class KeyChain:
+    """The digests of a growing list of tokens, one for each whole span, computed when first asked for."""
+
+    __slots__ = ("_digests", "_span", "_token_ids")
+
+    def __init__(self, token_ids: list[int], span: int, namespace: Mapping[str, str | None]) -> None:
+        """Chains agree only if their namespaces do. A field that is None counts as absent."""
+        message = bytearray(_ROOT_TAG)
+        for name, value in sorted(namespace.items()):
+            if value is not None:
+                message += _framed(name) + _framed(value)
+        self._digests = [sha256(message).digest()]
+        self._token_ids = token_ids
+        self._span = span
+
+    def digest(self, index: int) -> bytes:
+        """The name of the tokens up to the end of span `index`."""
+        digests = self._digests
+        while len(digests) <= index + 1:
+            end = len(digests) * self._span
+            assert end <= len(self._token_ids)
+            tokens = array("q", self._token_ids[end - self._span : end])
+            digests.append(sha256(_LINK_TAG + digests[-1] + tokens.tobytes()).digest())
+        return digests[index + 1]
+
+
+def _framed(text: str) -> bytes:
+    data = text.encode(errors="surrogatepass")  # JSON can carry a lone surrogate.
+    return len(data).to_bytes(8) + data

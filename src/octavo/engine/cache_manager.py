@@ -1,0 +1,172 @@
+"""Which blocks each sequence holds, in every cache group, and which of them others may reuse.
+
+Prefixes are shared in spans of the largest block size, which every group's block size divides. A sequence can resume
+at the end of a span if each group still has the blocks that the next position reads: all of them for a full history,
+the last few for a window.
+
+A block is published when the chunk that completes its span is planned, before it has run. That is safe because a
+planned chunk is never withdrawn, plans run in order, and a step's writes land before its reads.
+"""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+
+from octavo.core.cache_layout import CacheGroup, CacheLayout
+from octavo.core.memory import peak_blocks
+from octavo.core.sequence import SequenceRequest
+from octavo.engine.block_keys import KeyChain
+from octavo.engine.block_pool import BlockPool
+
+
+class Lease:
+    """One sequence's share of the cache."""
+
+    __slots__ = ("chain", "first_held", "quiet_until", "tables")
+
+    def __init__(self, chain: KeyChain | None, num_groups: int) -> None:
+        self.chain = chain
+        """None if the sequence shares nothing."""
+        self.tables: list[list[int]] = [[] for _ in range(num_groups)]
+        """Plans in flight refer to these lists, so they are appended to or replaced, and never edited."""
+        self.first_held = [0] * num_groups
+        """Earlier entries of each table have left the window, and mean nothing."""
+        self.quiet_until = 0
+        """A chunk that ends here or before takes, completes and leaves behind no block."""
+
+    def blocks(self) -> Iterator[int]:
+        """Tails first: the order in which they are best evicted, since a tail is useless without its head."""
+        for table, first in zip(self.tables, self.first_held, strict=True):
+            yield from reversed(table[first:])
+
+
+class CacheManager:
+    def __init__(self, layout: CacheLayout, *, max_chunk: int, prefix_caching: bool) -> None:
+        self.pool = BlockPool(layout.num_blocks, grow_before_evicting=prefix_caching)
+        self.prefix_caching = prefix_caching
+        self._groups = layout.groups
+        self._span = max(group.block_size for group in layout.groups)
+        self._max_chunk = max_chunk
+
+    def new_lease(self, request: SequenceRequest, token_ids: list[int]) -> Lease:
+        """An empty lease for a sequence whose tokens, now and later, are in `token_ids`."""
+        namespace = {"salt": request.cache_salt}
+        if not self.prefix_caching:
+            if request.family_id is None:
+                return Lease(None, len(self._groups))
+            namespace["family"] = str(request.family_id)
+        return Lease(KeyChain(token_ids, self._span, namespace), len(self._groups))
+
+    def find_prefix(self, lease: Lease, limit: int) -> int:
+        """The furthest position, up to `limit`, at which the cache lets the sequence resume."""
+        if lease.chain is None:
+            return 0
+        spans = limit // self._span
+        # A missing block rules out every boundary from its own span's end up to the one being tried.
+        while (hole := self._find_hole(lease.chain, spans * self._span)) is not None:
+            spans = hole // self._span
+        return spans * self._span
+
+    def resume_at(self, lease: Lease, position: int) -> None:
+        """Trade whatever the lease holds for the prefix that `find_prefix` found."""
+        self.release(lease)
+        for number, group in enumerate(self._groups):
+            blocks = self._prefix_blocks(lease, number, position)
+            self.pool.share(blocks)
+            lease.first_held[number] = _first_read(group, position)
+            lease.tables[number] = [0] * lease.first_held[number] + blocks
+
+    def count_victims(self, lease: Lease, position: int, num_tokens: int, victims: Sequence[Lease]) -> int | None:
+        """How many of `victims` must go, in order, for a sequence to get from a cached `position` to `num_tokens`.
+
+        None if all of them are not enough.
+        """
+        pool, reused = self.pool, set()
+        shortfall = -pool.num_free
+        for number, group in enumerate(self._groups):
+            prefix = self._prefix_blocks(lease, number, position)
+            reused.update(prefix)
+            idle = sum(pool.num_holders(block) == 0 for block in prefix)
+            fresh = _blocks_to(group, num_tokens) - position // group.block_size
+            shortfall += min(idle + fresh, peak_blocks(group, num_tokens, self._max_chunk))
+
+        dropped: Counter[int] = Counter()
+        for count, victim in enumerate(victims):
+            if shortfall <= 0:
+                return count
+            for block in victim.blocks():
+                dropped[block] += 1
+                shortfall -= dropped[block] == pool.num_holders(block) and block not in reused
+        return len(victims) if shortfall <= 0 else None
+
+    def extend(self, lease: Lease, start: int, end: int) -> bool:
+        """Prepare for a chunk, if there are blocks enough. After True, the chunk must be planned."""
+        if end <= lease.quiet_until:
+            return True
+        self._slide_windows(lease, start)
+        pairs = list(zip(self._groups, lease.tables, strict=True))
+        if sum(_blocks_to(group, end) - len(table) for group, table in pairs) > self.pool.num_free:
+            return False
+        for group, table in pairs:
+            table.extend(self.pool.allocate() for _ in range(len(table), _blocks_to(group, end)))
+        self._publish(lease, start, end)
+        lease.quiet_until = min(map(_quiet_until, self._groups, lease.tables, lease.first_held))
+        return True
+
+    def release(self, lease: Lease) -> None:
+        self.pool.release(lease.blocks())
+        lease.tables = [[] for _ in self._groups]
+        lease.first_held = [0] * len(self._groups)
+        lease.quiet_until = 0
+
+    def _slide_windows(self, lease: Lease, start: int) -> None:
+        for number, group in enumerate(self._groups):
+            first = _first_read(group, start)
+            self.pool.release(lease.tables[number][lease.first_held[number] : first])
+            lease.first_held[number] = first
+
+    def _publish(self, lease: Lease, start: int, end: int) -> None:
+        """Of each span that the chunk completes, publish the blocks that are still read at the span's end."""
+        if lease.chain is None:
+            return
+        for span in range(start // self._span, end // self._span):
+            boundary = (span + 1) * self._span
+            for number, group in enumerate(self._groups):
+                first = max(_first_read(group, boundary), span * self._span // group.block_size)
+                for index in range(first, boundary // group.block_size):
+                    self.pool.publish(lease.tables[number][index], self._key(lease.chain, number, index))
+
+    def _find_hole(self, chain: KeyChain, position: int) -> int | None:
+        """Where some block begins that resuming at `position` needs and the pool lacks."""
+        for number, group in enumerate(self._groups):
+            for index in range(_first_read(group, position), position // group.block_size):
+                if self.pool.find(self._key(chain, number, index)) is None:
+                    return index * group.block_size
+        return None
+
+    def _prefix_blocks(self, lease: Lease, number: int, position: int) -> list[int]:
+        group, blocks = self._groups[number], []
+        for index in range(_first_read(group, position), position // group.block_size):
+            assert lease.chain is not None
+            block = self.pool.find(self._key(lease.chain, number, index))
+            assert block is not None
+            blocks.append(block)
+        return blocks
+
+    def _key(self, chain: KeyChain, number: int, index: int) -> Hashable:
+        return chain.digest(index * self._groups[number].block_size // self._span), number, index
+
+
+def _first_read(group: CacheGroup, position: int) -> int:
+    """The index of the first block that `position`, or any later one, reads."""
+    return 0 if group.window is None else max(0, position - group.window + 1) // group.block_size
+
+
+def _blocks_to(group: CacheGroup, end: int) -> int:
+    return -(-end // group.block_size)
+
+
+def _quiet_until(group: CacheGroup, table: list[int], first_held: int) -> int:
+    last_open = len(table) * group.block_size - 1
+    if group.window is None:
+        return last_open
+    return min(last_open, (first_held + 1) * group.block_size + group.window - 1)

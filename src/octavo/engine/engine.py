@@ -1,0 +1,67 @@
+"""The engine: sequences go in, and each step is schedule, execute, update. One thread at a time may call it."""
+
+from octavo.core.engine_info import EngineInfo, EngineStats
+from octavo.core.errors import EngineDeadError, ValidationError
+from octavo.core.sequence import SequenceRequest, SequenceUpdate
+from octavo.engine.scheduler import Scheduler
+from octavo.executor.base import Executor
+
+
+class Engine:
+    def __init__(self, info: EngineInfo, scheduler: Scheduler, executor: Executor) -> None:
+        self.info = info
+        self._scheduler = scheduler
+        self._executor = executor
+        self._closed = False
+
+    @property
+    def has_work(self) -> bool:
+        return self._scheduler.has_work
+
+    def add(self, request: SequenceRequest) -> None:
+        """Queue a sequence. One that could never finish is refused, since it would hold up all behind it."""
+        self._check_open()
+        num_prompt, context = len(request.prompt_token_ids), self.info.max_model_len
+        if not 0 < num_prompt <= context:
+            raise ValidationError(f"The prompt has {num_prompt} tokens, but must have 1 to {context}.", "prompt")
+        if not 0 <= request.max_tokens <= context - num_prompt:
+            raise ValidationError(
+                f"max_tokens is {request.max_tokens}, but the context leaves 0 to {context - num_prompt}.", "max_tokens"
+            )
+        if request.sequence_id in self._scheduler:
+            raise ValidationError(f"Sequence {request.sequence_id} is already in the engine.", "sequence_id")
+        self._scheduler.add(request)
+
+    def abort(self, sequence_id: int) -> None:
+        """Drop a sequence and free its blocks, with no further update. An unknown id is ignored."""
+        self._scheduler.abort(sequence_id)
+
+    def step(self) -> list[SequenceUpdate]:
+        """If the executor raises, or Ctrl-C interrupts it, the sequences stay queued and are recomputed later."""
+        self._check_open()
+        step = self._scheduler.schedule()
+        if not step.sequences:
+            return []
+        try:
+            self._executor.submit(step.plan)
+            result = self._executor.collect()
+        except BaseException:
+            self._scheduler.discard_plans()
+            raise
+        return self._scheduler.update(step, result)
+
+    def stats(self) -> EngineStats:
+        return self._scheduler.stats()
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. While a sequence is running, does nothing and returns False."""
+        return self._scheduler.reset_prefix_cache()
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._executor.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise EngineDeadError("The engine has been shut down.")

@@ -1,0 +1,224 @@
+"""Spends each step's token budget on the gaps between what sequences have and what is computed.
+
+One token is set aside for each running sequence that needs just one. Then sequences are visited once, best rank first,
+the running and the waiting alike. It follows that:
+
+- Victims of preemption, who have the worst rank, are not yet in the plan, so no planned chunk is ever withdrawn.
+- A sequence is admitted only once all better ones are planned to their ends. It finds their blocks published, so a
+  common prefix is computed once, and the free blocks that it counts on are owed to nobody better.
+- The best sequence always advances, since the pool holds at least one full context.
+
+Several steps may be planned before the first result arrives, provided that they run, and are reported, in order.
+"""
+
+from bisect import bisect_left, insort
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from octavo.core.engine_info import EngineStats
+from octavo.core.plan import StepPlan, StepResult
+from octavo.core.sequence import SequenceRequest, SequenceUpdate
+from octavo.engine.cache_manager import CacheManager
+from octavo.engine.sequence_state import SequenceState
+
+_rank = attrgetter("rank")
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    """At least `max_num_seqs`; without chunked prefill, at least the context too."""
+    chunked_prefill: bool
+    by_priority: bool
+
+
+@dataclass(slots=True)
+class Step:
+    spare_tokens: int
+    """What is neither planned nor set aside."""
+    plan: StepPlan = field(default_factory=lambda: StepPlan([]))
+    sequences: list[SequenceState] = field(default_factory=list)
+    """The owner of each chunk."""
+
+
+@dataclass(slots=True)
+class _Totals:
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    generated_tokens: int = 0
+    prefix_cache_queries: int = 0
+    prefix_cache_hits: int = 0
+    num_preemptions: int = 0
+
+
+class Scheduler:
+    def __init__(self, config: SchedulerConfig, cache: CacheManager) -> None:
+        self._config = config
+        self._cache = cache
+        self._sequences: dict[int, SequenceState] = {}
+        self._running: list[SequenceState] = []
+        self._waiting: list[SequenceState] = []
+        """Sorted by rank, as `_running` is."""
+        self._num_arrivals = 0
+        self._round = 0
+        """A round ends whenever a sequence leaves."""
+        self._totals = _Totals()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._sequences)
+
+    def __contains__(self, sequence_id: int) -> bool:
+        return sequence_id in self._sequences
+
+    def add(self, request: SequenceRequest) -> None:
+        token_ids = list(request.prompt_token_ids)
+        rank = (request.priority if self._config.by_priority else 0, self._num_arrivals)
+        self._num_arrivals += 1
+        sequence = SequenceState(request, token_ids, self._cache.new_lease(request, token_ids), rank)
+        self._sequences[request.sequence_id] = sequence
+        insort(self._waiting, sequence, key=_rank)
+
+    def abort(self, sequence_id: int) -> None:
+        if sequence := self._sequences.get(sequence_id):
+            self._remove(sequence)
+
+    def schedule(self) -> Step:
+        running, waiting = self._running, self._waiting
+        step = Step(self._config.max_num_batched_tokens - _count_single_tokens(running))
+        admitting, index = True, 0
+        while True:
+            if admitting and waiting and (index == len(running) or waiting[0].rank < running[index].rank):
+                admitting = self._admit(step, index)
+            if index == len(running):
+                return step
+            if not self._advance(step, running[index]):
+                admitting = False
+            index = min(index + 1, len(running))
+
+    def update(self, step: Step, result: StepResult) -> list[SequenceUpdate]:
+        updates, totals = [], self._totals
+        for sequence, chunk, outcome in zip(step.sequences, step.plan.chunks, result.chunks, strict=True):
+            if sequence.finished or (update := sequence.absorb(chunk, outcome)) is None:
+                continue
+            updates.append(update)
+            totals.generated_tokens += len(update.token_ids)
+            if chunk.end == sequence.num_prompt_tokens:
+                totals.prompt_tokens += chunk.end
+                totals.cached_prompt_tokens += update.num_cached_tokens
+            if update.finish_reason is not None:
+                self._remove(sequence)
+        return updates
+
+    def discard_plans(self) -> None:
+        """Recover from a plan that did not run to its end: blocks that it was to fill may have been published."""
+        while self._running:
+            self._requeue_worst()
+        for sequence in self._waiting:
+            sequence.forget_planned_scores()
+        self._cache.pool.forget_keys()
+
+    def reset_prefix_cache(self) -> bool:
+        if self._running:
+            return False
+        self._cache.pool.forget_keys()
+        return True
+
+    def stats(self) -> EngineStats:
+        pool, totals = self._cache.pool, self._totals
+        return EngineStats(
+            num_running=len(self._running),
+            num_waiting=len(self._waiting),
+            cache_usage=1 - pool.num_free / pool.num_blocks,
+            prompt_tokens=totals.prompt_tokens,
+            cached_prompt_tokens=totals.cached_prompt_tokens,
+            generated_tokens=totals.generated_tokens,
+            prefix_cache_queries=totals.prefix_cache_queries,
+            prefix_cache_hits=totals.prefix_cache_hits,
+            num_preemptions=totals.num_preemptions,
+        )
+
+    def _admit(self, step: Step, index: int) -> bool:
+        """Move the best waiting sequence to `running[index]`, if need be at the cost of those from there on."""
+        config, cache, sequence = self._config, self._cache, self._waiting[0]
+        if sequence.preempted_in == self._round and self._running:
+            return False  # Until someone leaves, whatever room it finds would soon be taken back.
+        worse = self._running[index:][::-1]
+        seats_short = len(self._running) + 1 - config.max_num_seqs
+        if seats_short > len(worse):
+            return False
+
+        cached, num_tokens = cache.find_prefix(sequence.lease, sequence.max_reusable), len(sequence.token_ids)
+        num_victims = cache.count_victims(sequence.lease, cached, num_tokens, [other.lease for other in worse])
+        if num_victims is None:
+            return False
+        victims = worse[: max(num_victims, seats_short)]
+        if step.spare_tokens + _count_single_tokens(victims) < (1 if config.chunked_prefill else num_tokens - cached):
+            return False
+
+        for _ in victims:
+            self._preempt_worst(step)
+        self._running.insert(index, self._waiting.pop(0))
+        self._resume_at(sequence, cached)
+        step.spare_tokens -= sequence.gap == 1
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = cached if cache.prefix_caching else 0
+            self._totals.prefix_cache_queries += num_tokens if cache.prefix_caching else 0
+            self._totals.prefix_cache_hits += sequence.num_cached_tokens
+        return True
+
+    def _advance(self, step: Step, sequence: SequenceState) -> bool:
+        """Plan as much of a running sequence as the budget and the pool allow. Returns whether that is all of it."""
+        end = num_tokens = len(sequence.token_ids)
+        gap = num_tokens - sequence.num_computed
+        if gap == 0:  # Its next token is in flight.
+            return True
+        if gap > 1:
+            if step.spare_tokens == 0:
+                return False
+            # A better sequence that arrived later may have overtaken this one on a common prefix.
+            cached = self._cache.find_prefix(sequence.lease, sequence.max_reusable)
+            if cached > sequence.num_computed:
+                self._resume_at(sequence, cached)
+            end = min(num_tokens, sequence.num_computed + step.spare_tokens)
+        while not self._cache.extend(sequence.lease, sequence.num_computed, end):
+            if self._preempt_worst(step) is sequence:
+                return False
+        if gap > 1:
+            step.spare_tokens -= end - sequence.num_computed
+        step.plan.chunks.append(sequence.plan_chunk(end))
+        step.sequences.append(sequence)
+        return end == num_tokens
+
+    def _resume_at(self, sequence: SequenceState, position: int) -> None:
+        self._cache.resume_at(sequence.lease, position)
+        sequence.num_computed = position
+
+    def _preempt_worst(self, step: Step) -> SequenceState:
+        step.spare_tokens += self._running[-1].gap == 1
+        self._totals.num_preemptions += 1
+        victim = self._requeue_worst()
+        victim.preempted_in = self._round
+        return victim
+
+    def _requeue_worst(self) -> SequenceState:
+        sequence = self._running.pop()
+        self._cache.release(sequence.lease)
+        sequence.num_computed = 0
+        insort(self._waiting, sequence, key=_rank)
+        return sequence
+
+    def _remove(self, sequence: SequenceState) -> None:
+        sequence.finished = True
+        del self._sequences[sequence.request.sequence_id]
+        for queue in (self._running, self._waiting):
+            index = bisect_left(queue, sequence.rank, key=_rank)
+            if index < len(queue) and queue[index] is sequence:
+                del queue[index]
+        self._cache.release(sequence.lease)
+        self._round += 1
+
+
+def _count_single_tokens(sequences: list[SequenceState]) -> int:
+    return sum(sequence.gap == 1 for sequence in sequences)

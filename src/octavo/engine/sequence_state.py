@@ -1,0 +1,99 @@
+"""One sequence inside the engine: its tokens, how many of them are computed, and when it ends."""
+
+from octavo.core.plan import Chunk, ChunkResult, TokenLogprobs
+from octavo.core.sequence import SequenceRequest, SequenceUpdate
+from octavo.engine.cache_manager import Lease
+
+
+class SequenceState:
+    """`num_computed` and `next_scored` move when a chunk is planned; the tokens, when its result arrives."""
+
+    __slots__ = (
+        "finished",
+        "lease",
+        "next_scored",
+        "num_cached_tokens",
+        "num_computed",
+        "num_prompt_tokens",
+        "preempted_in",
+        "prompt_logprobs",
+        "rank",
+        "request",
+        "token_ids",
+    )
+
+    def __init__(self, request: SequenceRequest, token_ids: list[int], lease: Lease, rank: tuple[int, int]) -> None:
+        self.request = request
+        self.token_ids = token_ids
+        self.lease = lease
+        self.rank = rank
+        """Priority and order of arrival; the lowest is served first."""
+        self.num_prompt_tokens = len(token_ids)
+        self.num_computed = 0
+        self.num_cached_tokens: int | None = None
+        """None until the first admission."""
+        self.preempted_in: int | None = None
+        """The scheduler's round in which it last lost its blocks."""
+        self.finished = False
+        self.prompt_logprobs: list[TokenLogprobs] | None = None if request.rule.num_prompt_logprobs is None else []
+        """Those gathered so far; None if none are wanted, or once they are delivered."""
+        self.next_scored = self._first_unscored()
+
+    @property
+    def gap(self) -> int:
+        """The tokens that no plan has covered yet."""
+        return len(self.token_ids) - self.num_computed
+
+    @property
+    def max_reusable(self) -> int:
+        """How many tokens may come from the cache: not the last, nor one whose logits must score the prompt."""
+        return (self.next_scored if self.next_scored < self.num_prompt_tokens else len(self.token_ids)) - 1
+
+    def plan_chunk(self, end: int) -> Chunk:
+        request, start = self.request, self.num_computed
+        samples = end == len(self.token_ids) and request.max_tokens > 0
+        chunk = Chunk(self.token_ids, self.num_prompt_tokens, start, end, self.lease.tables, request.rule, samples)
+        self.num_computed = end
+        if self.next_scored < self.num_prompt_tokens and self.next_scored <= end:
+            chunk.scored = range(self.next_scored, min(end + 1, self.num_prompt_tokens))
+            self.next_scored = chunk.scored.stop
+        return chunk
+
+    def forget_planned_scores(self) -> None:
+        self.next_scored = self._first_unscored()
+
+    def absorb(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate | None:
+        """Take a chunk's result. There is an update if it gave a token or ended the sequence."""
+        if self.prompt_logprobs is not None:
+            self.prompt_logprobs.extend(result.prompt_logprobs)
+        if chunk.end < len(self.token_ids):  # Midway, or a recomputed token that an earlier plan has since delivered.
+            return None
+        update = SequenceUpdate(self.request.sequence_id, (), (), self.prompt_logprobs, self.num_cached_tokens or 0)
+        self.prompt_logprobs = None
+        if not chunk.samples:
+            update.finish_reason = "length"
+            return update
+        assert result.token_id is not None
+        self.token_ids.append(result.token_id)
+        update.token_ids = [result.token_id]
+        if result.logprobs is not None:
+            update.logprobs = [result.logprobs]
+        self._check_stops(result.token_id, update)
+        return update
+
+    def _check_stops(self, token_id: int, update: SequenceUpdate) -> None:
+        request = self.request
+        num_output = len(self.token_ids) - self.num_prompt_tokens
+        stop_string = None if request.stop_matcher is None else request.stop_matcher.push(token_id)
+        # The sampler masks stop ids until min_tokens, but must pick one if nothing else is allowed.
+        if token_id in request.rule.stop_token_ids and num_output > request.rule.min_tokens:
+            update.finish_reason = "stop"
+            update.stop_reason = None if token_id == request.eos_token_id else token_id
+        elif stop_string is not None:
+            update.finish_reason = "stop"
+            update.stop_reason = stop_string
+        elif num_output >= request.max_tokens:
+            update.finish_reason = "length"
+
+    def _first_unscored(self) -> int:
+        return self.num_prompt_tokens if self.prompt_logprobs is None else 1 + len(self.prompt_logprobs)

@@ -1,0 +1,39 @@
+"""Checks on the settings that need no knowledge of the model, so that they can run before anything is downloaded."""
+
+from typing import Literal, NoReturn, get_args, get_origin, get_type_hints
+
+from octavo.core.engine_args import EngineArgs
+from octavo.core.errors import SettingError
+from octavo.core.memory import MAX_COUNT
+
+_WHOLE_NUMBERS = {
+    "block_size": range(1, MAX_COUNT + 1),
+    "kv_cache_memory_bytes": range(1, 2**63),
+    "max_logprobs": range(-1, MAX_COUNT + 1),
+    "max_model_len": range(1, MAX_COUNT + 1),
+    "max_num_batched_tokens": range(1, MAX_COUNT + 1),
+    "max_num_seqs": range(1, MAX_COUNT + 1),
+    "num_gpu_blocks_override": range(1, MAX_COUNT + 1),
+    "seed": range(-(2**63), 2**64),
+}
+
+
+def check_settings(args: EngineArgs) -> None:
+    for name, hint in get_type_hints(EngineArgs).items():
+        value = getattr(args, name)
+        if (value is None and type(None) in get_args(hint)) or (name == "max_model_len" and value == -1):
+            continue
+        if get_origin(hint) is Literal and value not in get_args(hint):
+            _refuse(name, value, "one of " + ", ".join(get_args(hint)))
+        if hint is bool and value not in (True, False):
+            _refuse(name, value, "True or False")
+        if (allowed := _WHOLE_NUMBERS.get(name)) and not (type(value) is int and value in allowed):
+            _refuse(name, value, f"a whole number from {allowed.start} to {allowed.stop - 1}")
+
+    share = args.gpu_memory_utilization
+    if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
+        _refuse("gpu_memory_utilization", share, "above 0 and at most 1")
+
+
+def _refuse(name: str, value: object, expected: str) -> NoReturn:
+    raise SettingError(f"--{name.replace('_', '-')} must be {expected}, not {value!r}.")

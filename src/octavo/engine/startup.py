@@ -1,0 +1,79 @@
+"""From settings to a running engine. Whatever can be refused is refused before any weight is read."""
+
+import logging
+import os
+
+from octavo.core.engine_args import EngineArgs
+from octavo.core.engine_info import EngineInfo, ModelInfo
+from octavo.core.memory import MemoryPlan, format_bytes, plan_memory
+from octavo.engine.cache_manager import CacheManager
+from octavo.engine.engine import Engine
+from octavo.engine.scheduler import Scheduler, SchedulerConfig
+from octavo.engine.settings import check_settings
+from octavo.executor.base import Executor
+
+logger = logging.getLogger(__name__)
+
+
+def start_engine(args: EngineArgs) -> Engine:
+    check_settings(args)
+    from octavo.executor.in_process import InProcessExecutor  # Brings in numpy and the back ends.
+
+    executor = InProcessExecutor(args)
+    try:
+        return build_engine(args, executor)
+    except BaseException:
+        executor.close()
+        raise
+
+
+def build_engine(args: EngineArgs, executor: Executor) -> Engine:
+    """Size the cache, have the executor load the model, and put a scheduler in front of it."""
+    model, device = executor.model_info, executor.device_info
+    plan = plan_memory(args, model, device, os.environ)
+    _log_surprises(args, model, plan)
+    loaded_weight_bytes = executor.load(
+        plan.layout,
+        max_tokens=min(plan.max_num_batched_tokens, plan.max_num_seqs * plan.max_model_len),
+        max_sequences=plan.max_num_seqs,
+        max_context=plan.max_model_len,
+    )
+    info = EngineInfo(
+        model=model,
+        device=device,
+        max_model_len=plan.max_model_len,
+        max_num_seqs=plan.max_num_seqs,
+        max_num_batched_tokens=plan.max_num_batched_tokens,
+        block_size=max(group.block_size for group in plan.layout.groups),
+        num_blocks=plan.layout.num_blocks,
+        cache_bytes=plan.cache_bytes,
+        loaded_weight_bytes=loaded_weight_bytes,
+        enable_prefix_caching=args.enable_prefix_caching,
+        enable_chunked_prefill=args.enable_chunked_prefill,
+    )
+    return Engine(info, build_scheduler(args, plan), executor)
+
+
+def build_scheduler(args: EngineArgs, plan: MemoryPlan) -> Scheduler:
+    budget = plan.max_num_batched_tokens
+    config = SchedulerConfig(
+        max_num_seqs=plan.max_num_seqs,
+        max_num_batched_tokens=budget,
+        chunked_prefill=args.enable_chunked_prefill,
+        by_priority=args.scheduling_policy == "priority",
+    )
+    return Scheduler(config, CacheManager(plan.layout, max_chunk=budget, prefix_caching=args.enable_prefix_caching))
+
+
+def _log_surprises(args: EngineArgs, model: ModelInfo, plan: MemoryPlan) -> None:
+    if args.max_model_len in (None, -1) and plan.max_model_len < model.max_context:
+        logger.warning(
+            "The context is %d tokens rather than the model's %d, as no more fit in %s of KV cache.",
+            plan.max_model_len,
+            model.max_context,
+            format_bytes(plan.cache_bytes),
+        )
+    if plan.max_model_len > model.max_context:
+        logger.warning("Expect poor output past the model's own context of %d tokens.", model.max_context)
+    if plan.max_num_seqs < args.max_num_seqs:
+        logger.info("At most %d sequences run at once, one for each token of a step.", plan.max_num_seqs)

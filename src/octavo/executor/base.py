@@ -1,0 +1,29 @@
+"""The contract between the engine and whatever runs its plans."""
+
+from typing import Protocol
+
+from octavo.core.cache_layout import CacheLayout
+from octavo.core.engine_info import DeviceInfo, ModelInfo
+from octavo.core.plan import StepPlan, StepResult
+
+
+class Executor(Protocol):
+    """Plans run whole and in the order of submission, so a plan may rely on what an earlier one writes."""
+
+    @property
+    def model_info(self) -> ModelInfo:
+        """Known before `load`, as `device_info` is."""
+
+    @property
+    def device_info(self) -> DeviceInfo: ...
+
+    def load(self, layout: CacheLayout, *, max_tokens: int, max_sequences: int, max_context: int) -> int:
+        """Read the weights and reserve the cache, for steps within these limits. Returns the weights' bytes."""
+
+    def submit(self, plan: StepPlan) -> None:
+        """Queue a plan, without waiting for it."""
+
+    def collect(self) -> StepResult:
+        """Wait for the result of the oldest plan not yet collected."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,28 @@
+"""The executor for one device: a runner in this process, on the caller's thread."""
+
+from collections import deque
+
+from octavo.core.cache_layout import CacheLayout
+from octavo.core.engine_args import EngineArgs
+from octavo.core.plan import StepPlan, StepResult
+from octavo.runner.runner import Runner
+
+
+class InProcessExecutor:
+    def __init__(self, args: EngineArgs) -> None:
+        self._runner = Runner(args)
+        self._plans: deque[StepPlan] = deque()
+        self.model_info = self._runner.model_info
+        self.device_info = self._runner.device_info
+
+    def load(self, layout: CacheLayout, *, max_tokens: int, max_sequences: int, max_context: int) -> int:
+        return self._runner.load(layout, max_tokens=max_tokens, max_sequences=max_sequences, max_context=max_context)
+
+    def submit(self, plan: StepPlan) -> None:
+        self._plans.append(plan)
+
+    def collect(self) -> StepResult:
+        return self._runner.execute(self._plans.popleft())
+
+    def close(self) -> None:
+        self._runner.close()
