@@ -1,0 +1,117 @@
+"""Reads the safetensors format: the header's length in 8 bytes, a JSON header, and then every tensor's bytes."""
+
+import json
+import math
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from octavo.backends.base import HostTensor
+from octavo.core.errors import StartupError
+
+DTYPES: dict[str, Any] = {
+    "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
+    "F32": np.float32,
+    "F64": np.float64,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "BOOL": np.bool_,
+    **{f"{letter}{bits}": f"{letter.lower()}{bits // 8}" for letter in "IU" for bits in (8, 16, 32, 64)},
+}
+LENGTH_BYTES = 8
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+LFS_POINTER = b"version "
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    offset: int
+    """From the start of the file."""
+
+    @property
+    def num_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def map(self) -> HostTensor:
+        """A read-only view of the file. It has its own mapping, so its pages are released as soon as it is dropped."""
+        if not self.num_bytes:
+            return np.empty(self.shape, self.dtype)
+        lead = self.offset % mmap.ALLOCATIONGRANULARITY
+        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)  # One call is far quicker than a fault a page.
+        try:
+            with self.path.open("rb") as file:
+                pages = mmap.mmap(
+                    file.fileno(), lead + self.num_bytes, flags, mmap.PROT_READ, offset=self.offset - lead
+                )
+        except (OSError, ValueError) as error:
+            raise StartupError(f"{self.path} cannot be mapped ({error}); check the file and start again.") from error
+        return np.frombuffer(pages, self.dtype, offset=lead).reshape(self.shape)
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """The file's tensors, once it is certain that they fill it exactly."""
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            prefix = file.read(LENGTH_BYTES)
+            length = int.from_bytes(prefix, "little")
+            if prefix == LFS_POINTER:
+                raise StartupError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder.")
+            if length > MAX_HEADER_BYTES:
+                raise _damaged(path, "is not a safetensors file")
+            if size < LENGTH_BYTES + length:
+                raise _damaged(path, "is truncated within its header")
+            text = file.read(length)
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read ({error.strerror}); check the file and its permissions.") from error
+    try:
+        header = json.loads(text)
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict):
+        raise _damaged(path, "has a corrupt header")
+    header.pop("__metadata__", None)
+    data_start = LENGTH_BYTES + length
+    tensors = {name: _parse_entry(path, name, entry, data_start) for name, entry in header.items()}
+    _check_extents(path, tensors, data_start, size)
+    return tensors
+
+
+def _parse_entry(path: Path, name: str, entry: Any, data_start: int) -> StoredTensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
+            type(number) is int and 0 <= number < 2**63 for number in (*shape, begin, end)
+        ):
+            if dtype not in DTYPES:
+                raise StartupError(f"{path} stores {name!r} as {dtype!r}, an unknown type; use an unquantised model.")
+            tensor = StoredTensor(path, np.dtype(DTYPES[dtype]), tuple(shape), data_start + begin)
+            if tensor.num_bytes == end - begin:
+                return tensor
+    raise _damaged(path, f"has a corrupt header entry for {name!r}")
+
+
+def _check_extents(path: Path, tensors: dict[str, StoredTensor], data_start: int, size: int) -> None:
+    end = data_start
+    for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].num_bytes)):
+        if tensor.offset != end:
+            raise _damaged(path, f"has a corrupt header, with a gap or an overlap before {name!r}")
+        end += tensor.num_bytes
+    if size < end:
+        raise _damaged(path, f"is truncated, at {size:,} of {end:,} bytes")
+    if size > end:
+        raise _damaged(path, f"is corrupt, with {size - end:,} bytes after its last tensor")
+
+
+def _damaged(path: Path, fault: str) -> StartupError:
+    # In the hub's cache the path is a link, and a new download would only link the same damaged file again.
+    target = path.resolve() if path.is_symlink() else "it"
+    return StartupError(f"{path} {fault}; delete {target} and download or copy it again.")

@@ -1,0 +1,124 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub, and fetches only those that Octavo reads."""
+
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path, PurePosixPath
+
+from octavo.checkpoint.hub import HubRepo
+from octavo.checkpoint.json_file import read_json_object
+from octavo.core.errors import StartupError
+
+METADATA_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+class LocalFolder:
+    """A folder, with the interface of `HubRepo`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def folder(self) -> Path:
+        return self._path
+
+    def file_names(self) -> Collection[str]:
+        return [path.name for path in self._path.glob("*")]
+
+    def fetch_metadata(self, names: Sequence[str]) -> None:
+        """Everything is here already."""
+
+    def fetch(self, name: str) -> Path | None:
+        path = self._path / name
+        return path if path.is_file() else None
+
+
+class ModelSource:
+    """A folder if `name` is one, else a repository on the hub. What is cached is used without any network."""
+
+    def __init__(
+        self, name: str, revision: str | None = None, download_dir: str | None = None, token: str | None = None
+    ) -> None:
+        self.name = name
+        self._files = _locate(name, revision, download_dir, token)
+        self.is_folder = isinstance(self._files, LocalFolder)
+
+    def metadata_folder(self) -> Path:
+        """A folder with whichever config, tokenizer, template and generation files the model has."""
+        self._files.fetch_metadata(METADATA_FILES)
+        return self._files.folder()
+
+    def weight_files(self) -> list[Path]:
+        """The model's safetensors files, downloaded if need be."""
+        folder = self.metadata_folder()
+        if not (folder / SINGLE_FILE).is_file():
+            self._files.fetch(INDEX_FILE)
+        names = self._weight_names(folder)
+        if not names:
+            raise StartupError(
+                f"{self.name} has no safetensors weights, the only format that Octavo reads; convert it with "
+                "transformers' save_pretrained, or pass --load-format dummy for random weights."
+            )
+        paths = []
+        for name in names:
+            if (path := self._files.fetch(name)) is None:
+                raise StartupError(f"{self.name} lacks its weight file {name}; download or copy the checkpoint again.")
+            paths.append(path)
+        return paths
+
+    def present_weight_files(self) -> list[Path]:
+        """`weight_files()` if they are all on this machine already, else none."""
+        folder = self.metadata_folder()
+        paths = [folder / name for name in self._weight_names(folder)]
+        return paths if all(path.is_file() for path in paths) else []
+
+    def _weight_names(self, folder: Path) -> list[str]:
+        # The single file wins, as in transformers: saving over a sharded checkpoint can leave its index behind.
+        if (folder / SINGLE_FILE).is_file():
+            return [SINGLE_FILE]
+        if (folder / INDEX_FILE).is_file():
+            return _shard_names(folder / INDEX_FILE)
+        known = self._files.file_names()
+        if known is None or SINGLE_FILE in known:
+            return [SINGLE_FILE]
+        return sorted(name for name in known if _is_unindexed_shard(name))
+
+
+def _locate(name: str, revision: str | None, download_dir: str | None, token: str | None) -> LocalFolder | HubRepo:
+    try:
+        path = Path(name).expanduser()
+        is_folder, is_file = bool(name) and path.is_dir(), path.is_file()
+    except (OSError, RuntimeError) as error:
+        raise StartupError(f"The model {name!r} cannot be opened ({error}); check the path.") from error
+    if is_folder:
+        return LocalFolder(path)
+    if is_file:
+        raise StartupError(f"{name} is a file; pass the folder that holds config.json and the safetensors weights.")
+    if not HUB_NAME.fullmatch(name):
+        raise StartupError(f"There is no folder {name!r}; pass a model's folder, or a hub name such as owner/model.")
+    return HubRepo(name, revision, download_dir, token)
+
+
+def _is_unindexed_shard(name: str) -> bool:
+    is_other_copy = "/" in name or name.startswith(("consolidated", "adapter_", "."))
+    return name.endswith(".safetensors") and not is_other_copy
+
+
+def _shard_names(index: Path) -> list[str]:
+    weight_map = read_json_object(index).get("weight_map")
+    if not (isinstance(weight_map, dict) and weight_map and all(isinstance(v, str) for v in weight_map.values())):
+        raise StartupError(f"{index} has no valid weight_map; download or copy the checkpoint again.")
+    names = sorted(set(weight_map.values()))
+    for name in names:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise StartupError(f"{index} names {name!r}, outside the checkpoint; put the shards beside the index.")
+    return names

@@ -1,0 +1,56 @@
+"""The blocks that families are assembled from. Attributes carry the checkpoints' names."""
+
+from octavo.backends.base import Array, AttentionLayer, Backend, Cache, DeviceBatch, Rope
+from octavo.core.model_config import ModelConfig
+from octavo.models.base import Builder
+
+
+class RmsNorm:
+    def __init__(self, build: Builder, name: str, config: ModelConfig) -> None:
+        self.weight = build.vector(name, config.hidden_size)
+        self.eps = config.norm_eps
+
+    def __call__(self, ops: Backend, x: Array) -> Array:
+        return ops.rms_norm(x, self.weight, self.eps)
+
+
+class Attention:
+    """Grouped-query attention, in two halves so that rows can be dropped between them."""
+
+    def __init__(self, build: Builder, name: str, config: ModelConfig, rope: Rope, window: int | None) -> None:
+        query_size, key_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        self.qkv_proj = build.matrix(
+            {f"{name}.q_proj": query_size, f"{name}.k_proj": key_size, f"{name}.v_proj": key_size},
+            config.hidden_size,
+            bias=config.qkv_bias,
+        )
+        self.o_proj = build.matrix({f"{name}.o_proj": config.hidden_size}, query_size, bias=config.output_bias)
+        self.layer = AttentionLayer(
+            state=build.state(2 * key_size, window),
+            num_heads=config.num_heads,
+            num_kv_heads=config.num_kv_heads,
+            head_dim=config.head_dim,
+            scale=config.head_dim**-0.5,
+            rope=rope,
+            window=window,
+            query_norm=build.vector(f"{name}.q_norm", config.head_dim) if config.qk_norm else None,
+            key_norm=build.vector(f"{name}.k_norm", config.head_dim) if config.qk_norm else None,
+            norm_eps=config.norm_eps,
+        )
+
+    def attend(self, ops: Backend, x: Array, cache: Cache, batch: DeviceBatch) -> Array:
+        """[tokens, hidden] to [tokens, heads * head_dim]."""
+        return ops.attention(ops.linear(x, self.qkv_proj), self.layer, cache, batch)
+
+    def project(self, ops: Backend, heads: Array, residual: Array) -> Array:
+        return ops.linear(heads, self.o_proj, residual)
+
+
+class GatedMlp:
+    def __init__(self, build: Builder, name: str, config: ModelConfig) -> None:
+        hidden, width, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        self.gate_up_proj = build.gated_matrix(f"{name}.gate_proj", f"{name}.up_proj", width, hidden, bias=bias)
+        self.down_proj = build.matrix({f"{name}.down_proj": hidden}, width, bias=bias)
+
+    def __call__(self, ops: Backend, x: Array, residual: Array) -> Array:
+        return ops.linear(ops.gated_linear(x, self.gate_up_proj), self.down_proj, residual)

@@ -1,0 +1,1 @@
+"""Turns a step's plan into arrays, runs the model on them, and samples its tokens."""

@@ -1,0 +1,64 @@
+"""Works out, from a sequence's rule and history, how its next logits are to be changed."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from octavo.backends.base import Ints, LogitEdits
+from octavo.core.plan import Chunk
+
+NO_TOKENS: Ints = np.empty(0, np.int32)
+
+
+def logit_edits(chunk: Chunk) -> LogitEdits | None:
+    """The edits for the token at `chunk.end`, or None if there are none.
+
+    A ban is a bias of -inf, which no later penalty can lift, so bad words need no step of their own after those.
+    """
+    rule = chunk.rule
+    num_outputs = chunk.end - chunk.num_prompt_tokens
+    banned = list(rule.stop_token_ids) if num_outputs < rule.min_tokens else []
+    for word in rule.bad_words:
+        if _output_ends_with(chunk, word[:-1]):
+            banned.append(word[-1])
+    penalises_repeats = rule.repetition_penalty != 1
+    penalises_output = num_outputs > 0 and (rule.frequency_penalty != 0 or rule.presence_penalty != 0)
+    if not (banned or rule.logit_bias or penalises_repeats or penalises_output or rule.allowed_token_ids is not None):
+        return None
+
+    biased = np.fromiter(rule.logit_bias, np.int32, len(rule.logit_bias))
+    seen = _history(chunk, 0) if penalises_repeats else NO_TOKENS
+    output = _history(chunk, chunk.num_prompt_tokens) if penalises_output else NO_TOKENS
+    token_ids = _distinct(np.concatenate([biased, np.array(banned, np.int32), seen, output]))
+
+    bias = np.zeros(len(token_ids), np.float32)
+    bias[token_ids.searchsorted(biased)] = list(rule.logit_bias.values())
+    bias[token_ids.searchsorted(banned)] = -np.inf
+    repetition = np.ones(len(token_ids), np.float32)
+    repetition[token_ids.searchsorted(seen)] = _within_float32(rule.repetition_penalty)
+    counts = np.bincount(token_ids.searchsorted(output), minlength=len(token_ids))
+    penalty = (rule.frequency_penalty * counts + rule.presence_penalty * (counts > 0)).astype(np.float32)
+    allowed = None if rule.allowed_token_ids is None else np.array(rule.allowed_token_ids, np.int32)
+    return LogitEdits(allowed, token_ids, bias, repetition, penalty)
+
+
+def _output_ends_with(chunk: Chunk, tokens: Sequence[int]) -> bool:
+    start = chunk.end - len(tokens)
+    return start >= chunk.num_prompt_tokens and list(chunk.token_ids[start : chunk.end]) == list(tokens)
+
+
+def _history(chunk: Chunk, start: int) -> Ints:
+    """Sorted, since searching for sorted values is several times quicker."""
+    return np.sort(np.fromiter(chunk.token_ids[start : chunk.end], np.int32, chunk.end - start))
+
+
+def _distinct(token_ids: Ints) -> Ints:
+    ordered = np.sort(token_ids)
+    is_first = np.ones(len(ordered), bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    return ordered[is_first]
+
+
+def _within_float32(factor: float) -> float:
+    """A factor that rounded to 0 or to infinity would turn logits into NaN."""
+    return min(max(factor, 1e-30), 1e30)

@@ -1,0 +1,92 @@
+"""From a step's final hidden rows to its tokens and logprobs."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from octavo.backends.base import Array, Backend, Draw
+from octavo.core.engine_args import LogprobsMode
+from octavo.core.plan import Chunk, ChunkResult, TokenLogprobs
+from octavo.models.base import Model
+from octavo.runner.logit_edits import logit_edits
+
+MAX_LOGIT_ROWS = 64
+"""Logits are made for this many rows at a time: a whole prompt's would take gigabytes with a large vocabulary."""
+
+
+class Sampler:
+    def __init__(self, backend: Backend, model: Model, vocab_size: int, mode: LogprobsMode) -> None:
+        self._backend = backend
+        self._model = model
+        self._vocab_size = vocab_size
+        self._reports_processed = mode.startswith("processed")
+        self._reports_logprobs = mode.endswith("logprobs")
+
+    def __call__(self, chunks: Sequence[Chunk], hidden: Array) -> list[ChunkResult]:
+        """`hidden` has its rows in the order that `build_batch` gives them."""
+        sampling = [chunk for chunk in chunks if chunk.samples]
+        sampled: list[ChunkResult] = []
+        for start, stop in _slices(len(sampling)):
+            sampled += self._sample(sampling[start:stop], self._logits(hidden, start, stop))
+        if len(sampling) == len(chunks):
+            results = sampled
+        else:
+            remaining = iter(sampled)
+            results = [next(remaining) if chunk.samples else ChunkResult() for chunk in chunks]
+        row = len(sampling)
+        for chunk, result in zip(chunks, results, strict=True):
+            if chunk.scored:
+                result.prompt_logprobs = self._score_prompt(chunk, hidden, row)
+                row += len(chunk.scored)
+        return results
+
+    def _logits(self, hidden: Array, start: int, stop: int) -> Array:
+        return self._model.logits(self._backend, self._backend.slice_rows(hidden, start, stop))
+
+    def _sample(self, chunks: Sequence[Chunk], logits: Array) -> list[ChunkResult]:
+        draws = []
+        rows_by_count: dict[int, list[int]] = {}  # So that one request for many logprobs slows no other.
+        for row, chunk in enumerate(chunks):
+            rule = chunk.rule
+            top_k = rule.top_k if rule.top_k < self._vocab_size else 0
+            edits = logit_edits(chunk)
+            draws.append(Draw(row, rule.temperature, top_k, rule.top_p, rule.min_p, rule.seed, chunk.end, edits))
+            if rule.num_logprobs is not None:
+                rows_by_count.setdefault(rule.num_logprobs, []).append(row)
+
+        keep_processed = bool(rows_by_count) and self._reports_processed
+        reported = self._backend.copy(logits) if rows_by_count and not keep_processed else logits
+        token_ids = self._backend.sample(logits, draws, keep_processed=keep_processed).tolist()
+        results = [ChunkResult(token_id) for token_id in token_ids]
+        for count, rows in rows_by_count.items():
+            reports = self._report(reported, rows, [token_ids[row] for row in rows], count, self._reports_logprobs)
+            for row, report in zip(rows, reports, strict=True):
+                results[row].logprobs = report
+        return results
+
+    def _score_prompt(self, chunk: Chunk, hidden: Array, first_row: int) -> list[TokenLogprobs]:
+        token_ids = chunk.token_ids[chunk.scored.start : chunk.scored.stop]
+        count = chunk.rule.num_prompt_logprobs or 0
+        reports: list[TokenLogprobs] = []
+        for start, stop in _slices(len(token_ids)):
+            logits = self._logits(hidden, first_row + start, first_row + stop)
+            reports += self._report(logits, range(stop - start), token_ids[start:stop], count, normalise=True)
+        return reports
+
+    def _report(
+        self, logits: Array, rows: Sequence[int], token_ids: Sequence[int], count: int, normalise: bool
+    ) -> list[TokenLogprobs]:
+        scores = self._backend.score(
+            logits,
+            np.array(rows, np.int32),
+            np.array(token_ids, np.int32),
+            min(count, self._vocab_size),
+            normalise=normalise,
+        )
+        columns = (scores.values, scores.ranks, scores.top_token_ids, scores.top_values)
+        return list(map(TokenLogprobs, token_ids, *(column.tolist() for column in columns)))
+
+
+def _slices(num_rows: int) -> Iterator[tuple[int, int]]:
+    for start in range(0, num_rows, MAX_LOGIT_ROWS):
+        yield start, min(start + MAX_LOGIT_ROWS, num_rows)

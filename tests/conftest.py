@@ -1,0 +1,30 @@
+"""Models for every test: tiny random ones of each family, and one small real one."""
+
+import functools
+import shutil
+
+import pytest
+
+from octavo.checkpoint.source import ModelSource
+from tests.support.tiny_models import SMOLLM, TOKENIZER_FILES, write_tiny_model
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The hub name of a real chat model, which is in the cache by now."""
+    ModelSource(SMOLLM).weight_files()
+    return SMOLLM
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Maps a name in `TINY_CONFIGS` to a folder with SmolLM2's tokenizer and chat template. Copy it to change it."""
+
+    @functools.cache
+    def build(name):
+        folder = write_tiny_model(tmp_path_factory.mktemp(name), name)
+        for file in TOKENIZER_FILES:
+            shutil.copyfile(ModelSource(SMOLLM).metadata_folder() / file, folder / file)
+        return folder
+
+    return build
