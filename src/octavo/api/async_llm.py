@@ -122,3 +122,8 @@ class AsyncLLM:
         if (isinstance(text, str) and len(text) > _INLINE_CHARACTERS) or getattr(params, "bad_words", None):
             return await asyncio.to_thread(check, prompt, params, priority, tokenization_kwargs)
         return check(prompt, params, priority, tokenization_kwargs)
+
+
+# vLLM's other names for them.
+AsyncLLMEngine = AsyncLLM
+AsyncEngineArgs = EngineArgs

@@ -43,7 +43,8 @@ def _message(given: Any, where: str, shape: ContentShape) -> dict[str, Any]:
         raise _bad(where, "must be an object with a role")
     # Templates test whether a key is there, so one that holds nothing must go.
     message = {key: value for key, value in given.items() if value is not None}
-    message["content"] = _content(message.get("content", ""), f"{where}.content", shape)
+    nothing: Any = [] if shape == "openai" else ""
+    message["content"] = _content(message.get("content", nothing), f"{where}.content", shape)
     if (reasoning := message.get("reasoning", message.get("reasoning_content"))) is not None:
         message["reasoning"] = message["reasoning_content"] = reasoning
     if calls := message.pop("tool_calls", None):

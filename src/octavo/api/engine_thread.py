@@ -1,0 +1,176 @@
+"""The thread that owns the engine.
+
+Other threads reach it through an inbox, which it empties before each step and sleeps on when there is no work.
+Signals go to the main thread, so Ctrl-C can never leave a step half done.
+"""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+
+from octavo.api.request import Request
+from octavo.core.errors import EngineDeadError, ValidationError
+from octavo.core.sequence import SequenceUpdate
+from octavo.engine.engine import Engine
+
+logger = logging.getLogger(__name__)
+
+
+class EngineThread:
+    def __init__(self, engine: Engine) -> None:
+        self.stats = engine.stats()
+        """Replaced before any reader hears of the step that changed it."""
+        self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
+        self._owners: dict[int, Request] = {}
+        """By sequence id, for the engine's thread alone."""
+
+        # The garbage collector may close a generator, and so release its request, while its thread holds the lock.
+        self._lock = threading.RLock()
+        self._live: dict[str, Request] = {}
+        self._answers: set[Future[bool]] = set()
+        self._death: str | None = None
+        self._cause: BaseException | None = None
+
+        self._thread = threading.Thread(target=self._run, args=(engine,), name="octavo-engine", daemon=True)
+        self._thread.start()
+
+    def death(self) -> EngineDeadError | None:
+        """The error to raise, once the engine takes no more requests."""
+        if self._death is None and self._thread.is_alive():
+            return None
+        error = EngineDeadError(self._death or "The engine belongs to the process that this one was forked from.")
+        error.__cause__ = self._cause
+        return error
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Admit all of the requests before the same step, or none."""
+        with self._lock:
+            if error := self.death():
+                raise error
+            for request in requests:
+                if request.request_id in self._live:
+                    raise ValidationError(f"A request with the id {request.request_id!r} is running.", "request_id")
+            self._live.update((request.request_id, request) for request in requests)
+            self._inbox.put(partial(self._add, requests))
+
+    def release(self, requests: Iterable[Request]) -> None:
+        """Free the requests' ids, and stop whatever they still run. Releasing twice does no harm."""
+        unfinished = []
+        with self._lock:
+            for request in requests:
+                if self._live.get(request.request_id) is request:
+                    del self._live[request.request_id]
+                    if not request.finished:
+                        unfinished.append(request)
+            if unfinished and self._death is None:
+                self._inbox.put(partial(self._remove, unfinished))
+
+    def abort(self, request_id: str) -> None:
+        if (request := self._live.get(request_id)) is None:
+            return
+        self.release([request])
+        now = time.time()
+        for sequence in request.sequences:
+            request.post(SequenceUpdate(sequence.sequence_id, finish_reason="abort"), now)
+        self._wake([request])
+
+    def reset_prefix_cache(self) -> Future[bool]:
+        answer: Future[bool] = Future()
+        answer.set_running_or_notify_cancel()  # A future that runs cannot be cancelled under the engine's hands.
+        with self._lock:
+            if error := self.death():
+                raise error
+            self._answers.add(answer)
+            self._inbox.put(partial(self._reset_prefix_cache, answer))
+        return answer
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    # The rest runs on the engine's thread.
+
+    def _run(self, engine: Engine) -> None:
+        try:
+            while self._empty_inbox(engine):
+                self._step(engine)
+            self._die("The engine was shut down.", None)
+        except BaseException as error:
+            logger.exception("The engine failed")
+            self._die(f"The engine failed: {type(error).__name__}: {error}", error)
+        finally:
+            engine.close()
+
+    def _empty_inbox(self, engine: Engine) -> bool:
+        """Run every waiting command, sleeping for more while there is nothing to step. False means stop."""
+        while not (engine.has_work and self._inbox.empty()):
+            if (command := self._inbox.get()) is None:
+                return False
+            command(engine)
+            del command  # Or its requests would live for as long as the thread sleeps.
+            if self._inbox.empty():
+                self.stats = engine.stats()
+        return True
+
+    def _add(self, requests: Sequence[Request], engine: Engine) -> None:
+        for request in requests:
+            for sequence in request.sequences:
+                self._owners[sequence.sequence_id] = request
+                engine.add(sequence)
+
+    def _remove(self, requests: Sequence[Request], engine: Engine) -> None:
+        for request in requests:
+            for sequence in request.sequences:
+                if self._owners.pop(sequence.sequence_id, None) is not None:
+                    engine.abort(sequence.sequence_id)
+
+    def _reset_prefix_cache(self, answer: Future[bool], engine: Engine) -> None:
+        answer.set_result(engine.reset_prefix_cache())
+        self._answers.remove(answer)
+
+    def _step(self, engine: Engine) -> None:
+        updates = engine.step()
+        now = time.time()
+        self.stats = engine.stats()
+        due = []
+        for update in updates:
+            request = self._owners[update.sequence_id]
+            if update.finish_reason is not None:
+                del self._owners[update.sequence_id]
+            if request.post(update, now):
+                due.append(request)
+        self._wake(due)
+
+    def _wake(self, requests: Iterable[Request]) -> None:
+        """Each wake-up of an event loop is a system call, so a loop gets one for all its requests."""
+        by_loop: dict[asyncio.AbstractEventLoop | None, list[Request]] = {}
+        for request in requests:
+            by_loop.setdefault(request.loop, []).append(request)
+        for loop, group in by_loop.items():
+            if loop is None:
+                _notify(group)
+                continue
+            try:
+                loop.call_soon_threadsafe(_notify, group)
+            except RuntimeError:  # The loop was closed, so nobody will ever read these.
+                self.release(group)
+
+    def _die(self, message: str, cause: BaseException | None) -> None:
+        with self._lock:
+            self._cause, self._death = cause, message
+            stranded = list(self._live.values())
+        self._owners.clear()
+        for answer in self._answers:
+            answer.set_exception(EngineDeadError(message))
+        self._wake(stranded)
+
+
+def _notify(requests: Iterable[Request]) -> None:
+    for request in requests:
+        request.notify()

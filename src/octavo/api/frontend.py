@@ -1,0 +1,124 @@
+"""What `LLM` and `AsyncLLM` share: a loaded model, and the way from a checked request to its outputs."""
+
+import asyncio
+import itertools
+import random
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+from octavo.api.engine_thread import EngineThread
+from octavo.api.generation_defaults import load_generation_defaults
+from octavo.api.intake import CheckedRequest, Intake
+from octavo.api.outputs import RequestOutput
+from octavo.api.request import Request
+from octavo.checkpoint.source import ModelSource
+from octavo.core.checks import wrong
+from octavo.core.engine_args import EngineArgs
+from octavo.core.engine_info import EngineStats
+from octavo.engine.settings import check_settings
+from octavo.engine.startup import start_engine
+from octavo.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    """The part of vLLM's `model_config` that scripts read."""
+
+    model: str
+    dtype: str
+    max_model_len: int
+
+
+class Frontend:
+    """Any thread may use it. Dropping it, or the end of the program, shuts the engine down."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        check_settings(args)
+        # The small files come first, so that a fault in one shows before gigabytes of weights are fetched.
+        folder = ModelSource(args.model, args.revision, args.download_dir, args.hf_token).metadata_folder()
+        self.generation_defaults = load_generation_defaults(args, folder)
+        self._tokenizer = None if args.skip_tokenizer_init else Tokenizer(_tokenizer_folder(args, folder))
+        engine = start_engine(args)
+        self.info = engine.info
+        self.model_config = ModelSummary(args.model, self.info.model.weight_dtype, self.info.max_model_len)
+        self.intake = Intake(args, self.info, self._tokenizer, self.generation_defaults)
+        self._seeds = random.Random(args.seed)
+        self._sequence_ids = itertools.count()
+        self._thread = EngineThread(engine)
+        self._finalizer = weakref.finalize(self, self._thread.stop)
+
+    @property
+    def errored(self) -> bool:
+        return self._thread.death() is not None
+
+    def check_health(self) -> None:
+        if error := self._thread.death():
+            raise error
+
+    def stats(self) -> EngineStats:
+        return self._thread.stats
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.intake.require_tokenizer("prompt")
+
+    def create(
+        self,
+        request_id: str,
+        checked: CheckedRequest,
+        notify: Callable[[], object],
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> Request:
+        if not isinstance(request_id, str):
+            raise wrong("request_id", "a string", request_id)
+        seed = checked.params.seed
+        if seed is None:
+            # Greedy requests draw nothing, so they don't shift the seeds of the others.
+            seed = self._seeds.getrandbits(64) if checked.rule.temperature else 0
+        sequence_ids = list(itertools.islice(self._sequence_ids, checked.params.n))
+        return Request(
+            request_id,
+            checked,
+            sequence_ids=sequence_ids,
+            seed=seed,
+            tokenizer=self._tokenizer,
+            notify=notify,
+            loop=loop,
+        )
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._thread.submit(requests)
+
+    def read(self, request: Request) -> RequestOutput | None:
+        """The request's next output, if one is due. What the engine gave before it died is read before the error."""
+        error = self._thread.death()
+        output = request.read()
+        if request.finished:
+            self._thread.release([request])
+        elif error is not None:
+            if output is None:
+                raise error
+            request.notify()
+        return output
+
+    def release(self, requests: Iterable[Request]) -> None:
+        self._thread.release(requests)
+
+    def abort(self, request_id: str) -> None:
+        self._thread.abort(request_id)
+
+    def reset_prefix_cache(self) -> Future[bool]:
+        return self._thread.reset_prefix_cache()
+
+    def shutdown(self) -> None:
+        self._finalizer()
+
+
+def _tokenizer_folder(args: EngineArgs, model_folder: Path) -> Path:
+    name = args.tokenizer or args.model
+    revision = args.tokenizer_revision or (args.revision if name == args.model else None)
+    if (name, revision) == (args.model, args.revision):
+        return model_folder
+    return ModelSource(name, revision, args.download_dir, args.hf_token).metadata_folder()

@@ -1,0 +1,149 @@
+"""Checking and tokenising a request. What passes here cannot hurt the engine, and checking changes nothing."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from octavo.api.generation_defaults import GenerationDefaults
+from octavo.api.inputs import PromptType
+from octavo.api.sampling_rule import build_rule, check_in_vocabulary
+from octavo.core.checks import check_flag, check_integer, check_text, wrong
+from octavo.core.engine_args import EngineArgs
+from octavo.core.engine_info import EngineInfo
+from octavo.core.errors import ValidationError
+from octavo.core.plan import SamplingRule
+from octavo.core.sampling_params import SamplingParams
+from octavo.text.tokenizer import Tokenizer
+
+MAX_CACHE_SALT_LENGTH = 128
+
+
+@dataclass(frozen=True)
+class CheckedRequest:
+    text: str | None
+    token_ids: list[int]
+    cache_salt: str | None
+    params: SamplingParams
+    """A private copy."""
+    rule: SamplingRule
+    max_tokens: int
+    eos_token_id: int | None
+    priority: int
+    arrival_time: float
+
+
+class Intake:
+    """Any thread may use it."""
+
+    def __init__(
+        self, args: EngineArgs, info: EngineInfo, tokenizer: Tokenizer | None, defaults: GenerationDefaults
+    ) -> None:
+        self._args = args
+        self._tokenizer = tokenizer
+        self._vocab_size = info.model.vocab_size
+        self._max_model_len = info.max_model_len
+        self._max_tokens_cap = defaults.max_tokens_cap
+        # Checkpoints disagree with themselves about EOS, so every id that any file names ends a sample.
+        named = (None if tokenizer is None else tokenizer.eos_token_id, *defaults.eos_token_ids)
+        eos_ids = [i for i in (*named, *info.model.eos_token_ids) if i is not None and 0 <= i < self._vocab_size]
+        self._eos_token_ids = frozenset(eos_ids)
+        self._main_eos_token_id = eos_ids[0] if eos_ids else None
+
+    def require_tokenizer(self, param: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ValidationError(f"Text in {param} needs a tokenizer, and --skip-tokenizer-init is set.", param)
+        return self._tokenizer
+
+    def check(
+        self, prompt: PromptType, params: SamplingParams, priority: int, tokenization_kwargs: Mapping[str, Any] | None
+    ) -> CheckedRequest:
+        arrival_time = time.time()
+        params, add_special_tokens = _merge_tokenization(params, tokenization_kwargs)
+        for name in ("stop", "bad_words"):
+            if getattr(params, name):
+                self.require_tokenizer(name)
+        priority = check_integer("priority", priority)
+        if priority != 0 and self._args.scheduling_policy != "priority":
+            raise wrong("priority", "0 without --scheduling-policy priority", priority)
+        rule = build_rule(
+            params,
+            vocab_size=self._vocab_size,
+            eos_token_ids=self._eos_token_ids,
+            max_logprobs=self._args.max_logprobs,
+            tokenizer=self._tokenizer,
+        )
+        text, given_ids, cache_salt = _unpack(prompt)
+        token_ids = self._prompt_token_ids(text, given_ids, params, add_special_tokens)
+        limits = (params.max_tokens, self._max_tokens_cap, self._max_model_len - len(token_ids))
+        max_tokens = min(limit for limit in limits if limit is not None)
+        eos_token_id = None if params.ignore_eos else self._main_eos_token_id
+        return CheckedRequest(
+            text, token_ids, cache_salt, params, rule, max_tokens, eos_token_id, priority, arrival_time
+        )
+
+    def _prompt_token_ids(
+        self, text: str | None, given_ids: Any, params: SamplingParams, add_special_tokens: bool
+    ) -> list[int]:
+        keep = params.truncate_prompt_tokens
+        if keep == -1:
+            keep = self._max_model_len - 1
+        elif keep is not None and keep > self._max_model_len:
+            raise wrong("truncate_prompt_tokens", f"at most the context length, {self._max_model_len}", keep)
+        from_end = params.truncation_side != "right"
+
+        token_ids, whole = given_ids, True
+        if given_ids is None:
+            token_ids, whole = self.require_tokenizer("prompt").encode_enough(
+                text or "", self._max_model_len, from_end=from_end, add_special_tokens=add_special_tokens
+            )
+        if keep is not None:
+            token_ids, whole = token_ids[-keep:] if from_end else token_ids[:keep], True
+        # A tokenizer that adds BOS gives a token even for no text.
+        if len(token_ids) == 0 or (given_ids is None and not text):
+            raise ValidationError("The prompt is empty.", "prompt")
+        if len(token_ids) >= self._max_model_len:
+            raise ValidationError(
+                f"This model's maximum context length is {self._max_model_len} tokens, and the prompt has "
+                f"{'' if whole else 'more than '}{len(token_ids)} tokens, which leaves no room for output. "
+                "Shorten the prompt, or set truncate_prompt_tokens.",
+                "prompt",
+            )
+        checked = [i if type(i) is int else check_integer("prompt", i) for i in token_ids]
+        check_in_vocabulary("prompt", (min(checked), max(checked)), self._vocab_size)
+        return checked
+
+
+def refuse_lora(lora_request: object) -> None:
+    if lora_request is not None:
+        raise ValidationError("lora_request is not supported: Octavo loads no adapters.", "lora_request")
+
+
+def _merge_tokenization(params: SamplingParams, options: Mapping[str, Any] | None) -> tuple[SamplingParams, bool]:
+    """A checked copy of the parameters with the options' truncation, and whether to add special tokens."""
+    if not isinstance(params, SamplingParams):
+        raise wrong("sampling_params", "a SamplingParams", params)
+    truncation = dict(options or {})
+    add_special_tokens = check_flag("add_special_tokens", truncation.pop("add_special_tokens", True))
+    if unknown := truncation.keys() - {"truncate_prompt_tokens", "truncation_side"}:
+        expected = "made of add_special_tokens, truncate_prompt_tokens and truncation_side"
+        raise wrong("tokenization_kwargs", expected, unknown.pop())
+    return replace(params, **{key: value for key, value in truncation.items() if value is not None}), add_special_tokens
+
+
+def _unpack(prompt: Any) -> tuple[str | None, Any, str | None]:
+    """The prompt's text, its ids, which may be a list or an array, and its cache salt."""
+    if isinstance(prompt, str):
+        return prompt, None, None
+    fields = prompt if isinstance(prompt, Mapping) else {"prompt_token_ids": prompt}
+    for name, value in fields.items():
+        empty = value is None or (isinstance(value, dict) and not value)
+        if name not in ("prompt", "prompt_token_ids", "cache_salt") and not empty:
+            raise ValidationError(f"A prompt may hold prompt, prompt_token_ids and cache_salt, not {name}.", str(name))
+    text, token_ids, cache_salt = fields.get("prompt"), fields.get("prompt_token_ids"), fields.get("cache_salt")
+    ids_are_listed = isinstance(token_ids, list | tuple | range) or getattr(token_ids, "ndim", None) == 1
+    if not isinstance(text, str | None) or not (text is not None if token_ids is None else ids_are_listed):
+        raise wrong("prompt", "a string or a list of token ids", prompt)
+    if cache_salt is not None:
+        check_text("cache_salt", cache_salt, MAX_CACHE_SALT_LENGTH)
+    return text, token_ids, cache_salt

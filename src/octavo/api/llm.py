@@ -1,0 +1,148 @@
+"""The engine for scripts: give it a batch, and wait for the answers."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from os import PathLike, fspath
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from octavo.api.frontend import Frontend
+from octavo.api.inputs import PromptType
+from octavo.api.intake import refuse_lora
+from octavo.api.keywords import engine_args_from_keywords
+from octavo.api.outputs import RequestOutput
+from octavo.api.request import Request
+from octavo.core.checks import wrong
+from octavo.core.errors import ValidationError
+from octavo.core.sampling_params import RequestOutputKind, SamplingParams
+from octavo.text.chat_template import ContentFormat, load_chat_template
+from octavo.text.tokenizer import Tokenizer
+
+
+class LLM:
+    """A loaded model. The keywords are the fields of `EngineArgs`. Dropping the object frees the model."""
+
+    def __init__(self, model: str | PathLike[str], *, chat_template: str | Path | None = None, **keywords: Any) -> None:
+        args = engine_args_from_keywords(fspath(model), keywords)
+        self._chat_template = None if chat_template is None else load_chat_template(chat_template)
+        self._request_ids = map(str, itertools.count())
+        self.llm_engine = Frontend(args)
+
+    def generate(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """One output a prompt, in the prompts' order. If any prompt is wrong, none is run.
+
+        Give one `SamplingParams` for all prompts or one for each; without any, the model's defaults apply.
+        """
+        refuse_lora(lora_request)
+        batch = _as_batch(prompts)
+        if sampling_params is None:
+            sampling_params = self.get_default_sampling_params()
+        all_params = _one_each("sampling_params", sampling_params, len(batch))
+        priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
+
+        checked = []
+        for index, arguments in enumerate(zip(batch, all_params, priorities, strict=True)):
+            try:
+                checked.append(self.llm_engine.intake.check(*arguments, tokenization_kwargs))
+            except ValidationError as error:
+                error.add_note(f"This is about the prompt at index {index}.")
+                raise
+        due: SimpleQueue[int] = SimpleQueue()
+        requests = []
+        for index, one in enumerate(checked):
+            one.params.output_kind = RequestOutputKind.FINAL_ONLY
+            requests.append(self.llm_engine.create(next(self._request_ids), one, partial(due.put, index)))
+        return self._run(requests, due, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: ContentFormat = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list of them. The answers are the model's raw text."""
+        if not isinstance(messages, list | tuple):
+            raise wrong("messages", "a list of messages or of conversations", messages)
+        render = partial(
+            self.llm_engine.intake.require_tokenizer("messages").render_chat,
+            chat_template=self._chat_template if chat_template is None else chat_template,
+            content_format=chat_template_content_format,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        conversations = messages if messages and isinstance(messages[0], list | tuple) else [messages]
+        return self.generate(
+            [render(conversation) for conversation in conversations],
+            sampling_params,
+            use_tqdm=use_tqdm,
+            lora_request=lora_request,
+            # The template has written BOS already.
+            tokenization_kwargs={"add_special_tokens": False, **(tokenization_kwargs or {})},
+        )
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.llm_engine.get_tokenizer()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The parameters that apply when a call passes none."""
+        return SamplingParams(**self.llm_engine.generation_defaults.sampling)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. False means that another thread's requests still hold blocks."""
+        return self.llm_engine.reset_prefix_cache().result()
+
+    def _run(self, requests: list[Request], due: SimpleQueue[int], with_progress: bool) -> list[RequestOutput]:
+        try:
+            self.llm_engine.submit(requests)
+            outputs = self._as_finished(requests, due)
+            if with_progress and requests:
+                from octavo.api.progress import show_progress  # rich is slow to import.
+
+                outputs = show_progress(outputs, len(requests))
+            by_id = {output.request_id: output for output in outputs}
+        finally:
+            self.llm_engine.release(requests)
+        return [by_id[request.request_id] for request in requests]
+
+    def _as_finished(self, requests: list[Request], due: SimpleQueue[int]) -> Iterator[RequestOutput]:
+        for _ in requests:
+            while (output := self.llm_engine.read(requests[due.get()])) is None:
+                pass
+            yield output
+
+
+def _as_batch(prompts: Any) -> list[Any]:
+    """A list of integers is one prompt; any other list, array or iterator holds several."""
+    if isinstance(prompts, str | bytes | Mapping) or not hasattr(prompts, "__iter__"):
+        return [prompts]
+    batch = list(prompts)
+    return [batch] if batch and hasattr(batch[0], "__index__") and getattr(batch[0], "ndim", 0) == 0 else batch
+
+
+def _one_each(param: str, value: Any, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise ValidationError(f"{param} has {len(value)} entries for {count} prompts.", param)
+    return value

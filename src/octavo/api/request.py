@@ -1,0 +1,204 @@
+"""One request in flight: the sequences it gives the engine, and the outputs it makes of their updates.
+
+The engine's thread only posts updates. Decoding and building outputs happen when the reader reads, on its thread.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from octavo.api.intake import CheckedRequest
+from octavo.api.outputs import CompletionOutput, Logprob, PositionLogprobs, RequestMetrics, RequestOutput
+from octavo.core.plan import TokenLogprobs
+from octavo.core.sampling_params import RequestOutputKind
+from octavo.core.sequence import FinishReason, SequenceRequest, SequenceUpdate
+from octavo.text.output_text import OutputText, StopStrings
+from octavo.text.tokenizer import Tokenizer
+
+
+@dataclass(slots=True)
+class _Sample:
+    """What one sample has that its reader has not taken; only a DELTA reader takes anything."""
+
+    index: int
+    output_text: OutputText | None
+    cumulative_logprob: float | None
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[PositionLogprobs] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+
+    def completion(self, *, take: bool) -> CompletionOutput:
+        logprobs = None if self.cumulative_logprob is None else self.logprobs[:]
+        completion = CompletionOutput(
+            self.index,
+            self.text,
+            self.token_ids[:],
+            self.cumulative_logprob,
+            logprobs,
+            self.finish_reason,
+            self.stop_reason,
+        )
+        if take:
+            self.text, self.token_ids, self.logprobs = "", [], []
+        return completion
+
+
+class Request:
+    def __init__(
+        self,
+        request_id: str,
+        checked: CheckedRequest,
+        *,
+        sequence_ids: Sequence[int],
+        seed: int,
+        tokenizer: Tokenizer | None,
+        notify: Callable[[], object],
+        loop: asyncio.AbstractEventLoop | None,
+    ) -> None:
+        """`notify` tells the reader to read. It is called on `loop`, or without one on any thread."""
+        params = checked.params
+        self.request_id = request_id
+        self.notify = notify
+        self.loop = loop
+        self._checked = checked
+        self._prompt = tuple(checked.token_ids)  # Outputs hand the list to the user, who may change it.
+        self._tokenizer = tokenizer if params.detokenize else None
+        self._stop_strings = StopStrings(params.stop) if params.stop else None
+        self._final_only = params.output_kind is RequestOutputKind.FINAL_ONLY
+        self._delta = params.output_kind is RequestOutputKind.DELTA
+
+        self.sequences = [self._sequence(index, sequence_ids, seed) for index in range(params.n)]
+        self._samples = {
+            sequence_id: _Sample(index, self._output_text(), None if params.logprobs is None else 0.0)
+            for index, sequence_id in enumerate(sequence_ids)
+        }
+        self._updates: deque[tuple[SequenceUpdate, float]] = deque()
+        self._changed: dict[int, _Sample] = {}
+        self._num_unfinished = params.n
+        self._metrics = RequestMetrics(checked.arrival_time)
+        self._num_cached_tokens = 0
+        self._prompt_logprobs: list[PositionLogprobs | None] | None = None
+        self._awaits_prompt_logprobs = params.prompt_logprobs is not None
+
+    @property
+    def finished(self) -> bool:
+        """Whether the last output has been read."""
+        return self._num_unfinished == 0
+
+    def post(self, update: SequenceUpdate, now: float) -> bool:
+        """Leave an update for the reader, from any thread, and say whether it is worth waking for."""
+        self._updates.append((update, now))
+        return not self._final_only or update.finish_reason is not None
+
+    def read(self) -> RequestOutput | None:
+        """One output for all the updates posted so far, if one is due."""
+        while self._updates:
+            self._apply(*self._updates.popleft())
+        if not self._changed or self._awaits_prompt_logprobs or (self._final_only and not self.finished):
+            return None
+        samples = [self._changed[index] for index in sorted(self._changed)] if self._delta else self._samples.values()
+        self._changed.clear()
+        metrics = self._metrics
+        output = RequestOutput(
+            self.request_id,
+            self._checked.text,
+            self._checked.token_ids,
+            self._prompt_logprobs,
+            [sample.completion(take=self._delta) for sample in samples],
+            self.finished,
+            RequestMetrics(
+                metrics.arrival_time,
+                metrics.first_token_time,
+                metrics.last_token_time,
+                metrics.finished_time,
+                metrics.num_generation_tokens,
+            ),
+            self._num_cached_tokens,
+        )
+        if self._delta:
+            self._prompt_logprobs = None
+        return output
+
+    def _sequence(self, index: int, sequence_ids: Sequence[int], seed: int) -> SequenceRequest:
+        checked = self._checked
+        # The first sample scores the prompt for all of them.
+        num_prompt_logprobs = checked.rule.num_prompt_logprobs if index == 0 else None
+        return SequenceRequest(
+            sequence_id=sequence_ids[index],
+            prompt_token_ids=self._prompt,
+            rule=replace(checked.rule, seed=(seed + index) % 2**64, num_prompt_logprobs=num_prompt_logprobs),
+            max_tokens=checked.max_tokens,
+            eos_token_id=checked.eos_token_id,
+            # The engine gets a matcher of its own, so that its thread shares no state with the reader's.
+            stop_matcher=None if self._stop_strings is None else self._output_text(),
+            priority=checked.priority,
+            cache_salt=checked.cache_salt,
+            family_id=sequence_ids[0] if len(sequence_ids) > 1 else None,
+        )
+
+    def _output_text(self) -> OutputText | None:
+        if self._tokenizer is None:
+            return None
+        params = self._checked.params
+        detokenizer = self._tokenizer.detokenizer(
+            self._checked.token_ids,
+            skip_special_tokens=params.skip_special_tokens,
+            spaces_between_special_tokens=params.spaces_between_special_tokens,
+        )
+        return OutputText(
+            detokenizer,
+            self._stop_strings,
+            stop_token_ids=self._checked.rule.stop_token_ids,
+            min_tokens=params.min_tokens,
+            include_stop=params.include_stop_str_in_output,
+        )
+
+    def _apply(self, update: SequenceUpdate, now: float) -> None:
+        sample = self._samples[update.sequence_id]
+        if sample.finish_reason is not None:  # An abort can cross a step.
+            return
+        self._changed[sample.index] = sample
+        if sample.index == 0:
+            self._note_prompt(update)
+        if update.token_ids:
+            self._add_tokens(sample, update)
+            self._metrics.first_token_time = self._metrics.first_token_time or now
+            self._metrics.last_token_time = now
+            self._metrics.num_generation_tokens += len(update.token_ids)
+        if update.finish_reason is not None:
+            sample.finish_reason, sample.stop_reason = update.finish_reason, update.stop_reason
+            if sample.output_text is not None:
+                sample.text += sample.output_text.finish()
+            self._num_unfinished -= 1
+            if self.finished:
+                self._metrics.finished_time = now
+
+    def _note_prompt(self, update: SequenceUpdate) -> None:
+        self._num_cached_tokens = max(self._num_cached_tokens, update.num_cached_tokens)
+        self._awaits_prompt_logprobs = False
+        if update.prompt_logprobs is not None:
+            self._prompt_logprobs = [None, *map(self._position_logprobs, update.prompt_logprobs)]
+
+    def _add_tokens(self, sample: _Sample, update: SequenceUpdate) -> None:
+        sample.token_ids += update.token_ids
+        if sample.output_text is not None:
+            sample.text += "".join(map(sample.output_text.add, update.token_ids))
+        if sample.cumulative_logprob is not None:
+            for position in update.logprobs:
+                sample.logprobs.append(self._position_logprobs(position))
+                sample.cumulative_logprob += position.logprob
+
+    def _position_logprobs(self, position: TokenLogprobs) -> PositionLogprobs:
+        entries = {position.token_id: Logprob(position.logprob, position.rank)}
+        rank, previous = 0, None
+        for count, (token_id, logprob) in enumerate(zip(position.top_token_ids, position.top_logprobs, strict=True), 1):
+            if logprob != previous:  # Equally likely tokens share a rank.
+                rank, previous = count, logprob
+            entries.setdefault(token_id, Logprob(logprob, rank))
+        if self._tokenizer is not None:
+            for token_id, entry in entries.items():
+                entry.decoded_token = self._tokenizer.token_text(token_id)
+        return entries
