@@ -1,0 +1,143 @@
+"""A model of hashes. Each state is a layer whose output hashes all that it reads, so one wrong slot changes a token.
+
+`Reference` computes it from plain lists. `FakeExecutor` computes it through a plan's block tables, at the byte
+addresses that the layout gives.
+"""
+
+from collections import deque
+
+from octavo.core.cache_layout import LayerState
+from octavo.core.engine_info import DeviceInfo, ModelInfo
+from octavo.core.plan import ChunkResult, StepResult, TokenLogprobs
+
+VOCAB_SIZE = 50
+
+SHAPES = {
+    "full": (LayerState(64), LayerState(64)),
+    "window": (LayerState(64, window=7), LayerState(64, window=7)),
+    "mixed": (LayerState(64), LayerState(64, window=5), LayerState(64, window=5), LayerState(128, window=1)),
+    # DeepSeek-V4 in small: a window, then two compressors, each a carry followed by its entries.
+    "compressed": (
+        LayerState(64, window=8),
+        LayerState(256, window=4),
+        LayerState(64, tokens_per_entry=2),
+        LayerState(64, window=8),
+        LayerState(64, tokens_per_entry=8),
+    ),
+}
+
+
+def model_info(states, max_context=4096, num_parameters=1000, weight_bytes=2000):
+    return ModelInfo("fake", VOCAB_SIZE, max_context, (), num_parameters, weight_bytes, "bfloat16", "float16", states)
+
+
+def device_info(free=8 << 30, total=16 << 30, flops=4e11):
+    return DeviceInfo("fake", "fake", "none", total, free, flops)
+
+
+def entries_read(state, position):
+    first = 0 if state.window is None else max(0, position - state.window + 1)
+    return range(first // state.tokens_per_entry, (position + 1) // state.tokens_per_entry)
+
+
+def draw(hidden, seed):
+    return hash((hidden, seed)) % VOCAB_SIZE
+
+
+def score(hidden, token_id):
+    return TokenLogprobs(token_id, -float(hash((hidden, token_id)) % 10007), 1, [], [])
+
+
+class Reference:
+    """One sequence alone, with no engine and no pages."""
+
+    def __init__(self, states):
+        self._states = states
+        self._entries = [[] for _ in states]
+        self._position = 0
+
+    def feed(self, token_id):
+        hidden = hash((token_id, self._position))
+        for state, entries in zip(self._states, self._entries, strict=True):
+            if (self._position + 1) % state.tokens_per_entry == 0:
+                entries.append(hidden)
+            read = entries_read(state, self._position)
+            hidden = hash((hidden, *entries[read.start : read.stop]))
+        self._position += 1
+        return hidden
+
+
+class FakeExecutor:
+    """Runs a plan only when it is collected. A slot can be written once and read after that, until it is wiped."""
+
+    def __init__(self, states, max_context=4096):
+        self.model_info = model_info(states, max_context)
+        self.device_info = device_info()
+        self.layout = None
+        self.plans = deque()
+        self.computed_tokens = 0
+        self.closed = False
+        self._pages = {}
+        self._to_wipe = []
+
+    def load(self, layout, *, max_tokens, max_sequences, max_context):
+        self.layout = layout
+        self._limits = max_tokens, max_sequences, max_context
+        return self.model_info.weight_bytes
+
+    def close(self):
+        self.closed = True
+
+    def wipe_before_next_plan(self, block):
+        self._to_wipe.append(block)
+
+    def submit(self, plan):
+        max_tokens, max_sequences, max_context = self._limits
+        assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= max_tokens
+        assert 0 < len(plan.chunks) <= max_sequences
+        assert all(0 <= chunk.start < chunk.end <= max_context for chunk in plan.chunks)
+        self.plans.append((plan, self._to_wipe))
+        self._to_wipe = []
+
+    def collect(self):
+        plan, to_wipe = self.plans.popleft()
+        for block in to_wipe:
+            assert 0 <= block < self.layout.num_blocks
+            self._pages[block] = {}
+        rows = [{p: hash((c.token_ids[p], p)) for p in range(c.start, c.end)} for c in plan.chunks]
+        self.computed_tokens += sum(map(len, rows))
+        for state, place in zip(self.model_info.states, self.layout.places, strict=True):
+            for chunk, hidden in zip(plan.chunks, rows, strict=True):
+                self._write(state, place, chunk, hidden)
+            for chunk, hidden in zip(plan.chunks, rows, strict=True):
+                self._read(state, place, chunk, hidden)
+        return StepResult([self._finish(chunk, hidden) for chunk, hidden in zip(plan.chunks, rows, strict=True)])
+
+    def _slot(self, state, place, chunk, entry):
+        index, slot = divmod(entry, self.layout.groups[place.group].block_size // state.tokens_per_entry)
+        address = place.offset_bytes + slot * state.entry_bytes
+        assert address + state.entry_bytes <= self.layout.page_bytes
+        return self._pages[chunk.block_tables[place.group][index]], address
+
+    def _write(self, state, place, chunk, hidden):
+        for position, value in hidden.items():
+            if (position + 1) % state.tokens_per_entry == 0:
+                page, address = self._slot(state, place, chunk, position // state.tokens_per_entry)
+                assert address not in page
+                page[address] = value
+
+    def _read(self, state, place, chunk, hidden):
+        first, stop = entries_read(state, chunk.start).start, entries_read(state, chunk.end - 1).stop
+        slots = (self._slot(state, place, chunk, entry) for entry in range(first, stop))
+        entries = [page[address] for page, address in slots]
+        for position in hidden:
+            read = entries_read(state, position)
+            hidden[position] = hash((hidden[position], *entries[read.start - first : read.stop - first]))
+
+    def _finish(self, chunk, hidden):
+        result = ChunkResult(prompt_logprobs=[score(hidden[p - 1], chunk.token_ids[p]) for p in chunk.scored])
+        if chunk.samples:
+            result.token_id = draw(hidden[chunk.end - 1], chunk.rule.seed)
+            if chunk.rule.num_logprobs is not None:
+                result.logprobs = score(hidden[chunk.end - 1], result.token_id)
+        return result
