@@ -1,0 +1,180 @@
+"""The op contract on the C kernels. Each op describes one or two native calls, made at once or recorded."""
+
+from collections.abc import Callable, Sequence
+from ctypes import c_int32
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from octavo.backends.base import AttentionLayer, Batch, Draw, Floats, HostTensor, Ints, Scores, StepLimits
+from octavo.backends.cpu import abi, sampling
+from octavo.backends.cpu.library import Library, load_library
+from octavo.backends.cpu.memory import Activations, Buffers, Bytes, reserve
+from octavo.backends.cpu.step import NativeBatch, RecordedStep, Recording, Rope
+from octavo.backends.cpu.weights import PackedMatrix, Packer
+from octavo.core import host
+from octavo.core.cache_layout import CacheLayout
+from octavo.core.engine_info import DeviceInfo
+from octavo.core.errors import StartupError
+
+
+@dataclass(frozen=True)
+class Cache:
+    layout: CacheLayout
+    data: Bytes
+
+
+class CpuBackend:
+    def __init__(self, *, exact: bool, library: Library | None = None) -> None:
+        """`exact` keeps the cache and all products in float32."""
+        self.cache_dtype: np.dtype[Any] = np.dtype(np.float32 if exact else np.float16)
+        self.library = library or load_library()
+        self._integer_products = self.library.variant.integer_products and not exact
+        self._packer = Packer(self.library, integer_products=self._integer_products)
+        self._buffers = Buffers()
+        self._recording: Recording | None = None
+
+    def describe(self) -> DeviceInfo:
+        variant, threads = self.library.variant, self.library.threads
+        products = "int16 products for 16-bit weights" if self._integer_products else "float32 products"
+        return DeviceInfo(
+            backend="cpu",
+            name=host.cpu_name(),
+            kernels=f"{variant.name}, {threads} thread{'s' * (threads > 1)}, {products}",
+            total_memory_bytes=host.total_memory_bytes(),
+            free_memory_bytes=host.free_memory_bytes(),
+            flops=variant.flops_per_core * threads,
+        )
+
+    def close(self) -> None:
+        self.library.close()
+
+    def load_matrix(self, parts: Sequence[HostTensor], bias: HostTensor | None = None) -> PackedMatrix:
+        return self._packer.pack(parts, bias, gated=False)
+
+    def load_gated_matrix(self, gate: HostTensor, up: HostTensor, bias: HostTensor | None = None) -> PackedMatrix:
+        assert gate.shape == up.shape
+        return self._packer.pack([gate, up], bias, gated=True)
+
+    def load_vector(self, values: HostTensor) -> Floats:
+        vector = self._packer.arena.take(4 * len(values)).view(np.float32)
+        vector[:] = values
+        return vector
+
+    def load_rope(self, inverse_frequencies: Floats, magnitude: float) -> Rope:
+        if 2 * len(inverse_frequencies) > abi.MAX_HEAD_DIM:
+            raise StartupError(f"The CPU kernels take heads of up to {abi.MAX_HEAD_DIM} values; use --backend portable.")
+        return Rope(np.array(inverse_frequencies, np.float32), magnitude)
+
+    def loaded_bytes(self) -> int:
+        return self._packer.arena.used_bytes
+
+    def allocate_cache(self, layout: CacheLayout) -> Cache:
+        return Cache(layout, reserve(layout.num_blocks * layout.page_bytes + abi.CACHE_SPARE_BYTES))
+
+    def upload(self, batch: Batch) -> NativeBatch:
+        native = NativeBatch(max(len(batch.token_ids), len(batch.output_rows)))
+        native.fill(batch)
+        return native
+
+    def capture(self, forward: Callable[[NativeBatch], Activations], limits: StepLimits) -> RecordedStep:
+        batch = NativeBatch(limits.max_tokens)
+        self._recording = Recording()
+        try:
+            return RecordedStep(self.library, self._recording, batch, forward(batch), forward)
+        finally:
+            self._recording = None
+
+    def from_host(self, rows: Floats) -> Activations:
+        x = self._buffers.take(len(rows), rows.shape[1], c_int32(len(rows)))
+        x.values[:] = rows
+        return x
+
+    def to_host(self, x: Activations) -> Floats:
+        return x.values.copy()
+
+    def slice_rows(self, x: Activations, start: int, stop: int) -> Activations:
+        return x.slice(start, stop)
+
+    def copy(self, x: Activations) -> Activations:
+        return self.from_host(x.values)
+
+    def embed(self, table: PackedMatrix, batch: NativeBatch) -> Activations:
+        out = self._new(batch.max_tokens, table.native.inputs, batch.tokens)
+        self._call("embed", abi.EmbedArguments(out.native, table.native, batch.address))
+        return out
+
+    def rms_norm(self, x: Activations, weight: Floats, eps: float) -> Activations:
+        assert len(weight) == x.width
+        out = self._new(x.capacity, x.width, x.count)
+        self._call("rms_norm", abi.NormArguments(x.native, out.native, abi.address(weight), eps))
+        return out
+
+    def linear(self, x: Activations, matrix: PackedMatrix, residual: Activations | None = None) -> Activations:
+        assert matrix.native.inputs == x.width and (residual is None or residual.width == matrix.native.outputs)
+        out = self._new(x.capacity, matrix.native.outputs, x.count)
+        added = abi.Rows() if residual is None else residual.native
+        self._call("linear", abi.LinearArguments(x.native, added, out.native, matrix.native))
+        return out
+
+    def gated_linear(self, x: Activations, matrix: PackedMatrix) -> Activations:
+        assert matrix.native.gated
+        return self.linear(x, matrix)
+
+    def attention(self, qkv: Activations, layer: AttentionLayer, cache: Cache, batch: NativeBatch) -> Activations:
+        assert qkv.width == (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim
+        rotations = self._rotations(layer.rope, batch)
+        out = self._new(qkv.capacity, layer.num_heads * layer.head_dim, qkv.count)
+        arguments = abi.AttentionArguments(
+            qkv=qkv.native,
+            rotations=rotations.native,
+            out=out.native,
+            cache=self._layer_cache(layer, cache),
+            batch=batch.address,
+            query_norm=abi.address(layer.query_norm),
+            key_norm=abi.address(layer.key_norm),
+            heads=layer.num_heads,
+            window=min(layer.window or abi.NO_WINDOW, abi.NO_WINDOW),
+            scale=layer.scale,
+            norm_eps=layer.norm_eps,
+        )
+        self._call("write_cache", arguments)
+        self._call("attend", arguments)
+        return out
+
+    def select_outputs(self, x: Activations, batch: NativeBatch) -> Activations:
+        out = self._new(batch.max_tokens, x.width, batch.outputs)
+        self._call("select_outputs", abi.SelectArguments(x.native, out.native, batch.address))
+        return out
+
+    def sample(self, logits: Activations, draws: Sequence[Draw], *, keep_processed: bool = False) -> Ints:
+        return sampling.sample(self.library, logits, draws, keep_processed)
+
+    def score(self, logits: Activations, rows: Ints, token_ids: Ints, count: int, *, normalise: bool) -> Scores:
+        return sampling.score(self.library, logits, rows, token_ids, count, normalise)
+
+    def _new(self, capacity: int, width: int, count: c_int32) -> Activations:
+        return (self._recording.buffers if self._recording else self._buffers).take(capacity, width, count)
+
+    def _call(self, name: str, arguments: Any) -> None:
+        (self._recording or self.library).call(name, arguments)
+
+    def _rotations(self, rope: Rope, batch: NativeBatch) -> Activations:
+        if rope not in batch.rotations:
+            out = batch.rotations[rope] = self._new(batch.max_tokens, 2 * len(rope.inverse_frequencies), batch.tokens)
+            frequencies = abi.address(rope.inverse_frequencies)
+            self._call("rotations", abi.RotationArguments(out.native, batch.address, frequencies, rope.magnitude))
+        return batch.rotations[rope]
+
+    def _layer_cache(self, layer: AttentionLayer, cache: Cache) -> abi.LayerCache:
+        place = cache.layout.places[layer.state]
+        return abi.LayerCache(
+            data=cache.data.ctypes.data + place.offset_bytes,
+            page_bytes=cache.layout.page_bytes,
+            format=abi.FLOAT_FORMATS[self.cache_dtype.name],
+            group=place.group,
+            block_size=cache.layout.groups[place.group].block_size,
+            kv_heads=layer.num_kv_heads,
+            head_dim=layer.head_dim,
+        )

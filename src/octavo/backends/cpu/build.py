@@ -1,0 +1,84 @@
+"""Compiles the kernels: every variant for a wheel, and in a checkout whichever is needed, when its source changes.
+
+The wheel's build hook loads this file alone, so it imports only the standard library.
+"""
+
+import hashlib
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+SOURCES = Path(__file__).parent / "kernels"
+LIBRARIES = Path(__file__).parent / "lib"
+
+# Only explicit multiply-adds may fuse: the same bits must come from every copy of a loop that the compiler makes.
+FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fPIC", "-fvisibility=hidden", "-shared")
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    flags: tuple[str, ...]
+    integer_products: bool
+    """Whether 16-bit weights multiply faster as integers than as floats."""
+    flops_per_core: float
+
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+BASELINE = Variant("baseline", ("-DGENERIC_LANES=4",), False, 2e10)
+NEON = Variant("neon", (), False, 4e10)
+X86 = (
+    Variant("avx512-vnni", (*_AVX512, "-mavx512vnni"), True, 2e11),
+    Variant("avx512", _AVX512, True, 1.2e11),
+    Variant("avx2", _AVX2, True, 1.2e11),
+)
+
+
+class BuildError(Exception):
+    pass
+
+
+def variants(machine: str | None = None) -> tuple[Variant, ...]:
+    """The variants for a kind of processor, fastest first."""
+    known = {"x86_64": X86, "aarch64": (NEON,), "arm64": (NEON,)}
+    return (*known.get(machine or platform.machine(), ()), BASELINE)
+
+
+def library_name(variant: Variant) -> str:
+    """A name that changes with the source, so that a stale build is never loaded."""
+    digest = hashlib.sha256(repr((FLAGS, variant.flags, platform.machine())).encode())
+    for source in sorted(SOURCES.glob("*.[ch]")):
+        digest.update(source.read_bytes())
+    return f"{variant.name}.{digest.hexdigest()[:12]}.so"
+
+
+def compile_library(variant: Variant, target: Path, compiler: Sequence[str] | None = None) -> None:
+    compiler = compiler or shlex.split(os.environ.get("CC") or "cc")
+    sources = sorted(map(str, SOURCES.glob("*.c")))
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # Built aside and then renamed, because another process may be loading or building the same file.
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            built = Path(folder) / target.name
+            command = [*compiler, *FLAGS, *variant.flags, *sources, "-o", str(built), "-pthread", "-lm"]
+            result = subprocess.run(command, capture_output=True, text=True, check=False)
+            if result.returncode:
+                raise BuildError(f"{compiler[0]} failed on the {variant.name} kernels: {result.stderr.strip()}")
+            built.replace(target)
+    except OSError as error:
+        raise BuildError(f"the {variant.name} kernels could not be compiled ({error})") from error
+
+
+def ensure_library(variant: Variant) -> Path:
+    target = LIBRARIES / library_name(variant)
+    if not target.exists():
+        compile_library(variant, target)
+        for stale in set(LIBRARIES.glob(f"{variant.name}.*.so")) - {target}:
+            stale.unlink(missing_ok=True)
+    return target

@@ -1,0 +1,29 @@
+// What the processor can run. Only the baseline build of this function is called.
+#include <string.h>
+
+#include "octavo.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+// The built-in also checks that the operating system saves the wide registers.
+#define HAS(feature) __builtin_cpu_supports(feature)
+
+static int has_f16c(void) {
+  unsigned a, b, c, d;
+  return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+}
+#endif
+
+int octavo_supports(const char *variant) {
+#if defined(__x86_64__)
+  int avx2 = HAS("avx2") && HAS("fma") && has_f16c();
+  int avx512 = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+  if (!strcmp(variant, "avx2")) return avx2;
+  if (!strcmp(variant, "avx512")) return avx512;
+  if (!strcmp(variant, "avx512-vnni")) return avx512 && HAS("avx512vnni");
+#elif defined(__aarch64__)
+  if (!strcmp(variant, "neon")) return 1;
+#endif
+  return !strcmp(variant, "baseline");
+}

@@ -1,0 +1,74 @@
+// How weights lie in memory. The layout is the same for every instruction set.
+//
+// A matrix is a run of panels of 32 outputs ("columns"), and a panel a run of groups of 256 inputs, so a product reads
+// memory straight through. In a gated matrix, columns 0-15 of a panel are the gate's and 16-31 their partners.
+// Within a group:
+//
+//   FLOAT32, FLOAT16   [input][column]
+//   BFLOAT16           [input][16 words]: word c holds columns c and 16 + c, so a shift and a mask widen it
+//   FIXED16            each column's scale (a power of two, laid out as BFLOAT16), then int16 [input pair][column][2]
+//   FIXED12            the same integers in 12 bits. Each four inputs take three 64-byte lines: the first pair's
+//                      magnitudes, the second pair's, and a nibble for each that picks its factor from FIXED12_FACTORS.
+//                      Even bytes belong to columns 0-15 and odd bytes to 16-31.
+//
+// The fixed formats serve integer dot products, which take twice as many terms an instruction as float32 does. A
+// group's weights and activations are scaled to the Euclidean lengths below, so by Cauchy-Schwarz no sum leaves int32.
+// A bfloat16 weight has 8 significant bits, and scaling by a power of two keeps them all unless the weight is tiny.
+#pragma once
+#include "octavo.h"
+#include "vector.h"
+
+enum { PANEL = 32, HALF_PANEL = 16, GROUP = 256, LINE = 64 };
+enum { QUAD = 4, FIXED16_QUAD_BYTES = 4 * LINE, FIXED12_QUAD_BYTES = 3 * LINE };
+
+#define WEIGHT_LENGTH 32750.0f
+#define ACTIVATION_LENGTH 65400.0f
+#define FIXED12_LARGEST (255.0f * 64)
+#define FIXED16_LARGEST 32767.0f
+
+static const int8_t FIXED12_FACTORS[16] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0};
+
+INLINE bool is_fixed(Format format) { return format == FIXED16 || format == FIXED12; }
+INLINE int value_bytes(Format format) { return format == FLOAT32 ? 4 : 2; }
+INLINE int quad_bytes(Format format) { return format == FIXED12 ? FIXED12_QUAD_BYTES : FIXED16_QUAD_BYTES; }
+
+INLINE int64_t group_bytes(Format format, int inputs) {
+  if (!is_fixed(format)) return inputs * PANEL * value_bytes(format);
+  return inputs ? LINE + CEIL_DIV(inputs, QUAD) * quad_bytes(format) : 0;
+}
+
+INLINE int64_t panel_bytes(const Matrix *matrix) {
+  return matrix->inputs / GROUP * group_bytes(matrix->format, GROUP) + group_bytes(matrix->format, matrix->inputs % GROUP);
+}
+
+INLINE int panel_outputs(const Matrix *matrix) { return matrix->gated ? HALF_PANEL : PANEL; }
+INLINE int panel_count(const Matrix *matrix) { return CEIL_DIV(matrix->outputs, panel_outputs(matrix)); }
+
+INLINE uint8_t *group_at(const Matrix *matrix, int panel, int group) {
+  return matrix->data + panel * panel_bytes(matrix) + group * group_bytes(matrix->format, GROUP);
+}
+
+// Where a column's value lies among the 32 of a BFLOAT16 line.
+INLINE int bfloat_slot(int column) { return column % HALF_PANEL * 2 + column / HALF_PANEL; }
+
+// The factor that brings a group of `count` values (padded with zeros to whole vectors) to `length`, with none beyond
+// `largest`. It is 0 for a group of zeros, and NaN for one that is not finite.
+INLINE float fixed_point_factor(const float *values, int count, float length, float largest) {
+  Floats peaks = {0}, squares = {0};
+  for (int i = 0; i < count; i += LANES) peaks = v_max(v_abs(v_load(values + i)), peaks);
+  float peak = v_max_lanes(peaks), inverse = peak < 1e-30f ? 0 : 1 / peak;
+  for (int i = 0; i < count; i += LANES) {
+    Floats value = v_load(values + i) * inverse;  // so that the squares neither overflow nor vanish
+    squares = v_fma(value, value, squares);
+  }
+  float by_length = length / sqrtf(v_sum_lanes(squares));
+  return inverse * MIN(largest, by_length);
+}
+
+// Rounds values times `factor` to int16, in whole vectors.
+INLINE void to_fixed_point(const float *values, int count, float factor, int16_t *out) {
+  for (int i = 0; i < count; i += LANES) {
+    Shorts rounded = v_round_to_shorts(v_load(values + i) * factor);
+    memcpy(out + i, &rounded, sizeof rounded);
+  }
+}

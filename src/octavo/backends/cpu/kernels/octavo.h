@@ -1,0 +1,140 @@
+// The kernels' plain C interface, which abi.py mirrors. It involves neither Python nor any array library.
+//
+// Every op is `int op(Pool *, const Arguments *)` and returns 0, or ENOMEM if it found no scratch memory.
+// Ops read sizes that change from step to step through pointers, so a list of calls is recorded once and replayed.
+#pragma once
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+typedef struct Pool Pool;
+
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, FIXED16, FIXED12 } Format;
+
+// Activations. The stride is a multiple of 32, and ops may use the padding at the end of a row as they like.
+typedef struct {
+  float *data;
+  const int32_t *count;
+  int32_t width, stride;
+} Rows;
+
+static inline float *row_at(const Rows *rows, int row) { return rows->data + (int64_t)row * rows->stride; }
+
+// Packed weights: see matrix.h. A gated matrix has two weight rows for each output.
+typedef struct {
+  uint8_t *data;
+  const float *bias;  // in packed order, or NULL
+  int32_t format, outputs, inputs, gated;
+} Matrix;
+
+typedef struct {
+  const int32_t *token_ids, *positions, *row_starts, *block_tables, *output_rows;
+  int32_t tokens, sequences, table_width, outputs;
+} Batch;
+
+// One layer's keys and values. In each block, a head has keys [head_dim][block_size], then values [block_size][head_dim].
+// The pool ends with 64 spare bytes, since whole vectors are read from the end of a row.
+typedef struct {
+  uint8_t *data;
+  int64_t page_bytes;
+  int32_t format, group, block_size, kv_heads, head_dim;
+} LayerCache;
+
+typedef struct {
+  Matrix matrix;
+  const void *const *rows;  // the address of each weight row; for a gated matrix, the gate's come first
+  int32_t source_format;
+} PackArguments;
+
+typedef struct {
+  Rows x, residual, out;  // residual.data may be NULL
+  Matrix matrix;
+} LinearArguments;
+
+typedef struct {
+  Rows out;
+  Matrix table;
+  const Batch *batch;
+} EmbedArguments;
+
+typedef struct {
+  Rows x, out;
+  const float *weight;
+  float eps;
+} NormArguments;
+
+typedef struct {
+  Rows x, out;
+  const Batch *batch;
+} SelectArguments;
+
+typedef struct {
+  Rows out;  // per token: the cosines, then the sines
+  const Batch *batch;
+  const float *inverse_frequencies;
+  float magnitude;
+} RotationArguments;
+
+typedef struct {
+  Rows qkv, rotations, out;
+  LayerCache cache;
+  const Batch *batch;
+  const float *query_norm, *key_norm;  // or NULL
+  int32_t heads, window;
+  float scale, norm_eps;
+} AttentionArguments;
+
+typedef struct {
+  const int32_t *allowed;  // NULL allows all
+  const int32_t *token_ids;
+  const float *bias, *repetition, *penalty;
+  int32_t allowed_count, count;
+} LogitEdits;
+
+typedef struct {
+  int32_t row, position, top_k;
+  float temperature, top_p, min_p;
+  uint64_t seed;
+  const LogitEdits *edits;  // or NULL
+} Draw;
+
+typedef struct {
+  Rows logits;
+  const Draw *draws;
+  int32_t *token_ids;
+  int32_t count, keep_processed;
+} SampleArguments;
+
+typedef struct {
+  Rows logits;
+  const int32_t *rows, *token_ids;
+  float *values, *top_values;
+  int32_t *ranks, *top_token_ids;
+  int32_t count, top_count, normalise;
+} ScoreArguments;
+
+typedef struct {
+  int (*op)(Pool *, const void *);
+  const void *arguments;
+} Call;
+
+// Whether this CPU and its operating system can run the named variant of the kernels.
+EXPORT int octavo_supports(const char *variant);
+
+// A pool serves one caller at a time, which counts as one of its threads.
+EXPORT Pool *octavo_pool_create(int32_t threads);
+EXPORT void octavo_pool_destroy(Pool *pool);
+EXPORT int octavo_run(Pool *pool, const Call *calls, int32_t count);
+
+EXPORT int64_t octavo_matrix_bytes(const Matrix *matrix);
+
+EXPORT int octavo_pack(Pool *pool, const void *pack_arguments);
+EXPORT int octavo_linear(Pool *pool, const void *linear_arguments);
+EXPORT int octavo_embed(Pool *pool, const void *embed_arguments);
+EXPORT int octavo_rms_norm(Pool *pool, const void *norm_arguments);
+EXPORT int octavo_select_outputs(Pool *pool, const void *select_arguments);
+EXPORT int octavo_rotations(Pool *pool, const void *rotation_arguments);
+EXPORT int octavo_write_cache(Pool *pool, const void *attention_arguments);
+EXPORT int octavo_attend(Pool *pool, const void *attention_arguments);
+EXPORT int octavo_sample(Pool *pool, const void *sample_arguments);
+EXPORT int octavo_score(Pool *pool, const void *score_arguments);

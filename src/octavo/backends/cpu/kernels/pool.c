@@ -1,0 +1,192 @@
+// A thread pool for jobs of a few microseconds, on machines whose cores have other work too.
+//
+// Each thread starts with an equal share of a job's items and takes them from the front; when it runs out, it takes
+// from the back of the others' shares. A job is over when its items are, so a thread that is asleep or has lost its
+// core holds nobody up.
+#define _GNU_SOURCE
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+// A waiting thread spins, then offers its core to others, then sleeps. Inside a run the next job is always near.
+enum { SPIN_NS = 30000, PATIENCE_BETWEEN_RUNS_NS = 150000, PATIENCE_IN_RUN_NS = 2000000 };
+
+typedef struct {
+  _Alignas(128) _Atomic uint64_t share;  // the next item in the low half, the end in the high half
+  _Alignas(128) Worker worker;
+  Pool *pool;
+  pthread_t thread;
+} Member;
+
+struct Pool {
+  int threads;
+  pid_t process;
+  Member *members;
+  void *scratch;
+  size_t scratch_bytes;
+  pthread_mutex_t mutex;
+  pthread_cond_t wake;
+  _Alignas(128) atomic_uint generation;
+  atomic_bool running, closing;
+  atomic_int sleepers;
+  Task *task;
+  const void *job;
+  _Alignas(128) atomic_int unfinished;
+};
+
+static int64_t now_ns(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+static void relax(int64_t waited_ns) {
+  if (waited_ns > SPIN_NS) sched_yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
+
+static bool claim(Member *owner, bool from_front, int *item) {
+  uint64_t share = atomic_load_explicit(&owner->share, memory_order_relaxed), rest;
+  do {
+    uint32_t next = (uint32_t)share, end = (uint32_t)(share >> 32);
+    if (next == end) return false;
+    *item = (int)(from_front ? next : end - 1);
+    rest = from_front ? share + 1 : share - (UINT64_C(1) << 32);
+  } while (!atomic_compare_exchange_weak(&owner->share, &share, rest));
+  return true;
+}
+
+// The job is read only after a claim: an unreported item keeps it from ending, so it cannot change meanwhile.
+static void work(Pool *pool, const Worker *worker) {
+  int done = 0, item;
+  for (int step = 0; step < pool->threads; step++) {
+    Member *owner = &pool->members[(worker->index + step) % pool->threads];
+    for (; claim(owner, step == 0, &item); done++) pool->task(pool->job, item, worker);
+  }
+  if (done) atomic_fetch_sub(&pool->unfinished, done);
+}
+
+static void await_job(Pool *pool, unsigned seen) {
+  for (int64_t start = now_ns(), waited = 0; atomic_load(&pool->generation) == seen; waited = now_ns() - start) {
+    if (waited < (atomic_load(&pool->running) ? PATIENCE_IN_RUN_NS : PATIENCE_BETWEEN_RUNS_NS)) {
+      relax(waited);
+      continue;
+    }
+    pthread_mutex_lock(&pool->mutex);
+    atomic_fetch_add(&pool->sleepers, 1);
+    while (atomic_load(&pool->generation) == seen) pthread_cond_wait(&pool->wake, &pool->mutex);
+    pthread_mutex_unlock(&pool->mutex);
+  }
+}
+
+static void announce_job(Pool *pool) {
+  atomic_fetch_add(&pool->generation, 1);
+  if (!atomic_load(&pool->sleepers)) return;
+  pthread_mutex_lock(&pool->mutex);
+  atomic_store(&pool->sleepers, 0);
+  pthread_mutex_unlock(&pool->mutex);
+  pthread_cond_broadcast(&pool->wake);
+}
+
+static void *serve(void *argument) {
+  Member *member = argument;
+  Pool *pool = member->pool;
+  for (;;) {
+    unsigned seen = atomic_load(&pool->generation);
+    if (atomic_load(&pool->closing)) return NULL;
+    work(pool, &member->worker);
+    await_job(pool, seen);
+  }
+}
+
+void pool_for(Pool *pool, int count, Task *task, const void *job) {
+  const Worker *caller = &pool->members[0].worker;
+  if (count <= 1 || pool->threads == 1) {
+    for (int item = 0; item < count; item++) task(job, item, caller);
+    return;
+  }
+  pool->task = task;
+  pool->job = job;
+  atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
+  for (int i = 0; i < pool->threads; i++) {
+    uint64_t next = (uint64_t)count * i / pool->threads, end = (uint64_t)count * (i + 1) / pool->threads;
+    atomic_store_explicit(&pool->members[i].share, end << 32 | next, memory_order_release);
+  }
+  announce_job(pool);
+  work(pool, caller);
+  for (int64_t start = now_ns(); atomic_load(&pool->unfinished);) relax(now_ns() - start);
+}
+
+int pool_threads(const Pool *pool) { return pool->threads; }
+
+static void *allocate(size_t bytes) { return aligned_alloc(128, (bytes + 127) / 128 * 128); }
+
+void *pool_scratch(Pool *pool, size_t bytes) {
+  if (bytes >= pool->scratch_bytes) {
+    size_t roomy = bytes + bytes / 2 + 1;
+    free(pool->scratch);
+    pool->scratch = allocate(roomy);
+    pool->scratch_bytes = pool->scratch ? roomy : 0;
+  }
+  return pool->scratch;
+}
+
+// Ends the threads of members 1 to `started` - 1. A forked child has none to end.
+static void dismantle(Pool *pool, int started) {
+  if (pool->process != getpid()) return;
+  atomic_store(&pool->closing, true);
+  announce_job(pool);
+  for (int i = 1; i < started; i++) pthread_join(pool->members[i].thread, NULL);
+  free(pool->scratch);
+  free(pool);
+}
+
+Pool *octavo_pool_create(int32_t threads) {
+  size_t header_bytes = sizeof(Pool) + threads * sizeof(Member);
+  Pool *pool = allocate(header_bytes + (size_t)threads * WORKER_SCRATCH_BYTES);
+  if (!pool) return NULL;
+  memset(pool, 0, header_bytes);
+  pool->threads = threads;
+  pool->process = getpid();
+  pool->members = (Member *)(pool + 1);
+  pthread_mutex_init(&pool->mutex, NULL);
+  pthread_cond_init(&pool->wake, NULL);
+  for (int i = 0; i < threads; i++) {
+    pool->members[i].pool = pool;
+    pool->members[i].worker = (Worker){i, (char *)pool + header_bytes + (size_t)i * WORKER_SCRATCH_BYTES};
+  }
+
+  // Signals belong to the program's own threads, and new threads inherit the mask.
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  int started = 1;
+  while (started < threads && !pthread_create(&pool->members[started].thread, NULL, serve, &pool->members[started]))
+    started++;
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  if (started == threads) return pool;
+  dismantle(pool, started);
+  return NULL;
+}
+
+void octavo_pool_destroy(Pool *pool) { dismantle(pool, pool->threads); }
+
+int octavo_run(Pool *pool, const Call *calls, int32_t count) {
+  int error = 0;
+  atomic_store(&pool->running, true);
+  for (int i = 0; i < count && !error; i++) error = calls[i].op(pool, calls[i].arguments);
+  atomic_store(&pool->running, false);
+  return error;
+}

@@ -1,0 +1,129 @@
+// The innermost loops of a matrix product: a few rows times one group of one panel, with every sum in a register.
+//
+// Lanes run across columns, so the shape of a tile never changes a bit of the result. A slice is two vectors: LANES
+// columns from the first half of the panel and their partners in the second. Short tiles take several slices at once.
+#pragma once
+#include "matrix.h"
+
+enum { SLICES = HALF_PANEL / LANES };
+
+typedef struct {
+  const uint8_t *weights;
+  const void *activations;        // [row][GROUP], float or int16
+  const float *activation_scales; // fixed formats: [row]
+  const uint8_t *weight_scales;   // fixed formats: the group's first line
+  float (*sums)[PANEL];           // added to
+  int inputs;
+  const uint8_t *prefetch;        // weights that later tiles need: three lines for every four inputs, or more
+  int prefetch_step;
+} Tile;
+
+INLINE int slices_at_once(int height, int accumulators) {
+  int slices = SLICES;
+  while (slices > 1 && 2 * height * slices > accumulators) slices /= 2;
+  return slices;
+}
+
+INLINE void load_float_slice(const uint8_t *line, Format format, int slice, Floats weights[2]) {
+  if (format == BFLOAT16) {
+    Words pairs = v_load_words(line + slice * sizeof(Words));
+    weights[0] = v_low_bfloat(pairs);
+    weights[1] = v_high_bfloat(pairs);
+    return;
+  }
+  UNROLL for (int half = 0; half < 2; half++) {
+    const uint8_t *from = line + (half * HALF_PANEL + slice * LANES) * value_bytes(format);
+    weights[half] = format == FLOAT16 ? v_load_half(from) : v_load(from);
+  }
+}
+
+// Each output is one chain of fused multiply-adds, in the order of the inputs.
+INLINE void float_tile(const Tile *tile, const Format format, const int height) {
+  const int slices = slices_at_once(height, ACCUMULATORS), line_bytes = PANEL * value_bytes(format);
+  const float(*x)[GROUP] = tile->activations;
+  const uint8_t *prefetch = tile->prefetch;
+  const int prefetch_step = tile->prefetch_step * slices / SLICES / QUAD;
+  for (int first = 0; first < SLICES; first += slices) {
+    Floats sums[TILE_ROWS][SLICES][2], weights[2];
+#define EACH_SUM UNROLL for (int r = 0; r < height; r++) UNROLL for (int s = 0; s < slices; s++) UNROLL for (int h = 0; h < 2; h++)
+    EACH_SUM sums[r][s][h] = v_load(&tile->sums[r][h * HALF_PANEL + (first + s) * LANES]);
+    for (int i = 0; i < tile->inputs; i++, prefetch += prefetch_step) {
+      __builtin_prefetch(prefetch);
+      if (format == FLOAT32) __builtin_prefetch(prefetch + LINE);
+      UNROLL for (int s = 0; s < slices; s++) {
+        load_float_slice(tile->weights + i * line_bytes, format, first + s, weights);
+        UNROLL for (int r = 0; r < height; r++) {
+          UNROLL for (int h = 0; h < 2; h++) sums[r][s][h] = v_fma(v_splat(x[r][i]), weights[h], sums[r][s][h]);
+        }
+      }
+    }
+    EACH_SUM v_store(&tile->sums[r][h * HALF_PANEL + (first + s) * LANES], sums[r][s][h]);
+  }
+}
+
+// One slice of the int16 weights for the first or second pair of a quad's inputs.
+INLINE void load_fixed_slice(const uint8_t *quad, Format format, int pair, int slice, Words weights[2]) {
+  quad += slice * sizeof(Words);
+  if (format == FIXED16) {
+    UNROLL for (int half = 0; half < 2; half++) weights[half] = v_load_words(quad + (2 * pair + half) * LINE);
+    return;
+  }
+  Words magnitudes = v_load_words(quad + pair * LINE);
+  Words factors = v_lookup(FIXED12_FACTORS, v_load_words(quad + 2 * LINE) >> 4 * pair & 0x0f0f0f0f);
+  Words even_factors = factors & 0x00ff00ff;
+  weights[0] = v_multiply_bytes(magnitudes, even_factors);
+  weights[1] = v_multiply_bytes(magnitudes, factors ^ even_factors);
+}
+
+// A group's sums are exact integers, and groups are added in order.
+INLINE void fixed_tile(const Tile *tile, const Format format, const int height) {
+  const int slices = slices_at_once(height, ACCUMULATORS), quads = CEIL_DIV(tile->inputs, QUAD);
+  const uint8_t *prefetch = tile->prefetch;
+  const int prefetch_step = tile->prefetch_step * slices / SLICES;
+  for (int first = 0; first < SLICES; first += slices) {
+    Ints sums[TILE_ROWS][SLICES][2];
+    EACH_SUM sums[r][s][h] = (Ints){0};
+    const uint8_t *quad = tile->weights, *next_rows = (const uint8_t *)tile->activations + height * GROUP * 2;
+    const int16_t *x = tile->activations;
+    for (int q = 0; q < quads; q++, quad += quad_bytes(format), x += QUAD, prefetch += prefetch_step) {
+      UNROLL for (int line = 0; line < quad_bytes(format) / LINE; line++) __builtin_prefetch(prefetch + line * LINE);
+#ifndef NO_A_PF
+      if (height > 4 && format == FIXED16) {
+        __builtin_prefetch(next_rows);
+        if (height > 8) __builtin_prefetch(next_rows + LINE);
+        next_rows += height * QUAD * 2;
+      }
+#endif
+      UNROLL for (int pair = 0; pair < 2; pair++) UNROLL for (int s = 0; s < slices; s++) {
+        Words weights[2];
+        load_fixed_slice(quad, format, pair, first + s, weights);
+        UNROLL for (int r = 0; r < height; r++) {
+          uint32_t both;
+          memcpy(&both, x + r * GROUP + 2 * pair, sizeof both);
+          UNROLL for (int h = 0; h < 2; h++) sums[r][s][h] = v_dot_pairs(sums[r][s][h], (Words){0} + both, weights[h]);
+        }
+      }
+    }
+    Floats scales[SLICES][2];
+    UNROLL for (int s = 0; s < slices; s++) load_float_slice(tile->weight_scales, BFLOAT16, first + s, scales[s]);
+    EACH_SUM {
+      float *sum = &tile->sums[r][h * HALF_PANEL + (first + s) * LANES];
+      Floats product = __builtin_convertvector(sums[r][s][h], Floats) * scales[s][h];
+      v_store(sum, v_fma(product, v_splat(tile->activation_scales[r]), v_load(sum)));
+    }
+  }
+#undef EACH_SUM
+}
+
+// Decodes a FIXED12 group once, for many tiles.
+INLINE void expand_fixed12(const uint8_t *quad, int inputs, uint8_t *out) {
+  for (int i = 0; i < inputs; i += QUAD, quad += FIXED12_QUAD_BYTES, out += FIXED16_QUAD_BYTES) {
+    Words weights[SLICES][2][2];
+    UNROLL for (int s = 0; s < SLICES; s++) UNROLL for (int pair = 0; pair < 2; pair++) {
+      load_fixed_slice(quad, FIXED12, pair, s, weights[s][pair]);
+    }
+    UNROLL for (int line = 0; line < 4; line++) UNROLL for (int s = 0; s < SLICES; s++) {
+      v_store_words(out + line * LINE + s * sizeof(Words), weights[s][line / 2][line % 2]);
+    }
+  }
+}

@@ -1,0 +1,138 @@
+// The thin vector layer that all kernels are written over: the compiler's vector types, plus the few operations that
+// each instruction set spells differently. Sources are built with -ffp-contract=off, so only v_fma ever fuses.
+//
+// An instruction set's header defines:
+//   LANES, TILE_ROWS, ACCUMULATORS   floats in a vector; the tallest tile, and the most sums, that fit the registers
+//   v_fma, v_max, v_any              a * b + c;  a > b ? a : b;  whether a comparison held in any lane
+//   v_load_half, v_store_half        float16 in memory, rounded to nearest even
+//   v_dot_pairs                      sum + the two int16 products in each lane
+//   v_lookup, v_multiply_bytes       a 16-byte table; the two uint8 x int8 products in each 16-bit half, added
+#pragma once
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
+#ifdef __clang__
+#define UNROLL _Pragma("unroll")
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+
+#if defined(GENERIC_LANES)
+#define LANES GENERIC_LANES
+#elif defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX2__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
+typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+
+INLINE Words v_load_words(const void *from) {
+  Words value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+INLINE void v_store_words(void *to, Words value) { memcpy(to, &value, sizeof value); }
+INLINE Floats v_load(const void *from) { return (Floats)v_load_words(from); }
+INLINE void v_store(void *to, Floats value) { v_store_words(to, (Words)value); }
+INLINE Floats v_splat(float value) { return value - (Floats){0}; }  // adding zero would lose -0 and cost an addition
+INLINE Floats v_select(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+
+#if defined(GENERIC_LANES)
+#include "vector_generic.h"
+#elif defined(__AVX2__)
+#include "vector_x86.h"
+#elif defined(__aarch64__)
+#include "vector_neon.h"
+#else
+#error "Define GENERIC_LANES for this processor"
+#endif
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+// Runs `statement` with a constant HEIGHT equal to `rows`, so that each tile height gets its own unrolled code.
+#define HEIGHT_CASE(n, statement) \
+  case n:                         \
+    if (n <= TILE_ROWS) {         \
+      enum { HEIGHT = n };        \
+      statement;                  \
+    }                             \
+    break;
+#define WITH_HEIGHT(rows, s)                                                                                    \
+  switch (rows) {                                                                                               \
+    HEIGHT_CASE(1, s) HEIGHT_CASE(2, s) HEIGHT_CASE(3, s) HEIGHT_CASE(4, s) HEIGHT_CASE(5, s) HEIGHT_CASE(6, s) \
+    HEIGHT_CASE(7, s) HEIGHT_CASE(8, s) HEIGHT_CASE(9, s) HEIGHT_CASE(10, s) HEIGHT_CASE(11, s) HEIGHT_CASE(12, s) \
+  }
+
+INLINE Ints v_lane_indices(void) {
+  static const int32_t indices[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (Ints)v_load_words(indices);
+}
+
+// Loads up to `count` floats, and zeros after them.
+INLINE Floats v_load_some(const float *from, int count) {
+  if (count >= LANES) return v_load(from);
+  Floats value = {0};
+  memcpy(&value, from, count * sizeof(float));
+  return value;
+}
+
+INLINE void v_store_some(float *to, Floats value, int count) {
+  if (count >= LANES)
+    v_store(to, value);
+  else
+    memcpy(to, &value, count * sizeof(float));
+}
+
+INLINE Floats v_abs(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// Each word holds two bfloat16 values.
+INLINE Floats v_low_bfloat(Words pairs) { return (Floats)(pairs << 16); }
+INLINE Floats v_high_bfloat(Words pairs) { return (Floats)(pairs & 0xffff0000); }
+
+INLINE float v_sum_lanes(Floats x) {
+  float lanes[LANES];
+  v_store(lanes, x);
+  UNROLL for (int half = LANES / 2; half; half /= 2) UNROLL for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
+  return lanes[0];
+}
+
+INLINE float v_max_lanes(Floats x) {
+  float lanes[LANES];
+  v_store(lanes, x);
+  UNROLL for (int half = LANES / 2; half; half /= 2) {
+    UNROLL for (int i = 0; i < half; i++) lanes[i] = MAX(lanes[i], lanes[i + half]);
+  }
+  return lanes[0];
+}
+
+// Adding this to a float below 2^22 rounds it to the nearest integer, which lands in the low bits.
+#define ROUNDER 0x1.8p23f
+
+INLINE Shorts v_round_to_shorts(Floats x) { return __builtin_convertvector((Ints)(x + ROUNDER), Shorts); }
+
+// exp(x) to about two ulps: 0 below -87, and held at exp(88) above 88. NaN stays NaN.
+INLINE Floats v_exp(Floats x) {
+  x = v_select(x > 88.0f, v_splat(88.0f), x);
+  Floats rounded = v_fma(x, v_splat(1.44269504f), v_splat(ROUNDER)), twos = rounded - ROUNDER;
+  Floats rest = v_fma(twos, v_splat(-0.693359375f), x);  // ln 2 in two parts, the first of them short
+  rest = v_fma(twos, v_splat(2.12194440e-4f), rest);
+  Floats series = v_splat(1.0f / 720);
+  const float terms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  UNROLL for (int i = 0; i < 6; i++) series = v_fma(series, rest, v_splat(terms[i]));
+  Floats power = (Floats)(((Words)rounded + 127) << 23);
+  return v_select(x < -87.0f, v_splat(0.0f), series * power);
+}

@@ -1,0 +1,52 @@
+// vector.h for AVX2 and AVX-512.
+#pragma once
+#include <immintrin.h>
+
+#if LANES == 16
+enum { TILE_ROWS = 12, ACCUMULATORS = 24 };
+#define X86(name) _mm512_##name
+typedef __m512i Register;
+typedef __m256i HalfRegister;
+INLINE bool v_any(Ints mask) { return _mm512_test_epi32_mask((Register)mask, (Register)mask); }
+INLINE Register v_repeat_table(__m128i table) { return _mm512_broadcast_i32x4(table); }
+#else
+enum { TILE_ROWS = 6, ACCUMULATORS = 12 };
+#define X86(name) _mm256_##name
+typedef __m256i Register;
+typedef __m128i HalfRegister;
+INLINE bool v_any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
+INLINE Register v_repeat_table(__m128i table) { return _mm256_broadcastsi128_si256(table); }
+#endif
+
+INLINE Floats v_fma(Floats a, Floats b, Floats c) { return X86(fmadd_ps)(a, b, c); }
+INLINE Floats v_max(Floats a, Floats b) { return X86(max_ps)(a, b); }
+
+INLINE Floats v_load_half(const void *from) {
+  HalfRegister halves;
+  memcpy(&halves, from, sizeof halves);
+  return X86(cvtph_ps)(halves);
+}
+
+INLINE void v_store_half(void *to, Floats value) {
+  HalfRegister halves = X86(cvtps_ph)(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  memcpy(to, &halves, sizeof halves);
+}
+
+// In assembly, because compilers otherwise copy or regroup these sums until a tile no longer fits the registers.
+INLINE Ints v_dot_pairs(Ints sum, Words a, Words b) {
+#ifdef __AVX512VNNI__
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  Ints products;
+  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+#endif
+  return sum;
+}
+
+INLINE Words v_lookup(const int8_t table[16], Words indices) {
+  return (Words)X86(shuffle_epi8)(v_repeat_table(_mm_loadu_si128((const void *)table)), (Register)indices);
+}
+
+INLINE Words v_multiply_bytes(Words unsigned_bytes, Words signed_bytes) {
+  return (Words)X86(maddubs_epi16)((Register)unsigned_bytes, (Register)signed_bytes);
+}

@@ -1,0 +1,111 @@
+"""Memory for weights, cache and activations. All of it is reserved first and becomes resident only when written."""
+
+import contextlib
+import mmap
+import sys
+from collections import defaultdict
+from ctypes import addressof, c_int32
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.backends.base import Floats
+from octavo.backends.cpu import abi
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+HUGE_PAGE_BYTES = 2 << 20
+# Python names this flag only from 3.13 on.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def reserve(size: int) -> Bytes:
+    """Zeroed, page-aligned memory. Large regions ask for huge pages, which spare the TLB when they are streamed."""
+    alignment = HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else 1
+    try:
+        region = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"Could not reserve {size} bytes.") from error
+    if alignment > 1 and sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a kernel may be built without them
+            region.madvise(mmap.MADV_HUGEPAGE)
+    data = np.frombuffer(region, np.uint8)
+    start = -data.ctypes.data % alignment
+    return data[start : start + size]
+
+
+class Arena:
+    """Lays weights end to end, so that small ones share huge pages and a step reads memory in one sweep."""
+
+    REGION_BYTES = 256 << 20
+
+    def __init__(self) -> None:
+        self.used_bytes = 0
+        self._rest: Bytes = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> Bytes:
+        padded = round_up(size, 64)
+        if padded > len(self._rest):
+            self._rest = reserve(max(padded, self.REGION_BYTES))
+        taken, self._rest = self._rest[:size], self._rest[padded:]
+        self.used_bytes += padded
+        return taken
+
+
+class Activations:
+    """Rows of float32. `count` says how many are in use, and a recorded step changes it between replays."""
+
+    __slots__ = ("capacity", "count", "data", "native", "owner")
+
+    def __init__(self, data: Floats, width: int, count: c_int32, owner: object) -> None:
+        self.data = data
+        self.capacity, stride = data.shape
+        self.count = count
+        self.owner = owner
+        self.native = abi.Rows(abi.address(data), addressof(count), width, stride)
+
+    @property
+    def width(self) -> int:
+        return int(self.native.width)
+
+    @property
+    def values(self) -> Floats:
+        return self.data[: self.count.value, : self.width]
+
+    def slice(self, start: int, stop: int) -> "Activations":
+        data = self.data[: self.count.value][start:stop]
+        return Activations(data, self.width, c_int32(len(data)), self.owner)
+
+
+class Buffers:
+    """Hands out activations, and takes a buffer back when the last reference to its rows is gone.
+
+    A step thus keeps reusing a few buffers, which stay in the CPU's cache and cost no page faults.
+    """
+
+    def __init__(self) -> None:
+        self._free: defaultdict[int, list[Bytes]] = defaultdict(list)
+
+    def take(self, capacity: int, width: int, count: c_int32) -> Activations:
+        stride = round_up(width, abi.PANEL)
+        size = 4 * capacity * stride
+        size_class = max(size - 1, mmap.PAGESIZE - 1).bit_length()
+        free = self._free[size_class]
+        buffer = free.pop() if free else reserve(1 << size_class)
+        return Activations(buffer[:size].view(np.float32).reshape(capacity, stride), width, count, _Lease(buffer, free))
+
+
+class _Lease:
+    __slots__ = ("_buffer", "_free")
+
+    def __init__(self, buffer: Bytes, free: list[Bytes]) -> None:
+        self._buffer = buffer
+        self._free = free
+
+    def __del__(self) -> None:
+        self._free.append(self._buffer)
