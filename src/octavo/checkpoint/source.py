@@ -16,6 +16,7 @@ METADATA_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/*.jinja",
 )
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -34,7 +35,7 @@ class LocalFolder:
     def file_names(self) -> Collection[str]:
         return [path.name for path in self._path.glob("*")]
 
-    def fetch_metadata(self, names: Sequence[str]) -> None:
+    def fetch_metadata(self, patterns: Sequence[str]) -> None:
         """Everything is here already."""
 
     def fetch(self, name: str) -> Path | None:

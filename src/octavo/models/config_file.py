@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from octavo.checkpoint.json_file import read_json_object
-from octavo.core.errors import StartupError
+from octavo.core.errors import SettingError, StartupError
 
 
 class Settings:
@@ -75,7 +75,7 @@ def read_settings(folder: Path, overrides: Mapping[str, Any]) -> Settings:
     if not path.exists():
         raise StartupError(f"{folder} has no config.json; pass a model in the Hugging Face format.")
     if not isinstance(overrides, Mapping):
-        raise StartupError("--hf-overrides must be a JSON object; pass the keys to replace in config.json.")
+        raise SettingError("--hf-overrides must be a JSON object; pass the keys to replace in config.json.")
     config, changes = _modernised(read_json_object(path)), _modernised(overrides)
     if any(key in overrides and overrides[key] is None for key in ("rope_scaling", "rope_parameters")):
         changes["rope_parameters"].setdefault("rope_type", "default")

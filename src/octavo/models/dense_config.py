@@ -21,10 +21,10 @@ def read_dense_config(settings: Settings) -> ModelConfig:
     head_dim = settings.size("head_dim", hidden_size // num_heads)
     if head_dim % 2:
         raise settings.with_defaults(head_dim=head_dim).invalid("head_dim", "even")
-    max_positions = settings.size("max_position_embeddings")
+    vocab_size, max_positions = settings.size("vocab_size"), settings.size("max_position_embeddings")
     rope = read_rope(settings.section("rope_parameters"), max_positions)
     return ModelConfig(
-        vocab_size=settings.size("vocab_size"),
+        vocab_size=vocab_size,
         hidden_size=hidden_size,
         intermediate_size=settings.size("intermediate_size"),
         num_layers=num_layers,
@@ -36,7 +36,7 @@ def read_dense_config(settings: Settings) -> ModelConfig:
         max_context=scaled_context(rope, max_positions),
         windows=(None,) * num_layers,
         tied_embeddings=settings.flag("tie_word_embeddings"),
-        eos_token_ids=tuple(settings.items("eos_token_id", int)),
+        eos_token_ids=tuple(token for token in settings.items("eos_token_id", int) if 0 <= token < vocab_size),
         dtype=settings.text("dtype") if settings.has("dtype") else None,
     )
 

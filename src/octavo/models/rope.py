@@ -5,8 +5,10 @@ An error in a frequency is multiplied by the position, so the arithmetic follows
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from octavo.backends.base import Floats
 from octavo.core.errors import StartupError
@@ -77,7 +79,7 @@ def inverse_frequencies(rope: RopeConfig, head_dim: int) -> Floats:
     exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
     # Rounding a float64 power gives the same bits on every machine, which numpy's float32 power does not.
     periods = (float(np.float32(rope.theta)) ** exponents.astype(np.float64)).astype(np.float32)
-    frequencies = 1 / periods
+    frequencies: NDArray[Any] = 1 / periods
     match rope.scaling:
         case LinearScaling(factor):
             frequencies = frequencies / factor

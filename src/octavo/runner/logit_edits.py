@@ -35,7 +35,7 @@ def logit_edits(chunk: Chunk) -> LogitEdits | None:
     bias[token_ids.searchsorted(biased)] = list(rule.logit_bias.values())
     bias[token_ids.searchsorted(banned)] = -np.inf
     repetition = np.ones(len(token_ids), np.float32)
-    repetition[token_ids.searchsorted(seen)] = _within_float32(rule.repetition_penalty)
+    repetition[token_ids.searchsorted(seen)] = rule.repetition_penalty
     counts = np.bincount(token_ids.searchsorted(output), minlength=len(token_ids))
     penalty = (rule.frequency_penalty * counts + rule.presence_penalty * (counts > 0)).astype(np.float32)
     allowed = None if rule.allowed_token_ids is None else np.array(rule.allowed_token_ids, np.int32)
@@ -57,8 +57,3 @@ def _distinct(token_ids: Ints) -> Ints:
     is_first = np.ones(len(ordered), bool)
     is_first[1:] = ordered[1:] != ordered[:-1]
     return ordered[is_first]
-
-
-def _within_float32(factor: float) -> float:
-    """A factor that rounded to 0 or to infinity would turn logits into NaN."""
-    return min(max(factor, 1e-30), 1e30)

@@ -43,7 +43,7 @@ class Runner:
             raise StartupError(
                 "Memory ran out while loading; free some, lower --kv-cache-memory-bytes or use a smaller model."
             ) from error
-        self._sampler = Sampler(backend, model, self.model_info.vocab_size, self._args.logprobs_mode)
+        self._sampler = Sampler(backend, model, self._args.logprobs_mode)
         return backend.loaded_bytes()
 
     def execute(self, plan: StepPlan) -> StepResult:

@@ -15,10 +15,9 @@ MAX_LOGIT_ROWS = 64
 
 
 class Sampler:
-    def __init__(self, backend: Backend, model: Model, vocab_size: int, mode: LogprobsMode) -> None:
+    def __init__(self, backend: Backend, model: Model, mode: LogprobsMode) -> None:
         self._backend = backend
         self._model = model
-        self._vocab_size = vocab_size
         self._reports_processed = mode.startswith("processed")
         self._reports_logprobs = mode.endswith("logprobs")
 
@@ -48,9 +47,8 @@ class Sampler:
         rows_by_count: dict[int, list[int]] = {}  # So that one request for many logprobs slows no other.
         for row, chunk in enumerate(chunks):
             rule = chunk.rule
-            top_k = rule.top_k if rule.top_k < self._vocab_size else 0
             edits = logit_edits(chunk)
-            draws.append(Draw(row, rule.temperature, top_k, rule.top_p, rule.min_p, rule.seed, chunk.end, edits))
+            draws.append(Draw(row, rule.temperature, rule.top_k, rule.top_p, rule.min_p, rule.seed, chunk.end, edits))
             if rule.num_logprobs is not None:
                 rows_by_count.setdefault(rule.num_logprobs, []).append(row)
 
@@ -77,11 +75,7 @@ class Sampler:
         self, logits: Array, rows: Sequence[int], token_ids: Sequence[int], count: int, normalise: bool
     ) -> list[TokenLogprobs]:
         scores = self._backend.score(
-            logits,
-            np.array(rows, np.int32),
-            np.array(token_ids, np.int32),
-            min(count, self._vocab_size),
-            normalise=normalise,
+            logits, np.array(rows, np.int32), np.array(token_ids, np.int32), count, normalise=normalise
         )
         columns = (scores.values, scores.ranks, scores.top_token_ids, scores.top_values)
         return list(map(TokenLogprobs, token_ids, *(column.tolist() for column in columns)))
