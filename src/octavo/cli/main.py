@@ -1,0 +1,46 @@
+"""The entry point. A command's module is imported only when it runs, so `--help` and `--version` are instant."""
+
+import difflib
+import importlib
+import signal
+import sys
+from collections.abc import Sequence
+
+from octavo.core.errors import OctavoError, ValidationError
+from octavo.core.version import __version__
+
+COMMANDS = {
+    "serve": "Serve a model over an OpenAI-compatible API.",
+    "bench": "Measure the throughput and latency of any OpenAI-compatible server.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status: 2 for a wrong command line, 1 for any other failure."""
+    try:
+        return _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except OctavoError as error:
+        print(f"octavo: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ValidationError) else 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _dispatch(argv: list[str]) -> int:
+    name = argv[0] if argv else "--help"
+    if name in ("-h", "--help"):
+        commands = "".join(f"  {command:8}{summary}\n" for command, summary in COMMANDS.items())
+        print(f"usage: octavo [--version] COMMAND ...\n\n{commands}\n`octavo COMMAND --help` lists a command's flags.")
+        return 0
+    if name in ("-v", "--version"):
+        print(__version__)
+        return 0
+    if name not in COMMANDS:
+        choices = difflib.get_close_matches(name, COMMANDS, n=1) or COMMANDS
+        raise ValidationError(f"There is no command {name!r}; try {' or '.join(choices)}.")
+
+    from octavo.core.log import configure_logging
+
+    configure_logging()
+    status: int = importlib.import_module(f"octavo.cli.{name}").run(argv[1:])
+    return status

@@ -1,0 +1,131 @@
+"""`octavo serve`. Whatever can fail quickly comes first, and nothing heavy is imported until it has passed."""
+
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType
+from typing import NoReturn, TypeVar
+
+from octavo.cli.flags import Flag, build, flags_of, format_help
+from octavo.cli.grammar import parse, wants_help
+from octavo.cli.summary import format_summary
+from octavo.cli.unsupported import refuse_unsupported, unsupported_flags
+from octavo.core.engine_args import EngineArgs
+from octavo.core.errors import EngineDeadError, ValidationError
+from octavo.server.args import ServerArgs
+from octavo.server.listener import Listener
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+USAGE = "usage: octavo serve MODEL [FLAG ...]\n\nServe a model from the Hugging Face hub or a folder. Flags are vLLM's."
+CONFIG_FLAG = Flag("--config", placeholder="FILE", help="A YAML file of flags, which the command line beats.")
+ALIASES = {"--gpu-memory-utilization": ("--device-memory-utilization",)}
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+LAST_STEP_SECONDS = 2.0
+LOADING_SWITCH_SECONDS = 1e-4
+
+
+def run(argv: Sequence[str]) -> int:
+    if wants_help(argv):
+        print(format_help(USAGE, _sections()))
+        return 0
+    for number in STOP_SIGNALS:
+        signal.signal(number, _abandon_start)
+    engine_args, args = parse_args(argv)
+    listener = Listener(args.host, args.port)
+    if engine_args.backend != "portable":
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin beside the kernels'.
+    _serve(engine_args, args, listener)
+    return 0
+
+
+def parse_args(argv: Sequence[str]) -> tuple[EngineArgs, ServerArgs]:
+    flags = [flag for section in _sections().values() for flag in section] + unsupported_flags()
+    values, models = parse(argv, flags)
+    if "model" in values:
+        logger.warning("--model still works, but the model belongs first: octavo serve MODEL.")
+        models.append(values["model"])
+    if len(set(models)) > 1:
+        raise ValidationError(f"Name one model, not {' and '.join(map(repr, models))}; a switch takes no value.")
+    if "config" in values:
+        from octavo.cli.config_file import read_config
+
+        in_file = read_config(Path(values["config"]).expanduser(), flags)
+        if "config" in in_file:
+            raise ValidationError("A --config file cannot name another.")
+        values = in_file | values
+    if models:
+        values["model"] = models[0]
+    if not values.get("model"):
+        raise ValidationError("Name a model before the flags, as in: octavo serve HuggingFaceTB/SmolLM2-360M-Instruct")
+    refuse_unsupported(values)
+    return build(EngineArgs, values), build(ServerArgs, values)
+
+
+def _sections() -> dict[str, list[Flag]]:
+    return {"server": [CONFIG_FLAG, *flags_of(ServerArgs)], "engine": flags_of(EngineArgs, ALIASES)}
+
+
+def _serve(engine_args: EngineArgs, args: ServerArgs, listener: Listener) -> None:
+    gc.disable()  # Start-up makes objects that last, so collecting among them is wasted time.
+    from octavo.api.async_llm import AsyncLLM
+    from octavo.text.chat_template import load_chat_template
+
+    if args.chat_template is not None:
+        args = replace(args, chat_template=load_chat_template(args.chat_template))
+
+    # The load is mostly native code, so the web stack is imported meanwhile. The loader needs the GIL back after
+    # each tensor, and would wait 5 ms for it each time.
+    usual_switch_seconds = sys.getswitchinterval()
+    sys.setswitchinterval(LOADING_SWITCH_SECONDS)
+    loading = _in_background(lambda: AsyncLLM.from_engine_args(engine_args))
+    from octavo.server.service import Service
+    from octavo.server.serving import serve
+
+    sys.setswitchinterval(usual_switch_seconds)
+    gc.freeze()
+    gc.enable()
+    llm = loading.result()
+
+    def on_ready() -> None:
+        gc.freeze()
+        print(format_summary(llm.info, engine_args, args, listener), end="", file=sys.stderr, flush=True)
+
+    serve(Service(llm, engine_args, args), listener, on_ready)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    failed = llm.errored
+    if wait([_in_background(llm.shutdown)], LAST_STEP_SECONDS).not_done:
+        os._exit(int(failed))  # Nobody waits for that step's tokens any more.
+    if failed:
+        raise EngineDeadError("The engine failed, so the server has stopped; the log above has the cause.")
+
+
+def _in_background(function: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
+
+
+def _abandon_start(number: int, frame: FrameType | None) -> NoReturn:
+    """Downloads and native calls can't be interrupted, and leave nothing that the next start would trust."""
+    show_cursor = b"\x1b[?25h\n" if os.isatty(2) else b""  # A progress bar may have hidden it.
+    try:
+        os.write(2, show_cursor + b"octavo: stopped before the server was ready.\n")
+    finally:
+        os._exit(128 + number)

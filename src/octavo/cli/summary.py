@@ -1,0 +1,41 @@
+"""The lines that end a start-up."""
+
+from octavo.core.engine_args import EngineArgs
+from octavo.core.engine_info import EngineInfo
+from octavo.core.memory import format_bytes
+from octavo.core.version import __version__
+from octavo.server.args import ServerArgs
+from octavo.server.listener import Listener
+
+
+def format_summary(info: EngineInfo, engine_args: EngineArgs, args: ServerArgs, listener: Listener) -> str:
+    model, device = info.model, info.device
+    features = {
+        "prefix caching": info.enable_prefix_caching,
+        "chunked prefill": info.enable_chunked_prefill,
+        "priority scheduling": engine_args.scheduling_policy == "priority",
+        "random weights": engine_args.load_format == "dummy",
+        "metrics": not engine_args.disable_log_stats,
+        "API key": bool(args.api_key),
+    }
+    if listener.is_loopback:
+        reach = "loopback only; pass --host 0.0.0.0 to let other machines connect"
+    else:
+        reach = "open to other machines" + ("" if args.api_key else ", with no --api-key")
+    parameters = _count(model.num_parameters)
+    rows = {
+        "Model": f"{engine_args.model} ({model.family}, {parameters} parameters, {model.weight_dtype})",
+        "Device": f"{device.name} ({device.backend} back end)",
+        "Kernels": device.kernels,
+        "Memory": f"{format_bytes(info.loaded_weight_bytes)} of weights, and up to {format_bytes(info.cache_bytes)} of "
+        f"{model.cache_dtype} KV cache ({info.num_blocks} blocks of {info.block_size} tokens)",
+        "Context": f"{info.max_model_len} tokens; a step takes up to {info.max_num_batched_tokens} tokens "
+        f"and {info.max_num_seqs} sequences",
+        "Features": ", ".join(name for name, is_on in features.items() if is_on) or "none",
+        "URL": f"{listener.url} ({reach})",
+    }
+    return f"Octavo {__version__} is ready.\n" + "".join(f"  {label:10}{text}\n" for label, text in rows.items())
+
+
+def _count(number: int) -> str:
+    return f"{number / 1e9:.1f}B" if number >= 1e9 else f"{number / 1e6:.3g}M"

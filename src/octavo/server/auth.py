@@ -1,0 +1,31 @@
+"""The API key, as plain ASGI middleware: it adds nothing to the path of a token."""
+
+import hashlib
+import hmac
+import os
+from collections.abc import Sequence
+
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+OPEN_PATHS = frozenset({"/health", "/version", "/metrics"})
+
+
+class RequireApiKey:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app = app
+        # Digests are all of one length, so the comparison's time tells nothing of a key, not even its length.
+        self._digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or scope["path"] in OPEN_PATHS or self._has_key(Headers(scope=scope)):
+            await self._app(scope, receive, send)
+        else:
+            await JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+
+    def _has_key(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        digest = hashlib.sha256(token.encode("latin-1")).digest()
+        num_matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
+        return num_matches > 0 and scheme.lower() == "bearer"

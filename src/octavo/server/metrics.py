@@ -1,0 +1,142 @@
+"""Prometheus metrics under vLLM's names, which dashboards, routers and autoscalers read."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from octavo.api.outputs import RequestOutput
+from octavo.core.engine_info import EngineInfo, EngineStats
+from octavo.core.sampling_params import SamplingParams
+from octavo.core.sequence import FinishReason
+
+_FIRST_TOKEN_SECONDS = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
+    *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
+)
+_TOKEN_SECONDS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_REQUEST_SECONDS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+
+# Each metric's name, its field of EngineStats, and its help.
+_GAUGES = (
+    ("num_requests_running", "num_running", "Sequences in the running batch."),
+    ("num_requests_waiting", "num_waiting", "Sequences waiting for room."),
+    ("kv_cache_usage_perc", "cache_usage", "The share of the KV cache in use, from 0 to 1."),
+    ("gpu_cache_usage_perc", "cache_usage", "The old name of vllm:kv_cache_usage_perc."),
+)
+_COUNTERS = (
+    ("prompt_tokens", "prompt_tokens", "Prompt tokens, cached ones included."),
+    ("prompt_tokens_cached", "cached_prompt_tokens", "Prompt tokens that came from the prefix cache."),
+    ("generation_tokens", "generated_tokens", "Generated tokens."),
+    ("num_preemptions", "num_preemptions", "Times that a sequence gave up its blocks."),
+    ("prefix_cache_queries", "prefix_cache_queries", "Tokens looked up in the prefix cache."),
+    ("prefix_cache_hits", "prefix_cache_hits", "Tokens found in the prefix cache."),
+)
+
+
+class Metrics:
+    def __init__(self, model_name: str, info: EngineInfo, read_stats: Callable[[], EngineStats]) -> None:
+        self.registry = CollectorRegistry()
+        self.max_model_len = info.max_model_len
+        labels = {"model_name": model_name, "engine": "0"}
+        self.registry.register(_EngineCollector(labels, info, read_stats))
+        ProcessCollector(registry=self.registry)
+
+        def histogram(name: str, description: str, buckets: Sequence[float]) -> Histogram:
+            family = Histogram(f"vllm:{name}", description, labels, buckets=buckets, registry=self.registry)
+            return family.labels(**labels)
+
+        sizes = [size for power in range(9) for digit in (1, 2, 5) if (size := digit * 10**power) <= info.max_model_len]
+        self.first_token = histogram("time_to_first_token_seconds", "Time to the first token.", _FIRST_TOKEN_SECONDS)
+        self.between_tokens = (
+            histogram("inter_token_latency_seconds", "Time between a stream's tokens.", _TOKEN_SECONDS),
+            histogram("time_per_output_token_seconds", "The old name of inter-token latency.", _TOKEN_SECONDS),
+        )
+        self.per_token = histogram("request_time_per_output_token_seconds", "Mean time per token.", _TOKEN_SECONDS)
+        self.latency = histogram("e2e_request_latency_seconds", "Time from arrival to the end.", _REQUEST_SECONDS)
+        self.decode_time = histogram("request_decode_time_seconds", "Time from first token to last.", _REQUEST_SECONDS)
+        self.prompt_tokens = histogram("request_prompt_tokens", "Tokens in a prompt.", sizes)
+        self.sample_tokens = histogram("request_generation_tokens", "Tokens in a sample.", sizes)
+        self.longest_sample = histogram("request_max_num_generation_tokens", "Tokens in the longest sample.", sizes)
+        self.max_tokens = histogram("request_params_max_tokens", "A request's max_tokens.", sizes)
+        self.num_samples = histogram("request_params_n", "A request's n.", (1, 2, 5, 10, 20))
+        ended = Counter("vllm:request_success", "Ended samples.", [*labels, "finished_reason"], registry=self.registry)
+        reasons = (*get_args(FinishReason), "error")
+        self.ended = {reason: ended.labels(**labels, finished_reason=reason) for reason in reasons}
+
+
+class RequestTracker:
+    """Feeds the metrics from one prompt's outputs, be they deltas or a single final one."""
+
+    def __init__(self, metrics: Metrics, params: SamplingParams) -> None:
+        self._metrics = metrics
+        self._max_tokens = params.max_tokens
+        self._lengths = [0] * params.n
+        self._num_open = params.n
+        self._last_token_time: float | None = None
+
+    def observe(self, output: RequestOutput) -> None:
+        metrics, times, before = self._metrics, output.metrics, self._last_token_time
+        now = self._last_token_time = times.last_token_time
+        if before is None and times.first_token_time is not None:
+            metrics.first_token.observe(times.first_token_time - times.arrival_time)
+        for sample in output.outputs:
+            if before is not None and now is not None and sample.token_ids and self._lengths[sample.index]:
+                for histogram in metrics.between_tokens:
+                    histogram.observe((now - before) / len(sample.token_ids))
+            self._lengths[sample.index] += len(sample.token_ids)
+            if sample.finish_reason is not None:
+                self._num_open -= 1
+                metrics.ended[sample.finish_reason].inc()
+                metrics.sample_tokens.observe(self._lengths[sample.index])
+        if output.finished:
+            self._observe_end(output)
+
+    def close(self, *, failed: bool) -> None:
+        """Count the samples whose end no output reported."""
+        self._metrics.ended["error" if failed else "abort"].inc(self._num_open)
+
+    def _observe_end(self, output: RequestOutput) -> None:
+        metrics, times, longest = self._metrics, output.metrics, max(self._lengths)
+        room = metrics.max_model_len - len(output.prompt_token_ids)
+        metrics.prompt_tokens.observe(len(output.prompt_token_ids))
+        metrics.longest_sample.observe(longest)
+        metrics.max_tokens.observe(room if self._max_tokens is None else min(room, self._max_tokens))
+        metrics.num_samples.observe(len(self._lengths))
+        if times.finished_time is not None:
+            metrics.latency.observe(times.finished_time - times.arrival_time)
+        if times.first_token_time is not None and times.last_token_time is not None:
+            metrics.decode_time.observe(decode_seconds := times.last_token_time - times.first_token_time)
+            if longest > 1:
+                metrics.per_token.observe(decode_seconds / (longest - 1))
+
+
+class _EngineCollector(Collector):
+    """Reads the engine's own counts when scraped, so they cost a step nothing."""
+
+    def __init__(self, labels: dict[str, str], info: EngineInfo, read_stats: Callable[[], EngineStats]) -> None:
+        self._labels = labels
+        self._read_stats = read_stats
+        self._cache_config = {
+            "engine": labels["engine"],
+            "block_size": str(info.block_size),
+            "num_gpu_blocks": str(info.num_blocks),
+            "cache_dtype": info.model.cache_dtype,
+            "kv_cache_memory_bytes": str(info.cache_bytes),
+            "enable_prefix_caching": str(info.enable_prefix_caching),
+        }
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._read_stats()
+        for kind, rows in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+            for name, field, description in rows:
+                family = kind(f"vllm:{name}", description, labels=list(self._labels))
+                family.add_metric(list(self._labels.values()), getattr(stats, field))
+                yield family
+        config = GaugeMetricFamily(
+            "vllm:cache_config_info", "The KV cache's settings.", labels=list(self._cache_config)
+        )
+        config.add_metric(list(self._cache_config.values()), 1)
+        yield config

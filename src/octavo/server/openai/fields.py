@@ -1,0 +1,153 @@
+"""The request fields that chat and completions share."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.datastructures import Headers
+
+from octavo.core.checks import check_flag, check_text, wrong
+from octavo.core.errors import ValidationError
+from octavo.core.sampling_params import RequestOutputKind, SamplingParams
+from octavo.server.body import Body
+from octavo.server.service import Service
+
+MAX_REQUEST_ID_LENGTH = 256
+
+# These go to SamplingParams under their own names, and it checks them.
+_INTEGER_FIELDS = ("n", "top_k", "seed", "min_tokens", "truncate_prompt_tokens")
+_OTHER_FIELDS = (
+    *("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
+    *("logit_bias", "allowed_token_ids", "bad_words", "stop", "stop_token_ids", "ignore_eos", "truncation_side"),
+    *("include_stop_str_in_output", "skip_special_tokens", "spaces_between_special_tokens"),
+)
+
+# By reason: each field that can't be honoured, with the values besides null that ask for nothing.
+_UNSUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
+    "Octavo does not constrain output yet": {
+        "response_format": ({"type": "text"},),
+        "structured_outputs": ({},),
+        "structural_tag": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "guided_whitespace_pattern": (),
+        "guided_decoding_backend": (),
+    },
+    "Octavo does not parse tool calls or reasoning yet": {
+        "tool_choice": ("none",),
+        "functions": ([],),
+        "function_call": ("none",),
+        "thinking_token_budget": (-1,),
+    },
+    "Octavo has no beam search": {"use_beam_search": (False,)},
+    "Octavo does not fill in the middle": {"suffix": ("",)},
+    "Octavo takes and gives only text and token ids": {
+        "prompt_embeds": ([],),
+        "modalities": (["text"],),
+        "audio": (),
+        "mm_processor_kwargs": ({},),
+        "media_io_kwargs": ({},),
+    },
+    "Octavo lacks this extension": {
+        "logprob_token_ids": ([],),
+        "repetition_detection": ({},),
+        "kv_transfer_params": ({},),
+        "vllm_xargs": ({},),
+    },
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a request asks of its reply's form and of the queue."""
+
+    request_id: str
+    priority: int
+    cache_salt: str | None
+    stream: bool
+    echo: bool
+    usage_at_end: bool
+    usage_in_chunks: bool
+    return_token_ids: bool
+    tokens_as_ids: bool
+
+
+def read_options(service: Service, body: Body, headers: Headers) -> Options:
+    service.check_model(body.text("model"))
+    _refuse_unsupported(body)
+    body.skip("user", "length_penalty")
+
+    stream, stream_options = body.flag("stream"), body.mapping("stream_options") or {}
+    if stream_options and not stream:
+        raise ValidationError("stream_options needs stream to be true.", "stream_options")
+    at_end, in_chunks = (
+        stream_options.get(key) is not None and check_flag("stream_options", stream_options[key])
+        for key in ("include_usage", "continuous_usage_stats")
+    )
+    forced = service.args.enable_force_include_usage
+
+    body_id = body.text("request_id")
+    request_id = headers.get("x-request-id") or body_id or secrets.token_hex(8)
+    return Options(
+        request_id=check_text("request_id", request_id, MAX_REQUEST_ID_LENGTH),
+        priority=_read_priority(body, headers),
+        cache_salt=body.text("cache_salt"),
+        stream=stream,
+        echo=body.flag("echo"),
+        usage_at_end=forced or at_end,
+        usage_in_chunks=forced or (at_end and in_chunks),
+        return_token_ids=body.flag("return_token_ids"),
+        tokens_as_ids=body.flag("return_tokens_as_token_ids", service.args.return_tokens_as_token_ids),
+    )
+
+
+def read_max_tokens(service: Service, body: Body, name: str, *, least: int = 1) -> int | None:
+    count, limit = body.integer(name, least), service.llm.info.max_model_len
+    if count is not None and count > limit:
+        raise wrong(name, f"at most {limit}, as this model's maximum context length is {limit} tokens", count)
+    return count
+
+
+def read_sampling(
+    service: Service,
+    body: Body,
+    options: Options,
+    *,
+    max_tokens: int | None,
+    logprobs: int | None,
+    default_prompt_logprobs: int | None = None,
+) -> SamplingParams:
+    """The request's fields over the model's defaults. The keywords are those that each protocol spells its own way."""
+    prompt_logprobs = body.integer("prompt_logprobs", -1)
+    if prompt_logprobs and options.stream:
+        raise ValidationError("prompt_logprobs is not available when stream is true.", "prompt_logprobs")
+    given = {name: body.take(name) for name in _OTHER_FIELDS}
+    given |= {name: body.integer(name) for name in _INTEGER_FIELDS}
+    given |= {
+        "max_tokens": max_tokens,
+        "logprobs": logprobs,
+        "prompt_logprobs": default_prompt_logprobs if prompt_logprobs is None else prompt_logprobs,
+        "output_kind": RequestOutputKind.DELTA if options.stream else RequestOutputKind.FINAL_ONLY,
+    }
+    defaults: dict[str, Any] = {"max_tokens": None, **service.llm.generation_defaults.sampling}
+    return SamplingParams(**defaults | {name: value for name, value in given.items() if value is not None})
+
+
+def _read_priority(body: Body, headers: Headers) -> int:
+    in_body, in_header = body.integer("priority") or 0, headers.get("x-vllm-priority")
+    try:
+        return in_body if in_header is None else int(in_header)
+    except ValueError:
+        raise wrong("priority", "an integer in the X-Vllm-Priority header", in_header) from None
+
+
+def _refuse_unsupported(body: Body) -> None:
+    for reason, fields in _UNSUPPORTED.items():
+        for name, neutral in fields.items():
+            value = body.take(name)
+            if isinstance(value, dict):
+                value = {key: item for key, item in value.items() if item is not None}
+            if value is not None and value not in neutral:
+                raise ValidationError(f"{name} cannot be honoured, as {reason}.", name)

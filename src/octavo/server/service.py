@@ -1,0 +1,169 @@
+"""What every protocol stands on: the served model, and jobs that are checked whole before any of them runs."""
+
+import asyncio
+import logging
+import reprlib
+import time
+import uuid
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from octavo.api.async_llm import AsyncLLM
+from octavo.api.inputs import PromptType, TokensPrompt
+from octavo.api.outputs import RequestOutput
+from octavo.core.engine_args import EngineArgs
+from octavo.core.errors import EngineDeadError, ValidationError
+from octavo.core.sampling_params import MAX_SAMPLES, SamplingParams
+from octavo.server.args import ServerArgs
+from octavo.server.body import UnknownFields
+from octavo.server.errors import ApiError
+from octavo.server.metrics import Metrics, RequestTracker
+
+logger = logging.getLogger(__name__)
+
+Outputs = AsyncGenerator[tuple[int, RequestOutput], None]
+"""Each output with the index of its prompt."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One HTTP request's work, which can no longer fail on bad input."""
+
+    id: str
+    """For the client and the log. Clients may choose it, so it need not be unique."""
+    prompts: Sequence[TokensPrompt]
+    params: SamplingParams
+    priority: int
+
+
+class Service:
+    def __init__(self, llm: AsyncLLM, engine_args: EngineArgs, args: ServerArgs) -> None:
+        self.llm = llm
+        self.args = args
+        self.model = engine_args.model
+        names = engine_args.served_model_name or engine_args.model
+        self.model_names = [names] if isinstance(names, str) else names
+        self.tokenizer = None if engine_args.skip_tokenizer_init else llm.get_tokenizer()
+        self.metrics = None if engine_args.disable_log_stats else Metrics(self.model_names[0], llm.info, llm.stats)
+        self.unknown_fields = UnknownFields()
+        self.created = int(time.time())
+        self.stopping = asyncio.Event()
+        """Set by a signal, or by the first request or health check to find the engine dead."""
+        self._running: set[str] = set()
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.model_names:
+            message = f"The model {reprlib.repr(name)} does not exist; this server has {', '.join(self.model_names)}."
+            raise ApiError(404, "NotFoundError", message, "model")
+
+    def is_healthy(self) -> bool:
+        if self.llm.errored:
+            self.stopping.set()
+        return not self.stopping.is_set()
+
+    async def render_chat(
+        self, messages: Any, *, template: str | None, variables: Mapping[str, Any], is_large: bool, **options: Any
+    ) -> str:
+        """A conversation as a prompt, under the server's template settings. `options` go to the tokenizer."""
+        if self.tokenizer is None:
+            raise ValidationError("messages need a tokenizer, and the server has --skip-tokenizer-init.", "messages")
+        if (template is not None or "chat_template" in variables) and not self.args.trust_request_chat_template:
+            message = "chat_template is refused unless the server is started with --trust-request-chat-template."
+            raise ValidationError(message, "chat_template")
+        render = partial(
+            self.tokenizer.render_chat,
+            messages,
+            chat_template=template or self.args.chat_template,
+            content_format=self.args.chat_template_content_format,
+            chat_template_kwargs={**self.args.default_chat_template_kwargs, **variables},
+            **options,
+        )
+        return await asyncio.to_thread(render) if is_large or template else render()
+
+    async def admit(
+        self,
+        job_id: str,
+        prompts: Sequence[PromptType],
+        params: SamplingParams,
+        *,
+        priority: int,
+        add_special_tokens: bool,
+    ) -> Job:
+        self._check_open()
+        if len(prompts) * params.n > MAX_SAMPLES:
+            raise ValidationError(f"n times the number of prompts must be at most {MAX_SAMPLES}.", "n")
+        tokenization = {"add_special_tokens": add_special_tokens}
+        prepared: list[TokensPrompt] = []
+        for prompt in prompts:
+            if prepared:
+                await asyncio.sleep(0)  # Short prompts are tokenised on the loop, and many of them add up.
+            prepared.append(await self.llm.prepare(prompt, params, priority=priority, tokenization_kwargs=tokenization))
+        if self.args.enable_log_requests:
+            for ready in prepared:
+                shown = (ready.get("prompt") or ready["prompt_token_ids"])[: self.args.max_log_len]
+                logger.info("Received request %r: prompt %r, %r", job_id, shown, params)
+        return Job(job_id, prepared, params, priority)
+
+    def run(self, job: Job) -> Outputs:
+        """Closing the generator aborts the job."""
+        streams = [self._run_prompt(job, index) for index in range(len(job.prompts))]
+        return streams[0] if len(streams) == 1 else _merge(streams)
+
+    async def abort_all(self) -> None:
+        """Once `stopping` is set, end every open job with an error, without waiting for the step in progress."""
+        await self.llm.abort(list(self._running))
+
+    def _check_open(self) -> None:
+        if not self.is_healthy():
+            reason = "The engine has failed." if self.llm.errored else "The server is shutting down."
+            raise ApiError(503, "Service Unavailable", reason)
+
+    async def _run_prompt(self, job: Job, index: int) -> Outputs:
+        self._check_open()
+        request_id = uuid.uuid4().hex
+        tracker = self.metrics and RequestTracker(self.metrics, job.params)
+        self._running.add(request_id)
+        try:
+            outputs = self.llm.generate(job.prompts[index], job.params, request_id, priority=job.priority)
+            async with aclosing(outputs):
+                async for output in outputs:
+                    if self.stopping.is_set():
+                        self._check_open()
+                    if tracker:
+                        tracker.observe(output)
+                    yield index, output
+        except EngineDeadError:
+            self.stopping.set()
+            raise
+        finally:
+            self._running.remove(request_id)
+            if tracker:
+                tracker.close(failed=self.llm.errored)
+
+
+async def _merge(streams: Sequence[Outputs]) -> Outputs:
+    # The bound makes a slow reader's outputs wait in the engine's front end, which joins them, rather than here.
+    queue: asyncio.Queue[tuple[int, RequestOutput] | Exception] = asyncio.Queue(len(streams))
+
+    async def forward(stream: Outputs) -> None:
+        try:
+            async with aclosing(stream):
+                async for item in stream:
+                    await queue.put(item)
+        except Exception as error:
+            await queue.put(error)
+
+    tasks = [asyncio.create_task(forward(stream)) for stream in streams]
+    try:
+        num_open = len(streams)
+        while num_open:
+            if isinstance(item := await queue.get(), Exception):
+                raise item
+            num_open -= item[1].finished
+            yield item
+    finally:
+        for task in tasks:
+            task.cancel()
