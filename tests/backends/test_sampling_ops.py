@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from octavo.backends.base import Draw
-from tests.support.plain_sampling import kept_weights, mix, plain_draw
+from tests.support.plain_sampling import GOLDEN, kept_weights, mix, plain_draw
 from tests.support.runner_rig import BACKENDS, make_backend
 
 INF, NAN = math.inf, math.nan
@@ -25,7 +25,7 @@ def upload(ops, rows):
 
 
 def test_mix_is_splitmix64():
-    assert mix(0) == 0xE220A8397B1DCDAF
+    assert mix(GOLDEN) == 0xE220A8397B1DCDAF
 
 
 def test_filters_and_draws(ops):

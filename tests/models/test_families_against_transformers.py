@@ -98,6 +98,13 @@ def test_mixed_types_within_one_product(tmp_path, backend):
     assert gap(tmp_path, reference_logprobs(load_reference(tmp_path)), backend) < TOLERANCE
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("stored", ["bfloat16", "float16", "float32"])
+def test_weights_take_no_more_than_was_announced(tmp_path, stored, backend):
+    with Rig(write_tiny_model(tmp_path, "qwen3_windows", vocab_size=VOCAB, torch_dtype=stored), backend) as rig:
+        assert rig.info.weight_bytes / 2 < rig.loaded_bytes <= rig.info.weight_bytes
+
+
 @pytest.mark.parametrize(("option", "stored"), [("bfloat16", "bfloat16"), ("half", "float16")])
 def test_dtype_converts_the_weights(tmp_path, option, stored):
     wide = write_tiny_model(tmp_path / "wide", "qwen2", vocab_size=VOCAB)
@@ -128,7 +135,7 @@ def test_real_model(smollm, real_case, backend, dtype, tolerance):
     token_ids, expected = real_case
     with Rig(smollm, backend, dtype=dtype) as rig:
         assert (rig.info.num_parameters, rig.info.weight_dtype) == (134_515_008, "bfloat16")
-        assert rig.loaded_bytes <= rig.info.weight_bytes < 1.01 * rig.loaded_bytes
+        assert rig.loaded_bytes <= rig.info.weight_bytes < 1.01 * 2 * rig.info.num_parameters
         reports = rig.score(token_ids, count=20)
     for report, row, token_id in zip(reports, expected, token_ids[1:], strict=True):
         assert report.logprob == pytest.approx(row[token_id], abs=tolerance)

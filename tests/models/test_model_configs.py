@@ -168,7 +168,7 @@ def test_a_large_model_is_described_from_its_config_alone(spec):
     assert spec(config).inventory(HALF).shapes == {name: tuple(t.shape) for name, t in reference.state_dict().items()}
     info = spec(config).describe(HALF)
     assert (info.family, info.weight_dtype, info.num_parameters) == ("qwen2", "bfloat16", reference.num_parameters())
-    assert info.weight_bytes == pytest.approx(2 * info.num_parameters, rel=1e-3)
+    assert info.weight_bytes == pytest.approx(2 * info.num_parameters, rel=5e-3)
     assert sum(state.entry_bytes for state in info.states) == 196_608
 
 

@@ -6,7 +6,7 @@ GOLDEN, MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 
 
 def mix(state):
-    z = (state + GOLDEN) & MASK
+    z = state & MASK
     z = ((z ^ z >> 30) * 0xBF58476D1CE4E5B9) & MASK
     z = ((z ^ z >> 27) * 0x94D049BB133111EB) & MASK
     return z ^ z >> 31

@@ -93,7 +93,7 @@ class HubRepo:
     def _list_files(self) -> None:
         from huggingface_hub import HfApi, constants
 
-        with self._explained("it"):
+        with self._explained(f"its revision {self._revision!r}"):
             info = HfApi(token=self._token).model_info(
                 self._name, revision=self._commit or self._revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
             )

@@ -23,8 +23,8 @@ logger = logging.getLogger(__name__)
 FLOAT32 = WEIGHT_DTYPES["float32"]
 CONVERSIONS = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
 """float32 is no conversion: kernels widen weights as they read them, which loses nothing."""
-ROW_PADDING = 64
-"""Back ends round a matrix's outputs up to whole tiles, of at most this many."""
+TILE_OUTPUTS, TILE_INPUTS, INPUTS_PER_SCALE = 64, 4, 256
+"""Bounds on a back end's packing: it pads a matrix to whole tiles, and may keep a scale for each run of inputs."""
 
 
 class ModelSpec:
@@ -50,9 +50,9 @@ class ModelSpec:
         sizes: dict[np.dtype[Any], int] = {}
         for names in inventory.products:
             dtype = common_dtype(stored.get(name, self._assumed_dtype()) for name in names)
-            values = sum(_padded(inventory.shapes[name][0]) * inventory.shapes[name][1] for name in names)
+            values = sum(_packed_values(*inventory.shapes[name]) for name in names)
             sizes[dtype] = sizes.get(dtype, 0) + values * dtype.itemsize
-        vector_values = sum(_padded(shape[0]) for shape in inventory.shapes.values() if len(shape) == 1)
+        vector_values = sum(_round_up(shape[0], TILE_OUTPUTS) for shape in inventory.shapes.values() if len(shape) == 1)
         return ModelInfo(
             family=self.family.model_type,
             vocab_size=self.config.vocab_size,
@@ -90,5 +90,9 @@ class ModelSpec:
         return {name: tensor.dtype for name, tensor in stored.items()}
 
 
-def _padded(rows: int) -> int:
-    return math.ceil(rows / ROW_PADDING) * ROW_PADDING
+def _packed_values(outputs: int, inputs: int) -> int:
+    return _round_up(outputs, TILE_OUTPUTS) * (_round_up(inputs, TILE_INPUTS) + math.ceil(inputs / INPUTS_PER_SCALE))
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return math.ceil(number / multiple) * multiple

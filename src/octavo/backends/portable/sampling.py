@@ -88,8 +88,7 @@ def _without_nan(xp: Any, logits: Array) -> Array:
 
 
 def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output for the state x: the increment, then the scrambling."""
-    x = x + GOLDEN
+    """SplitMix64's output function, which does not add the increment itself."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
