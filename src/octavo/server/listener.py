@@ -19,10 +19,13 @@ class Listener:
         self._asked = f"{host}:{port}"
         try:
             self._socket = socket.socket(family, kind, protocol)
-            # Reuse gets past the last run's closed connections, but left on it would let a second server bind too.
-            self._allow_reuse(True)
-            self._socket.bind(address)
-            self._allow_reuse(False)
+            try:
+                self._socket.bind(address)
+            except OSError:
+                # Reuse gets past the last run's closed connections. It comes second, as it lets another server that
+                # is still loading bind too, and then only `open` finds out.
+                self._allow_reuse()
+                self._socket.bind(address)
         except OSError as error:
             raise self._explain(error) from None
 
@@ -37,14 +40,14 @@ class Listener:
 
     def open(self) -> socket.socket:
         try:
-            self._allow_reuse(True)
+            self._allow_reuse()  # Connections inherit it, and so won't block the next run.
             self._socket.listen(socket.SOMAXCONN)
         except OSError as error:
             raise self._explain(error) from None
         return self._socket
 
-    def _allow_reuse(self, allowed: bool) -> None:
-        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, allowed)
+    def _allow_reuse(self) -> None:
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
 
     def _explain(self, error: OSError) -> StartupError:
         if error.errno == errno.EADDRINUSE:
