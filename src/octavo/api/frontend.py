@@ -20,6 +20,7 @@ from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineStats
 from octavo.engine.settings import check_settings
 from octavo.engine.startup import start_engine
+from octavo.models.config_file import read_settings
 from octavo.text.tokenizer import Tokenizer
 
 
@@ -39,6 +40,7 @@ class Frontend:
         check_settings(args)
         # The small files come first, so that a fault in one shows before gigabytes of weights are fetched.
         folder = ModelSource(args.model, args.revision, args.download_dir, args.hf_token).metadata_folder()
+        read_settings(folder, args.hf_overrides)  # A folder that holds no model must not be blamed for its tokenizer.
         self.generation_defaults = load_generation_defaults(args, folder)
         self._tokenizer = None if args.skip_tokenizer_init else Tokenizer(_tokenizer_folder(args, folder))
         engine = start_engine(args)

@@ -10,7 +10,7 @@ from octavo.core.checks import check_integer
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import StartupError, ValidationError
 from octavo.core.sampling_params import SamplingParams
-from octavo.text.tokenizer_files import read_json_object
+from octavo.text.tokenizer_files import read_optional_json
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class GenerationDefaults:
 
 def load_generation_defaults(args: EngineArgs, model_folder: Path) -> GenerationDefaults:
     """--override-generation-config beats the file that --generation-config chooses."""
-    own = _without_nulls(read_json_object(model_folder / FILE_NAME))
+    own = _without_nulls(read_optional_json(model_folder / FILE_NAME))
     override = _without_nulls(args.override_generation_config)
     if ignored := sorted(override.keys() - _FIELD_OF_KEY.keys() - {"eos_token_id"}):
         logger.warning("--override-generation-config has no use for %s", ", ".join(map(repr, ignored)))
@@ -65,7 +65,7 @@ def _read_named_folder(choice: str) -> dict[str, Any]:
     path = Path(choice).expanduser() / FILE_NAME
     if not path.is_file():
         raise StartupError(f"There is no {path}; give --generation-config auto, vllm or a folder with that file.")
-    return _without_nulls(read_json_object(path))
+    return _without_nulls(read_optional_json(path))
 
 
 def _without_nulls(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from octavo.core.errors import StartupError
 from octavo.text.chat_template import ChatTemplates, ContentFormat
 from octavo.text.detokenizer import Detokenizer
 from octavo.text.token_bytes import TokenBytes
-from octavo.text.tokenizer_files import read_chat_templates, read_json_object, read_special_tokens
+from octavo.text.tokenizer_files import read_chat_templates, read_optional_json, read_special_tokens
 
 # Longer texts go through the library's batch call, which releases the GIL but wakes a pool of threads.
 _SHORT_CHARACTERS = 2048
@@ -28,7 +28,7 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._backend = _load_backend(folder / "tokenizer.json")
         self._pieces = TokenBytes(self._backend)
-        config = read_json_object(folder / "tokenizer_config.json")
+        config = read_optional_json(folder / "tokenizer_config.json")
         self.special_tokens_map = read_special_tokens(folder, config)
         self._templates = ChatTemplates(read_chat_templates(folder, config), self.special_tokens_map)
 

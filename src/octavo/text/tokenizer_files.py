@@ -1,9 +1,9 @@
 """Reading what a checkpoint's folder says about text: special tokens and chat templates."""
 
-import json
 from pathlib import Path
 from typing import Any
 
+from octavo.checkpoint.json_file import read_json_object
 from octavo.core.errors import StartupError
 
 
@@ -14,22 +14,14 @@ def read_text(path: Path) -> str:
         raise StartupError(f"Cannot read {path} ({error}); repair the file or download it again.") from None
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_optional_json(path: Path) -> dict[str, Any]:
     """A file that is absent counts as empty."""
-    if not path.exists():
-        return {}
-    try:
-        content = json.loads(read_text(path))
-    except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON ({error}); repair the file or download it again.") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object; repair the file or download it again.")
-    return content
+    return read_json_object(path) if path.exists() else {}
 
 
 def read_special_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     """The tokens that have a role, by names such as `bos_token`. `config` is tokenizer_config.json."""
-    older = read_json_object(folder / "special_tokens_map.json")
+    older = read_optional_json(folder / "special_tokens_map.json")
     # A config that lists its added tokens is complete. Before that was the custom, the separate file had the last word.
     sources = (older, config) if "added_tokens_decoder" in config else (config, older)
     tokens = {}
@@ -43,7 +35,7 @@ def read_special_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:
 
 def read_chat_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     """Templates by name. A model that has just one calls it "default"."""
-    stored = read_json_object(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or {}
+    stored = read_optional_json(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or {}
     if isinstance(stored, str):
         stored = {"default": stored}
     elif isinstance(stored, list) and all(isinstance(entry, dict) for entry in stored):
