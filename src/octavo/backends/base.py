@@ -96,7 +96,7 @@ class Draw:
 
         u = ((mix(mix(mix(seed) + position) + token * GOLDEN) >> 11) + 0.5) / 2**53
 
-    and mix is SplitMix64's output function, whose increment is GOLDEN = 0x9E3779B97F4A7C15.
+    with SplitMix64's two multiplications and three shifts as mix, and GOLDEN = 0x9E3779B97F4A7C15.
     """
 
     row: int

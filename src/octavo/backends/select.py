@@ -9,8 +9,11 @@ def create_backend(args: EngineArgs) -> Backend:
     exact = args.dtype in ("float", "float32")
     if args.backend in ("auto", "cpu"):
         from octavo.backends.cpu.backend import CpuBackend
+        from octavo.backends.cpu.self_test import self_test
 
-        return CpuBackend(exact=exact)
+        backend = CpuBackend(exact=exact)
+        self_test(backend.library, exact=exact)
+        return backend
     if args.backend == "portable":
         from octavo.backends.portable.backend import PortableBackend
 

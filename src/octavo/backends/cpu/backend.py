@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from ctypes import c_int32
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,19 +9,13 @@ import numpy as np
 from octavo.backends.base import AttentionLayer, Batch, Draw, Floats, HostTensor, Ints, Scores, StepLimits
 from octavo.backends.cpu import abi, sampling
 from octavo.backends.cpu.library import Library, load_library
-from octavo.backends.cpu.memory import Activations, Buffers, Bytes, reserve
-from octavo.backends.cpu.step import NativeBatch, RecordedStep, Recording, Rope
+from octavo.backends.cpu.memory import Activations, Cache, reserve
+from octavo.backends.cpu.step import Dispatcher, NativeBatch, RecordedStep, Rope
 from octavo.backends.cpu.weights import PackedMatrix, Packer
 from octavo.core import host
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_info import DeviceInfo
 from octavo.core.errors import StartupError
-
-
-@dataclass(frozen=True)
-class Cache:
-    layout: CacheLayout
-    data: Bytes
 
 
 class CpuBackend:
@@ -32,8 +25,7 @@ class CpuBackend:
         self.library = library or load_library()
         self._integer_products = self.library.variant.integer_products and not exact
         self._packer = Packer(self.library, integer_products=self._integer_products)
-        self._buffers = Buffers()
-        self._recording: Recording | None = None
+        self._dispatch = Dispatcher(self.library)
 
     def describe(self) -> DeviceInfo:
         variant, threads = self.library.variant, self.library.threads
@@ -64,7 +56,9 @@ class CpuBackend:
 
     def load_rope(self, inverse_frequencies: Floats, magnitude: float) -> Rope:
         if 2 * len(inverse_frequencies) > abi.MAX_HEAD_DIM:
-            raise StartupError(f"The CPU kernels take heads of up to {abi.MAX_HEAD_DIM} values; use --backend portable.")
+            raise StartupError(
+                f"The CPU kernels take heads of up to {abi.MAX_HEAD_DIM} values; use --backend portable."
+            )
         return Rope(np.array(inverse_frequencies, np.float32), magnitude)
 
     def loaded_bytes(self) -> int:
@@ -79,15 +73,10 @@ class CpuBackend:
         return native
 
     def capture(self, forward: Callable[[NativeBatch], Activations], limits: StepLimits) -> RecordedStep:
-        batch = NativeBatch(limits.max_tokens)
-        self._recording = Recording()
-        try:
-            return RecordedStep(self.library, self._recording, batch, forward(batch), forward)
-        finally:
-            self._recording = None
+        return self._dispatch.record(forward, limits.max_tokens)
 
     def from_host(self, rows: Floats) -> Activations:
-        x = self._buffers.take(len(rows), rows.shape[1], c_int32(len(rows)))
+        x = self._dispatch.new(len(rows), rows.shape[1], c_int32(len(rows)))
         x.values[:] = rows
         return x
 
@@ -101,21 +90,21 @@ class CpuBackend:
         return self.from_host(x.values)
 
     def embed(self, table: PackedMatrix, batch: NativeBatch) -> Activations:
-        out = self._new(batch.max_tokens, table.native.inputs, batch.tokens)
-        self._call("embed", abi.EmbedArguments(out.native, table.native, batch.address))
+        out = self._dispatch.new(batch.max_tokens, table.native.inputs, batch.tokens)
+        self._dispatch.call("embed", abi.EmbedArguments(out.native, table.native, batch.address))
         return out
 
     def rms_norm(self, x: Activations, weight: Floats, eps: float) -> Activations:
         assert len(weight) == x.width
-        out = self._new(x.capacity, x.width, x.count)
-        self._call("rms_norm", abi.NormArguments(x.native, out.native, abi.address(weight), eps))
+        out = self._dispatch.new_like(x, x.width)
+        self._dispatch.call("rms_norm", abi.NormArguments(x.native, out.native, abi.address(weight), eps))
         return out
 
     def linear(self, x: Activations, matrix: PackedMatrix, residual: Activations | None = None) -> Activations:
         assert matrix.native.inputs == x.width and (residual is None or residual.width == matrix.native.outputs)
-        out = self._new(x.capacity, matrix.native.outputs, x.count)
+        out = self._dispatch.new_like(x, matrix.native.outputs)
         added = abi.Rows() if residual is None else residual.native
-        self._call("linear", abi.LinearArguments(x.native, added, out.native, matrix.native))
+        self._dispatch.call("linear", abi.LinearArguments(x.native, added, out.native, matrix.native))
         return out
 
     def gated_linear(self, x: Activations, matrix: PackedMatrix) -> Activations:
@@ -124,8 +113,8 @@ class CpuBackend:
 
     def attention(self, qkv: Activations, layer: AttentionLayer, cache: Cache, batch: NativeBatch) -> Activations:
         assert qkv.width == (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim
-        rotations = self._rotations(layer.rope, batch)
-        out = self._new(qkv.capacity, layer.num_heads * layer.head_dim, qkv.count)
+        rotations = self._dispatch.rotations(layer.rope, batch)
+        out = self._dispatch.new_like(qkv, layer.num_heads * layer.head_dim)
         arguments = abi.AttentionArguments(
             qkv=qkv.native,
             rotations=rotations.native,
@@ -139,13 +128,13 @@ class CpuBackend:
             scale=layer.scale,
             norm_eps=layer.norm_eps,
         )
-        self._call("write_cache", arguments)
-        self._call("attend", arguments)
+        self._dispatch.call("write_cache", arguments)
+        self._dispatch.call("attend", arguments)
         return out
 
     def select_outputs(self, x: Activations, batch: NativeBatch) -> Activations:
-        out = self._new(batch.max_tokens, x.width, batch.outputs)
-        self._call("select_outputs", abi.SelectArguments(x.native, out.native, batch.address))
+        out = self._dispatch.new(batch.max_tokens, x.width, batch.outputs)
+        self._dispatch.call("select_outputs", abi.SelectArguments(x.native, out.native, batch.address))
         return out
 
     def sample(self, logits: Activations, draws: Sequence[Draw], *, keep_processed: bool = False) -> Ints:
@@ -153,19 +142,6 @@ class CpuBackend:
 
     def score(self, logits: Activations, rows: Ints, token_ids: Ints, count: int, *, normalise: bool) -> Scores:
         return sampling.score(self.library, logits, rows, token_ids, count, normalise)
-
-    def _new(self, capacity: int, width: int, count: c_int32) -> Activations:
-        return (self._recording.buffers if self._recording else self._buffers).take(capacity, width, count)
-
-    def _call(self, name: str, arguments: Any) -> None:
-        (self._recording or self.library).call(name, arguments)
-
-    def _rotations(self, rope: Rope, batch: NativeBatch) -> Activations:
-        if rope not in batch.rotations:
-            out = batch.rotations[rope] = self._new(batch.max_tokens, 2 * len(rope.inverse_frequencies), batch.tokens)
-            frequencies = abi.address(rope.inverse_frequencies)
-            self._call("rotations", abi.RotationArguments(out.native, batch.address, frequencies, rope.magnitude))
-        return batch.rotations[rope]
 
     def _layer_cache(self, layer: AttentionLayer, cache: Cache) -> abi.LayerCache:
         place = cache.layout.places[layer.state]

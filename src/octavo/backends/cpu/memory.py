@@ -5,6 +5,7 @@ import mmap
 import sys
 from collections import defaultdict
 from ctypes import addressof, c_int32
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 
 from octavo.backends.base import Floats
 from octavo.backends.cpu import abi
+from octavo.core.cache_layout import CacheLayout
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -37,6 +39,12 @@ def reserve(size: int) -> Bytes:
     data = np.frombuffer(region, np.uint8)
     start = -data.ctypes.data % alignment
     return data[start : start + size]
+
+
+@dataclass(frozen=True)
+class Cache:
+    layout: CacheLayout
+    data: Bytes
 
 
 class Arena:

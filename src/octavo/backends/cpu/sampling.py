@@ -13,15 +13,15 @@ from octavo.backends.cpu.memory import Activations
 
 def sample(library: Library, logits: Activations, draws: Sequence[Draw], keep_processed: bool) -> Ints:
     width = logits.width
-    edits = [draw.edits and _NativeEdits(draw.edits) for draw in draws]
-    native = (abi.Draw * len(draws))(
-        *[
-            (d.row, d.position, min(d.top_k, width), d.temperature, d.top_p, d.min_p, d.seed, own and own.address)
-            for d, own in zip(draws, edits, strict=True)
-        ]
-    )
+    edits = {draw.row: _NativeEdits(draw.edits) for draw in draws if draw.edits}
+    native = (abi.Draw * len(draws))()
+    for index, d in enumerate(draws):
+        own_edits = edits[d.row].address if d.edits else None
+        native[index] = (d.row, d.position, min(d.top_k, width), d.temperature, d.top_p, d.min_p, d.seed, own_edits)
     token_ids = np.empty(len(draws), np.int32)
-    arguments = abi.SampleArguments(logits.native, addressof(native), abi.address(token_ids), len(draws), keep_processed)
+    arguments = abi.SampleArguments(
+        logits.native, addressof(native), abi.address(token_ids), len(draws), keep_processed
+    )
     library.call("sample", arguments)
     return token_ids
 

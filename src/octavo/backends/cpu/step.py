@@ -1,5 +1,6 @@
 """A batch as the kernels see it, and a forward pass recorded once and replayed in a single native call."""
 
+from collections.abc import Callable
 from ctypes import Structure, addressof, c_int32
 from dataclasses import dataclass
 
@@ -41,28 +42,56 @@ class NativeBatch:
         _, native.sequences, native.table_width = batch.block_tables.shape
 
 
-class Recording:
-    """Collects the calls of a forward pass instead of making them."""
-
-    def __init__(self) -> None:
-        self.buffers = Buffers()
-        self.calls: list[Call] = []
-
-    def call(self, name: str, arguments: Structure) -> None:
-        self.calls.append((name, arguments))
-
-
 class RecordedStep:
     def __init__(
-        self, library: Library, recording: Recording, batch: NativeBatch, result: Activations, forward: object
+        self, library: Library, calls: list[Call], batch: NativeBatch, result: Activations, owners: object
     ) -> None:
+        """`owners` keep alive the memory that the calls point at."""
         self._library = library
-        self._table = library.link(recording.calls)
+        self._table = library.link(calls)
         self._batch = batch
         self._result = result
-        self._pointed_at = (recording, forward)  # the arguments and buffers, and the weights and cache
+        self._owners = (calls, owners)
 
     def __call__(self, batch: Batch) -> Activations:
         self._batch.fill(batch)
         self._library.run(self._table)
         return self._result
+
+
+class Dispatcher:
+    """Where ops get their outputs and send their calls: straight to the kernels, or into a recording."""
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._buffers = Buffers()
+        self._recorded: list[Call] | None = None
+
+    def new(self, capacity: int, width: int, count: c_int32) -> Activations:
+        return self._buffers.take(capacity, width, count)
+
+    def new_like(self, x: Activations, width: int) -> Activations:
+        return self.new(x.capacity, width, x.count)
+
+    def call(self, name: str, arguments: Structure) -> None:
+        if self._recorded is None:
+            self._library.call(name, arguments)
+        else:
+            self._recorded.append((name, arguments))
+
+    def rotations(self, rope: Rope, batch: NativeBatch) -> Activations:
+        """Each token's cosines, and then its sines."""
+        if rope not in batch.rotations:
+            out = batch.rotations[rope] = self.new(batch.max_tokens, 2 * len(rope.inverse_frequencies), batch.tokens)
+            frequencies = abi.address(rope.inverse_frequencies)
+            self.call("rotations", abi.RotationArguments(out.native, batch.address, frequencies, rope.magnitude))
+        return batch.rotations[rope]
+
+    def record(self, forward: Callable[[NativeBatch], Activations], max_tokens: int) -> RecordedStep:
+        # A recording has buffers of its own, since each replay writes to them again.
+        batch, shared_buffers = NativeBatch(max_tokens), self._buffers
+        self._buffers, self._recorded = Buffers(), []
+        try:
+            return RecordedStep(self._library, self._recorded, batch, forward(batch), (self._buffers, forward))
+        finally:
+            self._buffers, self._recorded = shared_buffers, None

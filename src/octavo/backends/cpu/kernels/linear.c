@@ -2,20 +2,15 @@
 //
 // The activations are first regrouped as [group][row][GROUP], in int16 for the fixed formats. Each item of work is then
 // a block of rows times one panel, and while its tiles compute, they prefetch the weights that come next.
-#include <stdlib.h>
 #include "pool.h"
 #include "tile.h"
 
-static int knob(const char *name, int value) { char *text = getenv(name); return text ? atoi(text) : value; }
-static int BLOCK_ROWS, PREFETCH_BYTES, DIRECT_ROWS, DIRECT_HEIGHT, PLAIN_HEIGHT;
-__attribute__((constructor)) static void knobs(void) {
-  BLOCK_ROWS = knob("BR", 192); PREFETCH_BYTES = knob("PF", 2048); DIRECT_ROWS = knob("DR", 16); DIRECT_HEIGHT = knob("DH", 8); PLAIN_HEIGHT = knob("PH", TILE_ROWS);
-}
+enum { BLOCK_ROWS = 256, PREFETCH_BYTES = 3072, DIRECT_HEIGHT = MIN(8, TILE_ROWS), DIRECT_ROWS = 2 * DIRECT_HEIGHT };
 enum { PREPARE_ROWS = 4 };
 
 typedef struct {
   _Alignas(64) uint8_t expanded[GROUP / QUAD * FIXED16_QUAD_BYTES];
-  float sums[1024][PANEL];
+  float sums[BLOCK_ROWS][PANEL];
 } Scratch;
 _Static_assert(sizeof(Scratch) <= WORKER_SCRATCH_BYTES, "a block's sums must fit a worker's scratch");
 
@@ -62,7 +57,7 @@ static void multiply_group(const Product *product, int panel, int group, int fir
   const Matrix *matrix = &product->linear->matrix;
   Format format = matrix->format;
   const uint8_t *start = group_at(matrix, panel, group);
-  int inputs = MIN(GROUP, matrix->inputs - group * GROUP), tallest = PLAIN_HEIGHT;
+  int inputs = MIN(GROUP, matrix->inputs - group * GROUP), tallest = TILE_ROWS;
   Tile tile = {.weights = start + (is_fixed(format) ? LINE : 0), .weight_scales = start, .inputs = inputs};
   if (format == FIXED12 && rows > DIRECT_ROWS) {
     expand_fixed12(tile.weights, inputs, scratch->expanded);

@@ -46,10 +46,12 @@ static uint16_t fix_column(const uint16_t *source, Format source_format, Format 
   float values[GROUP];
   for (int i = 0; i < GROUP; i += LANES) v_store(values + i, load_narrow(source + i, source_format));
   float factor = fixed_point_factor(values, GROUP, WEIGHT_LENGTH, format == FIXED12 ? FIXED12_LARGEST : FIXED16_LARGEST);
-  float power_of_two = ((Floats)((Words)v_splat(factor) & 0x7f800000))[0];
   bool usable = factor > 0;
-  to_fixed_point(values, GROUP, usable ? power_of_two : 0, out);
-  return (uint16_t)(((Words)v_splat(usable ? 1 / power_of_two : factor))[0] >> 16);
+  // The scale is rounded up: to a power of two where that keeps most weights exact, and otherwise just to bfloat16.
+  uint32_t dropped_bits = format == FIXED12 && usable ? 0x7fffff : 0xffff;
+  Words scale = ((Words)v_splat(usable ? 1 / factor : factor == 0 ? 0 : NAN) + dropped_bits) & ~dropped_bits;
+  to_fixed_point(values, GROUP, usable ? 1 / ((Floats)scale)[0] : 0, out);
+  return (uint16_t)(scale[0] >> 16);
 }
 
 // Splits each int16, which has at most 8 significant bits, into a magnitude below 256 and an index of FIXED12_FACTORS.

@@ -8,9 +8,12 @@ typedef struct {
   Candidate *candidates;
 } Job;
 
+// By selection, so that an infinite peak gives no NaN.
+INLINE Floats below_peak(Floats logits, float peak) { return v_select(logits == peak, v_splat(0), logits - peak); }
+
 static float log_sum_exp(const float *logits, int count, float peak) {
   Floats total = {0};
-  for (int i = 0; i < count; i += LANES) total += v_exp(v_load(logits + i) - peak);
+  for (int i = 0; i < count; i += LANES) total += v_exp(below_peak(v_load(logits + i), peak));
   return logf(v_sum_lanes(total));
 }
 
@@ -43,9 +46,9 @@ static void score_row(const void *argument, int index, const Worker *worker) {
   float *logits = row_at(&score->logits, score->rows[index]);
   int count = score->logits.width;
   float peak = clean_logits(logits, count), own = logits[score->token_ids[index]];
-  bool normalise = score->normalise && isfinite(peak);
+  bool normalise = score->normalise && peak > -INFINITY;
   float shift = normalise ? peak : 0, log_total = normalise ? log_sum_exp(logits, count, peak) : 0;
-  score->values[index] = own - shift - log_total;
+  score->values[index] = below_peak(v_splat(own), shift)[0] - log_total;
   score->ranks[index] = 1 + count_above(logits, count, own);
   if (!score->top_count) return;
 
@@ -53,7 +56,7 @@ static void score_row(const void *argument, int index, const Worker *worker) {
   find_best(logits, count, score->top_count, best);
   for (int i = 0; i < score->top_count; i++) {
     score->top_token_ids[(int64_t)index * score->top_count + i] = best[i].token;
-    score->top_values[(int64_t)index * score->top_count + i] = best[i].logit - shift - log_total;
+    score->top_values[(int64_t)index * score->top_count + i] = below_peak(v_splat(best[i].logit), shift)[0] - log_total;
   }
 }
 

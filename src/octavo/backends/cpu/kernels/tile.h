@@ -87,13 +87,11 @@ INLINE void fixed_tile(const Tile *tile, const Format format, const int height) 
     const int16_t *x = tile->activations;
     for (int q = 0; q < quads; q++, quad += quad_bytes(format), x += QUAD, prefetch += prefetch_step) {
       UNROLL for (int line = 0; line < quad_bytes(format) / LINE; line++) __builtin_prefetch(prefetch + line * LINE);
-#ifndef NO_A_PF
       if (height > 4 && format == FIXED16) {
         __builtin_prefetch(next_rows);
         if (height > 8) __builtin_prefetch(next_rows + LINE);
         next_rows += height * QUAD * 2;
       }
-#endif
       UNROLL for (int pair = 0; pair < 2; pair++) UNROLL for (int s = 0; s < slices; s++) {
         Words weights[2];
         load_fixed_slice(quad, format, pair, first + s, weights);

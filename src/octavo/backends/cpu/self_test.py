@@ -1,0 +1,79 @@
+"""Checks the chosen kernels against numpy at start, so that a bad build or processor never serves wrong text.
+
+It takes a few milliseconds. Shapes are odd, to reach the tails of loops, and products avoid BLAS, to start no threads.
+"""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.backends.base import AttentionLayer, Batch, Draw, Floats
+from octavo.backends.cpu.backend import CpuBackend
+from octavo.backends.cpu.library import Library
+from octavo.core.cache_layout import CacheGroup, CacheLayout, StatePlace
+from octavo.core.errors import StartupError
+
+TOLERANCE = 5e-3
+"""Relative to the largest value: above the rounding of the float16 cache, and far below any fault."""
+
+Comparison: TypeAlias = tuple[str, NDArray[Any], NDArray[Any]]
+
+
+def self_test(library: Library, *, exact: bool) -> None:
+    backend = CpuBackend(exact=exact, library=library)
+    for check in (_products, _norm, _attention, _sampling):
+        for name, actual, expected in check(backend):
+            if not np.abs(actual - expected).max() <= TOLERANCE * np.abs(expected).max():
+                raise StartupError(
+                    f"The {library.variant.name} kernels failed their self-test on {name}; reinstall Octavo, "
+                    "or meanwhile set OCTAVO_CPU_KERNELS=baseline or use --backend portable."
+                )
+
+
+def _values(*shape: int) -> Floats:
+    return np.sin(np.arange(np.prod(shape), dtype=np.float32) * np.float32(0.7) + sum(shape)).reshape(shape)
+
+
+def _products(backend: CpuBackend) -> Iterator[Comparison]:
+    x, source = _values(29, 261), _values(38, 261)
+    for dtype in (ml_dtypes.bfloat16, np.float16, np.float32):
+        weight = source.astype(dtype)
+        matrix, expected = backend.load_matrix([weight]), np.einsum("ri,oi->ro", x, weight.astype(np.float32))
+        for rows in (1, len(x)):
+            actual = backend.linear(backend.from_host(x[:rows]), matrix)
+            yield f"{weight.dtype} products", actual.values, expected[:rows]
+    gate, up = np.split(expected, 2, axis=1)
+    gated = backend.gated_linear(backend.from_host(x), backend.load_gated_matrix(*np.split(source, 2)))
+    yield "the gated activation", gated.values, gate * (1 + np.tanh(gate / 2)) / 2 * up
+
+
+def _norm(backend: CpuBackend) -> Iterator[Comparison]:
+    x, weight = _values(2, 37), _values(37)
+    actual = backend.rms_norm(backend.from_host(x), backend.load_vector(weight), 0.1)
+    yield "the norm", actual.values, x / np.sqrt((x * x).mean(1, keepdims=True) + 0.1) * weight
+
+
+def _attention(backend: CpuBackend) -> Iterator[Comparison]:
+    tokens, dim, block_size = 21, 20, 16
+    qkv, frequencies, positions = _values(tokens, 3, dim), _values(dim // 2), np.arange(tokens, dtype=np.int32)
+    layer = AttentionLayer(0, 1, 1, dim, 0.3, backend.load_rope(frequencies, 1.0))
+    cache = backend.allocate_cache(CacheLayout((CacheGroup(block_size),), (StatePlace(0, 0),), 8 * dim * block_size, 2))
+    batch = Batch(positions, positions, np.array([0, tokens], np.int32), np.array([[[1, 0]]], np.int32), positions)
+    actual = backend.attention(backend.from_host(qkv.reshape(tokens, -1)), layer, cache, backend.upload(batch))
+
+    turns = np.exp(1j * positions[:, None] * frequencies)
+    queries, keys = ((qkv[:, part, : dim // 2] + 1j * qkv[:, part, dim // 2 :]) * turns for part in (0, 1))
+    weights = np.tril(np.exp(layer.scale * np.einsum("qd,kd->qk", queries, keys.conj()).real))
+    yield "attention", actual.values, np.einsum("qk,kd->qd", weights / weights.sum(1, keepdims=True), qkv[:, 2])
+
+
+def _sampling(backend: CpuBackend) -> Iterator[Comparison]:
+    logits, first = _values(1, 301), np.zeros(1, np.int32)
+    logprobs = np.sort(logits - np.log(np.exp(logits).sum()))[:, ::-1]
+    scores = backend.score(backend.from_host(logits), first, first, 3, normalise=True)
+    yield "logprobs", scores.top_values, logprobs[:, :3]
+    token_ids = backend.sample(backend.from_host(logits), [Draw(0, 1.0, 1, 0.9, 0.0, 7, 0)])
+    yield "sampling", logits[0, token_ids], logits.max(1)

@@ -1,0 +1,81 @@
+"""The kernel tests again: on processors that this one only emulates, and under sanitizers."""
+
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from octavo.backends.cpu import build
+from octavo.backends.cpu.library import supported_variants
+from tests.support.arm_python import arm_python
+
+ROOT = Path(__file__).parents[2]
+REPORT_CHOICE = """
+from octavo.backends.select import create_backend
+from octavo.core.engine_args import EngineArgs
+print(create_backend(EngineArgs("unused")).describe().kernels)
+"""
+
+pytestmark = pytest.mark.full
+on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates other processors from x86-64")
+
+
+def run_kernel_tests(python, name, library, **variables):
+    tests = ROOT / "tests" / "kernels"
+    command = [
+        *python,
+        "-m",
+        "pytest",
+        "-qx",
+        "-p",
+        "no:cacheprovider",
+        "--capture=sys",
+        f"--confcutdir={tests}",
+        tests,
+    ]
+    variables |= {"KERNELS_UNDER_TEST": f"{name}={library}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("processor", "variant"), [("Nehalem", "baseline"), ("IvyBridge", "baseline"), ("Haswell", "avx2")]
+)
+def test_an_older_processor_gets_kernels_that_it_can_run(processor, variant):
+    build.ensure_library(next(each for each in build.variants() if each.name == variant))
+    command = ["qemu-x86_64", "-cpu", processor, sys.executable, "-c", REPORT_CHOICE]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.startswith(f"{variant}, ")
+
+
+@on_x86
+def test_baseline_kernels_without_avx():
+    python = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable]
+    run_kernel_tests(python, "baseline", build.ensure_library(build.BASELINE))
+
+
+@on_x86
+@pytest.mark.parametrize("variant", build.variants("aarch64"), ids=lambda variant: variant.name)
+def test_arm_kernels(variant, tmp_path):
+    build.compile_library(variant, tmp_path / "kernels.so", ["aarch64-linux-gnu-gcc"])
+    python, packages = arm_python(ROOT / "build" / "arm64")
+    run_kernel_tests(python, variant.name, tmp_path / "kernels.so", PYTHONPATH=f"{packages}:{ROOT / 'src'}")
+
+
+def test_the_16_lane_kernels_on_generic_vectors():
+    """AVX-512's tiles, compiled without it. Optimising them for narrow registers would take minutes."""
+    variant = build.Variant("generic16", ("-DGENERIC_LANES=16", "-O0", "-Wno-psabi"), True, 0)
+    run_kernel_tests([sys.executable], variant.name, build.ensure_library(variant))
+
+
+def test_kernels_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    variant = supported_variants()[0]
+    flags = (*variant.flags, "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+    build.compile_library(replace(variant, flags=flags), tmp_path / "kernels.so", ["gcc"])
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    variables = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    run_kernel_tests([sys.executable], variant.name, tmp_path / "kernels.so", **variables)

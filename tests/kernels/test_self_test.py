@@ -1,0 +1,18 @@
+import pytest
+
+from octavo.backends.cpu.library import Library
+from octavo.backends.cpu.self_test import self_test
+from octavo.core.errors import StartupError
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize(
+    ("op", "named"),
+    [("linear", "products"), ("rms_norm", "norm"), ("write_cache", "attention"), ("score", "logprobs")],
+)
+def test_sound_kernels_pass_and_a_broken_one_is_named(make_backend, monkeypatch, op, named, exact):
+    library = make_backend().library
+    self_test(library, exact=exact)
+    monkeypatch.setattr(library, "call", lambda name, arguments: name == op or Library.call(library, name, arguments))
+    with pytest.raises(StartupError, match=f"failed their self-test on .*{named}"):
+        self_test(library, exact=exact)
