@@ -7,13 +7,16 @@ into chunks, or on the number of threads. The portable back end spells out what 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_info import DeviceInfo
+
+if TYPE_CHECKING:
+    from octavo.backends.latent import LatentOps
 
 Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
@@ -122,6 +125,9 @@ class Scores:
 class Backend(Protocol):
     cache_dtype: np.dtype[Any]
     """float16, which saturates, or float32."""
+
+    @property
+    def latent(self) -> "LatentOps": ...
 
     def describe(self) -> DeviceInfo: ...
 

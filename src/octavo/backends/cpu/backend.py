@@ -8,6 +8,7 @@ import numpy as np
 
 from octavo.backends.base import AttentionLayer, Batch, Draw, Floats, HostTensor, Ints, Scores, StepLimits
 from octavo.backends.cpu import abi, sampling
+from octavo.backends.cpu.latent import CpuLatent
 from octavo.backends.cpu.library import Library, load_library
 from octavo.backends.cpu.memory import Activations, Cache, reserve
 from octavo.backends.cpu.step import Dispatcher, NativeBatch, RecordedStep, Rope
@@ -26,6 +27,7 @@ class CpuBackend:
         self._integer_products = self.library.variant.integer_products and not exact
         self._packer = Packer(self.library, integer_products=self._integer_products)
         self._dispatch = Dispatcher(self.library)
+        self.latent = CpuLatent(self._dispatch, self.cache_dtype)
 
     def describe(self) -> DeviceInfo:
         variant, threads = self.library.variant, self.library.threads

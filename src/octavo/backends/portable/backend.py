@@ -10,6 +10,7 @@ from octavo.backends.base import Array, AttentionLayer, Batch, Draw, Floats, Hos
 from octavo.backends.portable import layers
 from octavo.backends.portable.arrays import ArrayLibrary, LibraryName
 from octavo.backends.portable.attention import PortableCache, PortableRope, attention
+from octavo.backends.portable.latent import PortableLatent
 from octavo.backends.portable.layers import PortableMatrix
 from octavo.backends.portable.sampling import sample_row, score_row
 from octavo.core import host
@@ -25,6 +26,7 @@ class PortableBackend:
         self._library = ArrayLibrary(library)
         self._xp = self._library.xp
         self._loaded_bytes = 0
+        self.latent = PortableLatent(self._library)
 
     def describe(self) -> DeviceInfo:
         return DeviceInfo(

@@ -1,0 +1,181 @@
+"""`LatentOps` on the C kernels, with the structures of kernels/latent.h."""
+
+from collections.abc import Sequence
+from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+from typing import Any
+
+import numpy as np
+
+from octavo.backends.base import Floats
+from octavo.backends.cpu import abi
+from octavo.backends.cpu.abi import Rows, _of
+from octavo.backends.cpu.memory import Activations, Cache
+from octavo.backends.cpu.step import Dispatcher, NativeBatch
+from octavo.backends.latent import Compressor, Entries, LatentAttention, Rotation, carry_size
+
+
+class NativeEntries(Structure):
+    _fields_ = (
+        _of(c_void_p, "data")
+        + _of(c_int64, "page_bytes")
+        + _of(c_int32, "format group block_entries width tokens_per_entry window")
+    )
+
+
+class NativeRotation(Structure):
+    _fields_ = _of(c_int32, "head_dim first_column pairs adjacent inverse")
+
+
+class SliceHeadsArguments(Structure):
+    _fields_ = _of(Rows, "x out") + _of(c_int32, "head_dim start stop")
+
+
+class LayerNormArguments(Structure):
+    _fields_ = _of(Rows, "x out") + _of(c_void_p, "weight bias") + _of(c_float, "eps")
+
+
+class RotateArguments(Structure):
+    _fields_ = _of(Rows, "x turns out") + _of(NativeRotation, "rotation")
+
+
+class StoreArguments(Structure):
+    _fields_ = _of(Rows * 2, "parts") + _of(NativeEntries, "entries") + _of(c_void_p, "batch")
+
+
+class CompressArguments(Structure):
+    _fields_ = (
+        _of(Rows, "x")
+        + _of(NativeEntries, "carry entries")
+        + _of(c_void_p, "batch gate_bias norm inverse_frequencies")
+        + _of(NativeRotation, "rotation")
+        + _of(c_float, "norm_eps magnitude")
+    )
+
+
+class IndexerArguments(Structure):
+    _fields_ = _of(Rows, "queries weights out") + _of(NativeEntries, "keys") + _of(c_void_p, "batch")
+
+
+class LatentArguments(Structure):
+    _fields_ = (
+        _of(Rows * 2, "queries")
+        + _of(Rows, "selection out")
+        + _of(NativeEntries, "window history")
+        + _of(c_void_p, "batch sinks")
+        + _of(c_int32, "heads value_dim")
+        + _of(c_float, "scale")
+    )
+
+
+class CpuLatent:
+    def __init__(self, dispatch: Dispatcher, cache_dtype: np.dtype[Any]) -> None:
+        self._dispatch = dispatch
+        self._format = abi.FLOAT_FORMATS[cache_dtype.name]
+
+    def slice_heads(self, x: Activations, head_dim: int, start: int, stop: int) -> Activations:
+        assert x.width % head_dim == 0 and 0 <= start < stop <= head_dim
+        out = self._dispatch.new_like(x, x.width // head_dim * (stop - start))
+        self._dispatch.call("slice_heads", SliceHeadsArguments(x.native, out.native, head_dim, start, stop))
+        return out
+
+    def layer_norm(self, x: Activations, weight: Floats, bias: Floats, eps: float) -> Activations:
+        assert len(weight) == len(bias) == x.width
+        out = self._dispatch.new_like(x, x.width)
+        arguments = LayerNormArguments(x.native, out.native, abi.address(weight), abi.address(bias), eps)
+        self._dispatch.call("layer_norm", arguments)
+        return out
+
+    def rotate(self, x: Activations, rotation: Rotation, batch: NativeBatch, *, inverse: bool = False) -> Activations:
+        assert x.width % rotation.head_dim == 0
+        turns, out = self._dispatch.rotations(rotation.rope, batch), self._dispatch.new_like(x, x.width)
+        self._dispatch.call("rotate", RotateArguments(x.native, turns.native, out.native, _rotation(rotation, inverse)))
+        return out
+
+    def store(self, parts: Sequence[Activations], entries: Entries, cache: Cache, batch: NativeBatch) -> None:
+        assert sum(part.width for part in parts) == entries.width and entries.tokens_per_entry == 1
+        arguments = StoreArguments(_parts(parts), _entries(entries, cache, self._format), batch.address)
+        self._dispatch.call("store_entries", arguments)
+
+    def compress(self, x: Activations, compressor: Compressor, cache: Cache, batch: NativeBatch) -> None:
+        entries, rotation = compressor.entries, compressor.rotation
+        width, window = carry_size(entries.width, entries.tokens_per_entry, overlap=compressor.overlap)
+        assert x.width == width and len(compressor.gate_bias) == entries.tokens_per_entry * width // 2
+        assert len(compressor.norm) == rotation.head_dim == entries.width
+        arguments = CompressArguments(
+            x=x.native,
+            carry=_entries(Entries(compressor.carry, width, window=window), cache, abi.Format.FLOAT32),
+            entries=_entries(entries, cache, self._format),
+            batch=batch.address,
+            gate_bias=abi.address(compressor.gate_bias),
+            norm=abi.address(compressor.norm),
+            inverse_frequencies=abi.address(rotation.rope.inverse_frequencies),
+            rotation=_rotation(rotation, inverse=False),
+            norm_eps=compressor.norm_eps,
+            magnitude=rotation.rope.magnitude,
+        )
+        self._dispatch.call("compress", arguments)
+
+    def select(
+        self, queries: Activations, weights: Activations, keys: Entries, count: int, cache: Cache, batch: NativeBatch
+    ) -> Activations:
+        assert queries.width == weights.width * keys.width and keys.window is None and count > 0
+        out, native_keys = self._dispatch.new_like(queries, count), _entries(keys, cache, self._format)
+        arguments = IndexerArguments(queries.native, weights.native, out.native, native_keys, batch.address)
+        self._dispatch.call("select_entries", arguments)
+        return out
+
+    def attend(
+        self,
+        queries: Sequence[Activations],
+        layer: LatentAttention,
+        cache: Cache,
+        batch: NativeBatch,
+        selection: Activations | None = None,
+    ) -> Activations:
+        states = [state for state in (layer.window, layer.history) if state is not None]
+        (width,) = {state.width for state in states}
+        assert sum(part.width for part in queries) == layer.num_heads * width and layer.value_dim <= width
+        assert any(state.tokens_per_entry == 1 for state in states)
+        out = self._dispatch.new_like(queries[0], layer.num_heads * layer.value_dim)
+        arguments = LatentArguments(
+            queries=_parts(queries),
+            selection=Rows() if selection is None else selection.native,
+            out=out.native,
+            window=_entries(layer.window, cache, self._format),
+            history=_entries(layer.history, cache, self._format),
+            batch=batch.address,
+            sinks=abi.address(layer.sinks),
+            heads=layer.num_heads,
+            value_dim=layer.value_dim,
+            scale=layer.scale,
+        )
+        self._dispatch.call("attend_latent", arguments)
+        return out
+
+
+def _parts(parts: Sequence[Activations]) -> Any:
+    return (Rows * 2)(*(part.native for part in parts))
+
+
+def _rotation(rotation: Rotation, inverse: bool) -> NativeRotation:
+    pairs = len(rotation.rope.inverse_frequencies)
+    assert rotation.first_column + 2 * pairs <= rotation.head_dim
+    return NativeRotation(rotation.head_dim, rotation.first_column, pairs, rotation.adjacent, inverse)
+
+
+def _entries(entries: Entries | None, cache: Cache, value_format: abi.Format) -> NativeEntries:
+    if entries is None:
+        return NativeEntries()
+    place = cache.layout.places[entries.state]
+    group = cache.layout.groups[place.group]
+    assert group.window == entries.window and group.block_size % entries.tokens_per_entry == 0
+    return NativeEntries(
+        data=cache.data.ctypes.data + place.offset_bytes,
+        page_bytes=cache.layout.page_bytes,
+        format=value_format,
+        group=place.group,
+        block_entries=group.block_size // entries.tokens_per_entry,
+        width=entries.width,
+        tokens_per_entry=entries.tokens_per_entry,
+        window=min(entries.window or abi.NO_WINDOW, abi.NO_WINDOW),
+    )

@@ -1,0 +1,159 @@
+"""Latent, sparse and compressed attention, a token at a time. `LatentOps` documents the methods."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from octavo.backends.base import Array, Batch, Ints
+from octavo.backends.latent import Compressor, Entries, LatentAttention, Rotation, carry_size
+from octavo.backends.portable.arrays import ArrayLibrary
+from octavo.backends.portable.attention import FLOAT16_MAX, PortableCache
+from octavo.backends.portable.layers import map_rows, rms_norm
+
+
+class PagedEntries:
+    """One sequence's entries of one state. Within the state's part of a page they follow each other."""
+
+    def __init__(
+        self, library: ArrayLibrary, cache: PortableCache, entries: Entries, tables: Ints, *, float32: bool = False
+    ) -> None:
+        place = cache.layout.places[entries.state]
+        value_bytes = 4 if float32 else cache.value_bytes
+        self._library = library
+        self._pool = cache.pool.view(library.xp.float32) if float32 else cache.pool
+        self._blocks = tables[place.group].astype(np.int64)
+        self._block_entries = cache.layout.groups[place.group].block_size // entries.tokens_per_entry
+        self._page_values = cache.layout.page_bytes // value_bytes
+        self._offset = place.offset_bytes // value_bytes
+        self._width = entries.width
+
+    def write(self, index: int, entry: Array) -> None:
+        xp, first = self._library.xp, int(self._starts([index])[0])
+        if self._pool.dtype == xp.float16:
+            entry = xp.astype(xp.clip(entry, -FLOAT16_MAX, FLOAT16_MAX), xp.float16)
+        self._pool[first : first + self._width] = entry
+
+    def read(self, indices: Iterable[int]) -> Array:
+        """[indices, width] in float32. No other entry is touched."""
+        xp, places = self._library.xp, self._starts(indices)[:, None] + np.arange(self._width)
+        return xp.astype(self._pool[self._library.wrap(places)], xp.float32)
+
+    def _starts(self, indices: Iterable[int]) -> Any:
+        blocks, slots = np.divmod(np.fromiter(indices, np.int64), self._block_entries)
+        return self._blocks[blocks] * self._page_values + self._offset + slots * self._width
+
+
+def _tokens(batch: Batch) -> Iterator[tuple[int, int, Ints]]:
+    """Each token's row, its position, and its sequence's block tables."""
+    for sequence, rows in enumerate(itertools.pairwise(batch.row_starts.tolist())):
+        for row in range(*rows):
+            yield row, int(batch.positions[row]), batch.block_tables[:, sequence]
+
+
+class PortableLatent:
+    def __init__(self, library: ArrayLibrary) -> None:
+        self._library = library
+        self._xp = library.xp
+
+    def slice_heads(self, x: Array, head_dim: int, start: int, stop: int) -> Array:
+        return self._xp.concat([x[:, head + start : head + stop] for head in range(0, x.shape[1], head_dim)], axis=1)
+
+    def layer_norm(self, x: Array, weight: Array, bias: Array, eps: float) -> Array:
+        xp = self._xp
+        return map_rows(xp, lambda row: rms_norm(xp, row - xp.mean(row), weight, eps) + bias, x, x.shape[1])
+
+    def rotate(self, x: Array, rotation: Rotation, batch: Batch, *, inverse: bool = False) -> Array:
+        result = self._xp.empty_like(x)
+        for row, position, _ in _tokens(batch):
+            result[row, :] = self._turn(x[row, :], rotation, -position if inverse else position)
+        return result
+
+    def store(self, parts: Sequence[Array], entries: Entries, cache: PortableCache, batch: Batch) -> None:
+        joined = self._xp.concat(list(parts), axis=1)
+        for row, position, tables in _tokens(batch):
+            PagedEntries(self._library, cache, entries, tables).write(position, joined[row, :])
+
+    def compress(self, x: Array, compressor: Compressor, cache: PortableCache, batch: Batch) -> None:
+        xp, entries, ratio = self._xp, compressor.entries, compressor.entries.tokens_per_entry
+        width, window = carry_size(entries.width, ratio, overlap=compressor.overlap)
+        carry = Entries(compressor.carry, width, window=window)
+        bias = xp.reshape(compressor.gate_bias, (ratio, width // 2))
+        for row, position, tables in _tokens(batch):
+            biased = xp.concat([x[row, : width // 2], x[row, width // 2 :] + bias[position % ratio, :]])
+            PagedEntries(self._library, cache, carry, tables, float32=True).write(position, biased)
+        for _, position, tables in _tokens(batch):
+            if (position + 1) % ratio == 0:
+                carried = PagedEntries(self._library, cache, carry, tables, float32=True).read(carry.visible(position))
+                entry = rms_norm(xp, self._pool_group(carried, compressor), compressor.norm, compressor.norm_eps)
+                entry = self._turn(entry, compressor.rotation, position + 1 - ratio)
+                PagedEntries(self._library, cache, entries, tables).write(position // ratio, entry)
+
+    def select(
+        self, queries: Array, weights: Array, keys: Entries, count: int, cache: PortableCache, batch: Batch
+    ) -> Array:
+        xp, result = self._xp, np.zeros((queries.shape[0], count), np.float32)
+        for row, position, tables in _tokens(batch):
+            kept = np.arange(len(keys.visible(position)))
+            if len(kept) > count:
+                heads = xp.reshape(xp.asarray(queries[row, :], copy=True), (-1, keys.width))
+                products = PagedEntries(self._library, cache, keys, tables).read(kept) @ heads.T
+                scores = xp.sum(xp.where(products < 0, 0.0, products) * weights[row, :], axis=1)
+                falling = np.argsort(-np.fmax(self._library.to_host(scores), -np.inf), kind="stable")
+                kept = np.sort(falling[:count])
+            result[row, : len(kept)] = kept
+        return self._library.wrap(result)
+
+    def attend(
+        self,
+        queries: Sequence[Array],
+        layer: LatentAttention,
+        cache: PortableCache,
+        batch: Batch,
+        selection: Array | None = None,
+    ) -> Array:
+        xp = self._xp
+        result = xp.empty((queries[0].shape[0], layer.num_heads * layer.value_dim), dtype=xp.float32)
+        for row, position, tables in _tokens(batch):
+            entries = []
+            for state, chosen in ((layer.window, None), (layer.history, selection)):
+                if state is not None:
+                    visible = state.visible(position)
+                    indices = visible if chosen is None else self._library.to_host(chosen[row, :])[: len(visible)]
+                    entries.append(PagedEntries(self._library, cache, state, tables).read(indices))
+            heads = xp.concat([xp.reshape(part[row, :], (layer.num_heads, -1)) for part in queries], axis=1)
+            result[row, :] = self._attend_token(heads, xp.concat(entries), layer)
+        return result
+
+    def _turn(self, row: Array, rotation: Rotation, position: int) -> Array:
+        xp, rope, first = self._xp, rotation.rope, rotation.first_column
+        angles = self._library.wrap((np.float32(position) * rope.inverse_frequencies).astype(np.float64))
+        cos, sin = (xp.astype(wave(angles), xp.float32) * rope.magnitude for wave in (xp.cos, xp.sin))
+        middle, end = first + len(rope.inverse_frequencies), first + 2 * len(rope.inverse_frequencies)
+        low, high = slice(first, middle), slice(middle, end)
+        if rotation.adjacent:
+            low, high = slice(first, end, 2), slice(first + 1, end, 2)
+        heads = xp.reshape(xp.asarray(row, copy=True), (-1, rotation.head_dim))
+        x, y = heads[:, low], heads[:, high]
+        heads[:, low], heads[:, high] = x * cos - y * sin, y * cos + x * sin
+        return xp.reshape(heads, (-1,))
+
+    def _pool_group(self, carried: Array, compressor: Compressor) -> Array:
+        """`carried` has the group's tokens, after those of the previous group if that takes part."""
+        xp, ratio = self._xp, compressor.entries.tokens_per_entry
+        halves = xp.reshape(carried, (carried.shape[0], 2, -1, compressor.entries.width))
+        slots = xp.concat([halves[:-ratio, :, 0, :], halves[-ratio:, :, -1, :]])
+        values, gates = slots[:, 0, :], slots[:, 1, :]
+        weights = xp.exp(gates - xp.max(gates, axis=0))
+        return xp.sum(weights * values, axis=0) / xp.sum(weights, axis=0)
+
+    def _attend_token(self, heads: Array, entries: Array, layer: LatentAttention) -> Array:
+        """[heads, width] queries over [entries, width]."""
+        xp = self._xp
+        logits = (entries @ heads.T) * layer.scale
+        if layer.sinks is not None:
+            logits = xp.concat([logits, layer.sinks[None, :]])
+        weights = xp.exp(logits - xp.max(logits, axis=0))
+        weights = weights[: entries.shape[0], :] / xp.sum(weights, axis=0)
+        return xp.reshape(weights.T @ entries[:, : layer.value_dim], (-1,))
