@@ -17,6 +17,7 @@ from octavo.core.engine_info import DeviceInfo
 
 if TYPE_CHECKING:
     from octavo.backends.latent import LatentOps
+    from octavo.backends.streams import StreamOps
 
 Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
@@ -128,6 +129,9 @@ class Backend(Protocol):
 
     @property
     def latent(self) -> "LatentOps": ...
+
+    @property
+    def streams(self) -> "StreamOps": ...
 
     def describe(self) -> DeviceInfo: ...
 

@@ -13,6 +13,7 @@ from octavo.backends.portable.attention import PortableCache, PortableRope, atte
 from octavo.backends.portable.latent import PortableLatent
 from octavo.backends.portable.layers import PortableMatrix
 from octavo.backends.portable.sampling import sample_row, score_row
+from octavo.backends.portable.streams import PortableStreams
 from octavo.core import host
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_info import DeviceInfo
@@ -27,6 +28,7 @@ class PortableBackend:
         self._xp = self._library.xp
         self._loaded_bytes = 0
         self.latent = PortableLatent(self._library)
+        self.streams = PortableStreams(self._xp)
 
     def describe(self) -> DeviceInfo:
         return DeviceInfo(
