@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from octavo.checkpoint.source import ModelSource
+from tests.support.tiny_deepseek import DEEPSEEK_CONFIGS, write_tiny_deepseek
 from tests.support.tiny_models import SMOLLM, TOKENIZER_FILES, write_tiny_model
 
 
@@ -18,11 +19,12 @@ def smollm():
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """Maps a name in `TINY_CONFIGS` to a folder with SmolLM2's tokenizer and chat template. Copy it to change it."""
+    """Maps a tiny config's name to a folder with SmolLM2's tokenizer and chat template. Copy it to change it."""
 
     @functools.cache
     def build(name):
-        folder = write_tiny_model(tmp_path_factory.mktemp(name), name)
+        write = write_tiny_deepseek if name in DEEPSEEK_CONFIGS else write_tiny_model
+        folder = write(tmp_path_factory.mktemp(name), name)
         for file in TOKENIZER_FILES:
             shutil.copyfile(ModelSource(SMOLLM).metadata_folder() / file, folder / file)
         return folder

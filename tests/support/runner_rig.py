@@ -26,19 +26,20 @@ def make_backend(name, *, exact):
 
 def simple_layout(states, block_size, num_blocks):
     """One group for each window."""
+    block_size = math.lcm(block_size, *(state.tokens_per_entry for state in states))
     windows = list(dict.fromkeys(state.window for state in states))
     ends, places = [0] * len(windows), []
     for state in states:
         group = windows.index(state.window)
         places.append(StatePlace(group, ends[group]))
-        ends[group] += math.ceil(state.entry_bytes * block_size / 64) * 64
+        ends[group] += math.ceil(state.entry_bytes * (block_size // state.tokens_per_entry) / 64) * 64
     return CacheLayout(tuple(CacheGroup(block_size, w) for w in windows), tuple(places), max(ends), num_blocks)
 
 
 class Rig:
     """A loaded runner, which hands out its blocks in a shuffled order and reuses them once all are gone."""
 
-    def __init__(self, model, backend="numpy", *, block_size=16, num_blocks=400, **options):
+    def __init__(self, model, backend="numpy", *, block_size=16, num_blocks=400, max_context=MAX_CONTEXT, **options):
         args = EngineArgs(str(model), **options)
         self.runner = Runner(args, make_backend(backend, exact=args.dtype == "float32"))
         self.info = self.runner.model_info
@@ -46,7 +47,7 @@ class Rig:
         self._blocks = itertools.cycle(random.Random(0).sample(range(num_blocks), num_blocks))
         try:
             self.loaded_bytes = self.runner.load(
-                self.layout, max_tokens=2 * MAX_CONTEXT, max_sequences=MAX_SEQUENCES, max_context=MAX_CONTEXT
+                self.layout, max_tokens=2 * MAX_CONTEXT, max_sequences=MAX_SEQUENCES, max_context=max_context
             )
         except BaseException:
             self.runner.close()
