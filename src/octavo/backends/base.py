@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo.backends.host_weights import LowRank as LowRank
+from octavo.backends.host_weights import QuantisedTensor as QuantisedTensor
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_info import DeviceInfo
 
@@ -23,9 +25,11 @@ Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
 HostTensor: TypeAlias = NDArray[Any]
 """A C-contiguous bfloat16, float16 or float32 array. It may be read-only and unaligned, and is not kept."""
+HostMatrix: TypeAlias = HostTensor | QuantisedTensor
 
 Array: TypeAlias = Any
 Matrix: TypeAlias = Any
+Stack: TypeAlias = Any
 Vector: TypeAlias = Any
 Rope: TypeAlias = Any
 Cache: TypeAlias = Any
@@ -46,6 +50,8 @@ class Batch:
     """[groups, sequences, blocks]. Entries that no position in reach falls in may hold anything."""
     output_rows: Ints
     """[outputs], possibly none: the rows whose logits are wanted."""
+    adapter_slots: Ints | None = None
+    """[tokens]. Slot 0 is the base model, which is what None gives every token."""
 
 
 @dataclass(frozen=True)
@@ -140,11 +146,22 @@ class Backend(Protocol):
 
     # Loading
 
-    def load_matrix(self, parts: Sequence[HostTensor], bias: HostTensor | None = None) -> Matrix:
-        """Stack [outputs, inputs] parts of one type along their outputs."""
+    def load_matrix(self, parts: Sequence[HostMatrix], bias: HostTensor | None = None) -> Matrix:
+        """Stack [outputs, inputs] parts, stored alike, along their outputs. Quantised ones stay packed."""
 
-    def load_gated_matrix(self, gate: HostTensor, up: HostTensor, bias: HostTensor | None = None) -> Matrix:
-        """Load the two halves of `gated_linear`. The bias is the gate's followed by the other's."""
+    def load_gated_matrix(
+        self, gate: HostMatrix, up: HostMatrix, bias: HostTensor | None = None, *, limit: float | None = None
+    ) -> Matrix:
+        """Load the two halves of `gated_linear`. The bias is the gate's followed by the other's.
+
+        Before the activation, the gate is capped at `limit` and the other half clipped to plus or minus it.
+        """
+
+    def load_stack(self, matrices: Sequence[Matrix]) -> Stack:
+        """Join matrices of one shape: a layer's experts, heads or groups. Each keeps its own adapters."""
+
+    def set_adapter(self, matrix: Matrix, slot: int, parts: Sequence[LowRank]) -> None:
+        """Replace what a slot, from 1 on, adds to the matrix. It may be called between any steps, captured or not."""
 
     def load_vector(self, values: HostTensor) -> Vector: ...
 
@@ -180,13 +197,40 @@ class Backend(Protocol):
     def embed(self, table: Matrix, batch: DeviceBatch) -> Array:
         """The table's row for each token. The same matrix may serve `linear`."""
 
-    def rms_norm(self, x: Array, weight: Vector, eps: float) -> Array: ...
+    def adapter_slots(self, batch: DeviceBatch) -> Array:
+        """[tokens, 1]. As a product's `slots`, it adds to each row what the matrix holds in that row's slot."""
 
-    def linear(self, x: Array, matrix: Matrix, residual: Array | None = None) -> Array:
+    def rms_norm(self, x: Array, weight: Vector, eps: float) -> Array:
+        """Over each run of as many columns as the weight has."""
+
+    def linear(self, x: Array, matrix: Matrix, residual: Array | None = None, *, slots: Array | None = None) -> Array:
         """x W^T + bias + residual."""
 
-    def gated_linear(self, x: Array, matrix: Matrix) -> Array:
+    def gated_linear(self, x: Array, matrix: Matrix, *, slots: Array | None = None) -> Array:
         """silu(x gate^T) * (x up^T)."""
+
+    def grouped_linear(self, x: Array, stack: Stack, *, slots: Array | None = None) -> Array:
+        """[rows, groups * inputs] to [rows, groups * outputs]: each run of columns through its own matrix."""
+
+    def mix_experts(
+        self,
+        x: Array,
+        routes: Array,
+        gate_up: Stack,
+        down: Stack,
+        residual: Array | None = None,
+        *,
+        slots: Array | None = None,
+    ) -> Array:
+        """The weighted outputs of each row's gated MLPs, added in the order of its routes, + residual.
+
+        `routes` is [rows, 2k]: k experts, and then their k weights.
+        """
+
+    def slice_columns(self, x: Array, start: int, stop: int) -> Array: ...
+
+    def scale(self, x: Array, factor: float, residual: Array | None = None) -> Array:
+        """x * factor + residual."""
 
     def attention(self, qkv: Array, layer: AttentionLayer, cache: Cache, batch: DeviceBatch) -> Array:
         """[tokens, (heads + 2 kv_heads) * head_dim] to [tokens, heads * head_dim], causally; `qkv` is used up.

@@ -12,13 +12,13 @@ from octavo.core.errors import ValidationError
 class ServerArgs:
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 lets other machines connect.")
     port: int = option(8000, "The port to listen on; 0 picks a free one.")
-    api_key: list[str] = option([], "Bearer tokens to accept, in place of VLLM_API_KEY.")  # noqa: RUF009
+    api_key: list[str] = option([], "Bearer tokens to accept, in place of VLLM_API_KEY.")
 
     chat_template: str | None = option(None, "A Jinja file, or the template itself, in place of the model's.")
     chat_template_content_format: Literal["auto", "string", "openai"] = option(
         "auto", "Whether the template gets a message's content as a string or as a list of parts."
     )
-    default_chat_template_kwargs: dict[str, Any] = option({}, "Variables for the template.")  # noqa: RUF009
+    default_chat_template_kwargs: dict[str, Any] = option({}, "Variables for the template.")
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
 
     enable_prompt_tokens_details: bool = option(False, "Report cached_tokens in usage.")

@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 PANEL = 32
+GROUP = 256
 MAX_HEAD_DIM = 512
 CACHE_SPARE_BYTES = 64
 NO_WINDOW = 2**31 - 1
@@ -18,6 +19,8 @@ class Format(IntEnum):
     BFLOAT16 = 2
     FIXED16 = 3
     FIXED12 = 4
+    FP8 = 5
+    FP4 = 6
 
 
 FLOAT_FORMATS = {"float32": Format.FLOAT32, "float16": Format.FLOAT16, "bfloat16": Format.BFLOAT16}
@@ -36,11 +39,19 @@ class Rows(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = _of(c_void_p, "data bias") + _of(c_int32, "format outputs inputs gated")
+    _fields_ = (
+        _of(c_void_p, "data bias adapters")
+        + _of(c_int32, "format outputs inputs gated adapter_slots scale_inputs")
+        + _of(c_float, "limit")
+    )
+
+
+class Adapter(Structure):
+    _fields_ = _of(c_void_p, "shrink expand")
 
 
 class Batch(Structure):
-    _fields_ = _of(c_void_p, "token_ids positions row_starts block_tables output_rows") + _of(
+    _fields_ = _of(c_void_p, "token_ids positions row_starts block_tables output_rows adapter_slots") + _of(
         c_int32, "tokens sequences table_width outputs"
     )
 
@@ -52,11 +63,19 @@ class LayerCache(Structure):
 
 
 class PackArguments(Structure):
-    _fields_ = _of(Matrix, "matrix") + _of(c_void_p, "rows") + _of(c_int32, "source_format")
+    _fields_ = _of(Matrix, "matrix") + _of(c_void_p, "rows scale_rows") + _of(c_int32, "source_format block_inputs")
 
 
 class LinearArguments(Structure):
-    _fields_ = _of(Rows, "x residual out") + _of(Matrix, "matrix")
+    _fields_ = _of(Rows, "x out residual routes slots") + _of(c_void_p, "matrices") + _of(c_int32, "matrix_count uses")
+
+
+class CombineArguments(Structure):
+    _fields_ = _of(Rows, "x out residual routes") + _of(c_int32, "first_column") + _of(c_float, "factor")
+
+
+class SlotsArguments(Structure):
+    _fields_ = _of(Rows, "out") + _of(c_void_p, "batch")
 
 
 class EmbedArguments(Structure):
@@ -64,7 +83,7 @@ class EmbedArguments(Structure):
 
 
 class NormArguments(Structure):
-    _fields_ = _of(Rows, "x out") + _of(c_void_p, "weight") + _of(c_float, "eps")
+    _fields_ = _of(Rows, "x out") + _of(c_void_p, "weight") + _of(c_int32, "size") + _of(c_float, "eps")
 
 
 class SelectArguments(Structure):

@@ -6,14 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from octavo.backends.base import AttentionLayer, Batch, Draw, Floats, HostTensor, Ints, Scores, StepLimits
-from octavo.backends.cpu import abi, sampling
+from octavo.backends.base import (
+    AttentionLayer,
+    Batch,
+    Draw,
+    Floats,
+    HostMatrix,
+    HostTensor,
+    Ints,
+    LowRank,
+    Scores,
+    StepLimits,
+)
+from octavo.backends.cpu import abi, products, sampling
 from octavo.backends.cpu.latent import CpuLatent
 from octavo.backends.cpu.library import Library, load_library
 from octavo.backends.cpu.memory import Activations, Cache, reserve
 from octavo.backends.cpu.step import Dispatcher, NativeBatch, RecordedStep, Rope
 from octavo.backends.cpu.streams import CpuStreams
-from octavo.backends.cpu.weights import PackedMatrix, Packer
+from octavo.backends.cpu.weights import PackedMatrix, PackedStack, Packer
 from octavo.core import host
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_info import DeviceInfo
@@ -46,12 +57,23 @@ class CpuBackend:
     def close(self) -> None:
         self.library.close()
 
-    def load_matrix(self, parts: Sequence[HostTensor], bias: HostTensor | None = None) -> PackedMatrix:
+    def load_matrix(self, parts: Sequence[HostMatrix], bias: HostTensor | None = None) -> PackedMatrix:
         return self._packer.pack(parts, bias, gated=False)
 
-    def load_gated_matrix(self, gate: HostTensor, up: HostTensor, bias: HostTensor | None = None) -> PackedMatrix:
+    def load_gated_matrix(
+        self, gate: HostMatrix, up: HostMatrix, bias: HostTensor | None = None, *, limit: float | None = None
+    ) -> PackedMatrix:
         assert gate.shape == up.shape
-        return self._packer.pack([gate, up], bias, gated=True)
+        matrix = self._packer.pack([gate, up], bias, gated=True)
+        if limit is not None:
+            matrix.native.limit = limit
+        return matrix
+
+    def load_stack(self, matrices: Sequence[PackedMatrix]) -> PackedStack:
+        return PackedStack(matrices)
+
+    def set_adapter(self, matrix: PackedMatrix, slot: int, parts: Sequence[LowRank]) -> None:
+        self._packer.set_adapter(matrix, slot, parts)
 
     def load_vector(self, values: HostTensor) -> Floats:
         vector = self._packer.arena.take(4 * len(values)).view(np.float32)
@@ -98,22 +120,54 @@ class CpuBackend:
         self._dispatch.call("embed", abi.EmbedArguments(out.native, table.native, batch.address))
         return out
 
+    def adapter_slots(self, batch: NativeBatch) -> Activations:
+        out = self._dispatch.new(batch.max_tokens, 1, batch.tokens)
+        self._dispatch.call("adapter_slots", abi.SlotsArguments(out.native, batch.address))
+        return out
+
     def rms_norm(self, x: Activations, weight: Floats, eps: float) -> Activations:
-        assert len(weight) == x.width
+        assert x.width % len(weight) == 0
         out = self._dispatch.new_like(x, x.width)
-        self._dispatch.call("rms_norm", abi.NormArguments(x.native, out.native, abi.address(weight), eps))
+        self._dispatch.call("rms_norm", abi.NormArguments(x.native, out.native, abi.address(weight), len(weight), eps))
         return out
 
-    def linear(self, x: Activations, matrix: PackedMatrix, residual: Activations | None = None) -> Activations:
-        assert matrix.native.inputs == x.width and (residual is None or residual.width == matrix.native.outputs)
-        out = self._dispatch.new_like(x, matrix.native.outputs)
-        added = abi.Rows() if residual is None else residual.native
-        self._dispatch.call("linear", abi.LinearArguments(x.native, added, out.native, matrix.native))
-        return out
+    def linear(
+        self,
+        x: Activations,
+        matrix: PackedMatrix,
+        residual: Activations | None = None,
+        *,
+        slots: Activations | None = None,
+    ) -> Activations:
+        return products.dense(self._dispatch, x, matrix, residual, slots)
 
-    def gated_linear(self, x: Activations, matrix: PackedMatrix) -> Activations:
+    def gated_linear(self, x: Activations, matrix: PackedMatrix, *, slots: Activations | None = None) -> Activations:
         assert matrix.native.gated
-        return self.linear(x, matrix)
+        return products.dense(self._dispatch, x, matrix, None, slots)
+
+    def grouped_linear(self, x: Activations, stack: PackedStack, *, slots: Activations | None = None) -> Activations:
+        return products.stacked(self._dispatch, x, stack, None, slots)
+
+    def mix_experts(
+        self,
+        x: Activations,
+        routes: Activations,
+        gate_up: PackedStack,
+        down: PackedStack,
+        residual: Activations | None = None,
+        *,
+        slots: Activations | None = None,
+    ) -> Activations:
+        hidden = products.stacked(self._dispatch, x, gate_up, routes, slots)
+        outputs = products.stacked(self._dispatch, hidden, down, routes, slots)
+        return products.combine(self._dispatch, outputs, down.outputs, residual, routes=routes)
+
+    def slice_columns(self, x: Activations, start: int, stop: int) -> Activations:
+        assert 0 <= start < stop <= x.width
+        return products.combine(self._dispatch, x, stop - start, None, first_column=start)
+
+    def scale(self, x: Activations, factor: float, residual: Activations | None = None) -> Activations:
+        return products.combine(self._dispatch, x, x.width, residual, factor=factor)
 
     def attention(self, qkv: Activations, layer: AttentionLayer, cache: Cache, batch: NativeBatch) -> Activations:
         assert qkv.width == (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim

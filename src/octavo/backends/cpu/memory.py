@@ -50,16 +50,15 @@ class Cache:
 class Arena:
     """Lays weights end to end, so that small ones share huge pages and a step reads memory in one sweep."""
 
-    REGION_BYTES = 256 << 20
-
-    def __init__(self) -> None:
+    def __init__(self, region_bytes: int) -> None:
+        self._region_bytes = region_bytes
         self.used_bytes = 0
         self._rest: Bytes = np.empty(0, np.uint8)
 
     def take(self, size: int) -> Bytes:
         padded = round_up(size, 64)
         if padded > len(self._rest):
-            self._rest = reserve(max(padded, self.REGION_BYTES))
+            self._rest = reserve(max(padded, self._region_bytes))
         taken, self._rest = self._rest[:size], self._rest[padded:]
         self.used_bytes += padded
         return taken

@@ -16,8 +16,8 @@ def sample(library: Library, logits: Activations, draws: Sequence[Draw], keep_pr
     edits = {draw.row: _NativeEdits(draw.edits) for draw in draws if draw.edits}
     native = (abi.Draw * len(draws))()
     for index, d in enumerate(draws):
-        own_edits = edits[d.row].address if d.edits else None
-        native[index] = (d.row, d.position, min(d.top_k, width), d.temperature, d.top_p, d.min_p, d.seed, own_edits)
+        own = edits[d.row].address if d.edits else None
+        native[index] = abi.Draw(d.row, d.position, min(d.top_k, width), d.temperature, d.top_p, d.min_p, d.seed, own)
     token_ids = np.empty(len(draws), np.int32)
     arguments = abi.SampleArguments(
         logits.native, addressof(native), abi.address(token_ids), len(draws), keep_processed

@@ -11,7 +11,7 @@ from octavo.backends.cpu import abi
 from octavo.backends.cpu.library import Call, Library
 from octavo.backends.cpu.memory import Activations, Buffers
 
-_ARRAYS = ("token_ids", "positions", "row_starts", "block_tables", "output_rows")
+_ARRAYS = ("token_ids", "positions", "row_starts", "block_tables", "output_rows", "adapter_slots")
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,8 @@ class NativeBatch:
     def fill(self, batch: Batch) -> None:
         assert max(len(batch.token_ids), len(batch.output_rows)) <= self.max_tokens, "the step exceeds its limits"
         native = self._native
-        self._arrays = [np.ascontiguousarray(getattr(batch, name), np.int32) for name in _ARRAYS]
+        given = (getattr(batch, name) for name in _ARRAYS)
+        self._arrays = [None if array is None else np.ascontiguousarray(array, np.int32) for array in given]
         for name, array in zip(_ARRAYS, self._arrays, strict=True):
             setattr(native, name, abi.address(array))
         native.tokens, native.outputs = len(batch.token_ids), len(batch.output_rows)

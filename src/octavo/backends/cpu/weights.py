@@ -1,46 +1,126 @@
-"""Packs weights into the panels that kernels/matrix.h describes."""
+"""Packs weights and adapters into the panels that kernels/matrix.h describes."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from ctypes import addressof, c_void_p
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
-from octavo.backends.base import Floats, HostTensor
+from octavo.backends.base import Floats, HostMatrix, HostTensor, LowRank, QuantisedTensor
 from octavo.backends.cpu import abi
 from octavo.backends.cpu.library import Library
 from octavo.backends.cpu.memory import Arena, Bytes, round_up
 
 # float16 has more significant bits than the 12-bit code can hold.
 _INTEGER_FORMATS = {abi.Format.BFLOAT16: abi.Format.FIXED12, abi.Format.FLOAT16: abi.Format.FIXED16}
+_SCALED_FORMATS = {"fp8": abi.Format.FP8, "fp4": abi.Format.FP4}
 
 
-@dataclass(frozen=True)
+@dataclass
 class PackedMatrix:
+    """Recorded calls point at `native`, so they see the adapters that are set later."""
+
     native: abi.Matrix
     data: Bytes
     bias: Floats | None
+    adapters: dict[int, tuple["PackedMatrix", "PackedMatrix"]] = field(default_factory=dict)
+    adapter_table: object = None
+
+    @cached_property
+    def alone(self) -> c_void_p:
+        """The list of matrices that a dense product takes."""
+        return c_void_p(addressof(self.native))
+
+
+class PackedStack:
+    def __init__(self, matrices: Sequence[PackedMatrix]) -> None:
+        shapes = {(m.native.outputs, m.native.inputs, m.native.gated) for m in matrices}
+        assert len(shapes) == 1, "the matrices of a stack have one shape"
+        self.outputs, self.inputs, _ = shapes.pop()
+        self.matrices = list(matrices)
+        self.addresses = np.array([addressof(matrix.native) for matrix in matrices], np.uint64)
 
 
 class Packer:
     def __init__(self, library: Library, *, integer_products: bool) -> None:
-        self.arena = Arena()
+        self.arena = Arena(256 << 20)
+        self._adapter_arena = Arena(8 << 20)  # small regions, since one is freed only when all its adapters are
         self._library = library
         self._formats = _INTEGER_FORMATS if integer_products else {}
 
-    def pack(self, parts: Sequence[HostTensor], bias: HostTensor | None, *, gated: bool) -> PackedMatrix:
-        inputs, dtype = parts[0].shape[1], parts[0].dtype
-        assert all(part.shape[1] == inputs and part.dtype == dtype and part.flags.c_contiguous for part in parts)
-        rows = np.concatenate(
-            [part.ctypes.data + inputs * dtype.itemsize * np.arange(len(part), dtype=np.uint64) for part in parts]
+    def pack(
+        self, parts: Sequence[HostMatrix], bias: HostTensor | None, *, gated: bool, arena: Arena | None = None
+    ) -> PackedMatrix:
+        inputs, num_rows = parts[0].shape[1], sum(part.shape[0] for part in parts)
+        assert all(part.shape[1] == inputs for part in parts)
+        source = _Source(parts)
+        native = abi.Matrix(
+            format=self._formats.get(source.format, source.format),
+            outputs=num_rows // 2 if gated else num_rows,
+            inputs=inputs,
+            gated=gated,
+            scale_inputs=math.gcd(source.block_inputs, abi.GROUP),
+            limit=math.inf,
         )
-        source = abi.FLOAT_FORMATS[dtype.name]
-        outputs = len(rows) // 2 if gated else len(rows)
-        native = abi.Matrix(None, None, self._formats.get(source, source), outputs, inputs, gated)
-        data = self.arena.take(self._library.matrix_bytes(native))
+        data = (arena or self.arena).take(self._library.matrix_bytes(native))
         packed_bias = None if bias is None else _pack_bias(bias, 2 if gated else 1)
         native.data, native.bias = abi.address(data), abi.address(packed_bias)
-        self._library.call("pack", abi.PackArguments(native, abi.address(rows), source))
+        rows, scales = abi.address(source.rows), abi.address(source.scale_rows)
+        self._library.call("pack", abi.PackArguments(native, rows, scales, source.format, source.block_inputs))
         return PackedMatrix(native, data, packed_bias)
+
+    def set_adapter(self, matrix: PackedMatrix, slot: int, parts: Sequence[LowRank]) -> None:
+        assert slot >= 1
+        matrix.adapters.pop(slot, None)
+        if parts:
+            matrix.adapters[slot] = self._pack_adapter(matrix.native, parts)
+        table = (abi.Adapter * (max(matrix.adapters, default=0) + 1))()
+        for index, (shrink, expand) in matrix.adapters.items():
+            table[index] = abi.Adapter(addressof(shrink.native), addressof(expand.native))
+        matrix.adapter_table = table
+        matrix.native.adapters, matrix.native.adapter_slots = addressof(table), len(table)
+
+    def _pack_adapter(self, base: abi.Matrix, parts: Sequence[LowRank]) -> tuple[PackedMatrix, PackedMatrix]:
+        """Joins the parts into one pair of factors, which multiply in the same arithmetic as their base."""
+        dtype = ml_dtypes.bfloat16 if base.format in _INTEGER_FORMATS.values() else np.float32
+        a = np.concatenate([part.a for part in parts]).astype(dtype, order="C")
+        b, rank = np.zeros((base.outputs * (2 if base.gated else 1), len(a)), dtype), 0
+        assert a.shape[1] == base.inputs
+        for part in parts:
+            b[part.first_output : part.first_output + len(part.b), rank : rank + len(part.a)] = part.b
+            rank += len(part.a)
+        arena = self._adapter_arena
+        return self.pack([a], None, gated=False, arena=arena), self.pack([b], None, gated=base.gated, arena=arena)
+
+
+class _Source:
+    """The address of each weight row of some parts, and of its scales."""
+
+    def __init__(self, parts: Sequence[HostMatrix]) -> None:
+        plain = [part for part in parts if not isinstance(part, QuantisedTensor)]
+        scaled = [part for part in parts if isinstance(part, QuantisedTensor)]
+        formats = {abi.FLOAT_FORMATS[part.dtype.name] for part in plain} | {_SCALED_FORMATS[p.kind] for p in scaled}
+        widths = {round_up(p.block[1], abi.GROUP if p.block[1] >= p.shape[1] else 1) for p in scaled} or {abi.GROUP}
+        assert len(formats) == len(widths) == 1, "the parts of a matrix are stored alike"
+        self.format, self.block_inputs = formats.pop(), widths.pop()
+        assert self.block_inputs % 8 == 0
+        self.rows = np.concatenate([_row_addresses(array) for array in plain or [part.codes for part in scaled]])
+        self._scales = [np.ascontiguousarray(part.scales, np.float32) for part in scaled]
+        scale_rows = [
+            _row_addresses(scales)[np.arange(part.shape[0]) // part.block[0]]
+            for part, scales in zip(scaled, self._scales, strict=True)
+        ]
+        self.scale_rows = np.concatenate(scale_rows) if scaled else None
+
+
+def _row_addresses(array: NDArray[Any]) -> NDArray[np.int64]:
+    assert array.shape[1] == 1 or array.strides[1] == array.itemsize, "rows are contiguous"
+    return array.ctypes.data + array.strides[0] * np.arange(len(array), dtype=np.int64)
 
 
 def _pack_bias(bias: HostTensor, halves: int) -> Floats:

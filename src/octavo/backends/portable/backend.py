@@ -2,16 +2,29 @@
 
 import mmap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from octavo.backends.base import Array, AttentionLayer, Batch, Draw, Floats, HostTensor, Ints, Scores, StepLimits
-from octavo.backends.portable import layers
+from octavo.backends.base import (
+    Array,
+    AttentionLayer,
+    Batch,
+    Draw,
+    Floats,
+    HostMatrix,
+    HostTensor,
+    Ints,
+    LowRank,
+    Scores,
+    StepLimits,
+)
+from octavo.backends.portable import layers, products
 from octavo.backends.portable.arrays import ArrayLibrary, LibraryName
 from octavo.backends.portable.attention import PortableCache, PortableRope, attention
 from octavo.backends.portable.latent import PortableLatent
-from octavo.backends.portable.layers import PortableMatrix
+from octavo.backends.portable.products import PortableMatrix, PortableStack
 from octavo.backends.portable.sampling import sample_row, score_row
 from octavo.backends.portable.streams import PortableStreams
 from octavo.core import host
@@ -45,13 +58,22 @@ class PortableBackend:
 
     # Loading
 
-    def load_matrix(self, parts: Sequence[HostTensor], bias: HostTensor | None = None) -> PortableMatrix:
-        weight = np.concatenate(parts)
-        self._loaded_bytes += weight.nbytes
-        return PortableMatrix(self._library.wrap(weight), None if bias is None else self.load_vector(bias))
+    def load_matrix(self, parts: Sequence[HostMatrix], bias: HostTensor | None = None) -> PortableMatrix:
+        kept, sizes = zip(*(products.keep(self._library, part) for part in parts), strict=True)
+        self._loaded_bytes += sum(sizes)
+        return PortableMatrix(kept, None if bias is None else self.load_vector(bias))
 
-    def load_gated_matrix(self, gate: HostTensor, up: HostTensor, bias: HostTensor | None = None) -> PortableMatrix:
-        return self.load_matrix([gate, up], bias)
+    def load_gated_matrix(
+        self, gate: HostMatrix, up: HostMatrix, bias: HostTensor | None = None, *, limit: float | None = None
+    ) -> PortableMatrix:
+        return replace(self.load_matrix([gate, up], bias), is_gated=True, limit=limit)
+
+    def load_stack(self, matrices: Sequence[PortableMatrix]) -> PortableStack:
+        return tuple(matrices)
+
+    def set_adapter(self, matrix: PortableMatrix, slot: int, parts: Sequence[LowRank]) -> None:
+        floats = self._library.floats
+        matrix.adapters[slot] = [(part.first_output, floats(part.a), floats(part.b)) for part in parts]
 
     def load_vector(self, values: HostTensor) -> Array:
         self._loaded_bytes += values.size * np.dtype(np.float32).itemsize
@@ -95,19 +117,51 @@ class PortableBackend:
     # A model's ops
 
     def embed(self, table: PortableMatrix, batch: Batch) -> Array:
-        rows = self._xp.take(table.weight, self._library.indices(batch.token_ids), axis=0)
-        return self._xp.astype(rows, self._xp.float32)
+        (weight,) = table.parts
+        rows = [products.weight_rows(self._library, weight, token, token + 1) for token in batch.token_ids.tolist()]
+        return self._xp.concat(rows)
+
+    def adapter_slots(self, batch: Batch) -> Array:
+        slots = np.zeros_like(batch.token_ids) if batch.adapter_slots is None else batch.adapter_slots
+        return self._library.floats(slots[:, None])
 
     def rms_norm(self, x: Array, weight: Array, eps: float) -> Array:
-        return layers.map_rows(self._xp, lambda row: layers.rms_norm(self._xp, row, weight, eps), x, x.shape[1])
+        xp = self._xp
 
-    def linear(self, x: Array, matrix: PortableMatrix, residual: Array | None = None) -> Array:
-        result = layers.product(self._xp, x, matrix)
-        return result if residual is None else result + residual
+        def normalise(row: Array) -> Array:
+            return xp.reshape(layers.rms_norm(xp, xp.reshape(row, (-1, weight.shape[0])), weight, eps), (-1,))
 
-    def gated_linear(self, x: Array, matrix: PortableMatrix) -> Array:
-        halves = layers.product(self._xp, x, matrix)
-        return layers.map_rows(self._xp, lambda row: layers.gate(self._xp, row), halves, halves.shape[1] // 2)
+        return layers.map_rows(xp, normalise, x, x.shape[1])
+
+    def linear(
+        self, x: Array, matrix: PortableMatrix, residual: Array | None = None, *, slots: Array | None = None
+    ) -> Array:
+        return self.scale(products.product(self._library, x, matrix, slots), 1, residual)
+
+    def gated_linear(self, x: Array, matrix: PortableMatrix, *, slots: Array | None = None) -> Array:
+        return products.product(self._library, x, matrix, slots)
+
+    def grouped_linear(self, x: Array, stack: PortableStack, *, slots: Array | None = None) -> Array:
+        return products.grouped_product(self._library, x, stack, slots)
+
+    def mix_experts(
+        self,
+        x: Array,
+        routes: Array,
+        gate_up: PortableStack,
+        down: PortableStack,
+        residual: Array | None = None,
+        *,
+        slots: Array | None = None,
+    ) -> Array:
+        experts = list(zip(gate_up, down, strict=True))
+        return self.scale(products.mix_experts(self._library, x, routes, experts, slots), 1, residual)
+
+    def slice_columns(self, x: Array, start: int, stop: int) -> Array:
+        return self.copy(x[:, start:stop])
+
+    def scale(self, x: Array, factor: float, residual: Array | None = None) -> Array:
+        return x * factor if residual is None else x * factor + residual
 
     def attention(self, qkv: Array, layer: AttentionLayer, cache: PortableCache, batch: Batch) -> Array:
         return attention(self._library, qkv, layer, cache, batch)

@@ -1,135 +1,200 @@
-// Matrix products, with the bias, the residual and the gated activation fused in.
+// Every product with weights: dense, grouped and routed, with adapters, bias, activation and residual fused in.
 //
-// The activations are first regrouped as [group][row][GROUP], in int16 for the fixed formats. Each item of work is then
-// a block of rows times one panel, and while its tiles compute, they prefetch the weights that come next.
+// The op's row-times-matrix entries are sorted by matrix and then by adapter, and cut into blocks that share a matrix.
+// An item of work is one block times one panel, so all the experts of a layer make a single queue.
+#include "panel.h"
 #include "pool.h"
-#include "tile.h"
 
-enum { BLOCK_ROWS = 256, PREFETCH_BYTES = 3072, DIRECT_HEIGHT = MIN(8, TILE_ROWS), DIRECT_ROWS = 2 * DIRECT_HEIGHT };
-enum { PREPARE_ROWS = 4 };
+enum { BLOCK_ROWS = 256, RUN_ROWS = 48, PREPARE_ROWS = 4 };
 
 typedef struct {
-  _Alignas(64) uint8_t expanded[GROUP / QUAD * FIXED16_QUAD_BYTES];
-  float sums[BLOCK_ROWS][PANEL];
-} Scratch;
-_Static_assert(sizeof(Scratch) <= WORKER_SCRATCH_BYTES, "a block's sums must fit a worker's scratch");
+  const float *x, *residual;
+  float *out;
+  int slot, block;
+} Entry;
+
+typedef struct {
+  const Matrix *matrix;
+  const Entry *entries;
+  Operand x;  // which also counts the entries
+  int first_run, runs;
+} Block;
+
+// Rows of a block that have the same adapter.
+typedef struct {
+  const Block *block;
+  const Adapter *adapter;
+  int first_row;
+  Operand shrunk;
+} Run;
 
 typedef struct {
   const LinearArguments *linear;
-  int rows, groups, panels, block_rows;
-  int row_bytes;  // of one group's activations
-  uint8_t *activations;
-  float *scales;  // [group][row]
+  int entry_count, block_count, run_count, panels;
+  Entry *entries;
+  Block *blocks;
+  Run *runs;
+  uint8_t *spare;  // the scratch memory that is not yet taken
 } Product;
+
+typedef struct {
+  WidenedGroup widened;
+  float sums[BLOCK_ROWS][PANEL], shrunk[RUN_ROWS][GROUP];
+} Scratch;
+_Static_assert(sizeof(Scratch) <= WORKER_SCRATCH_BYTES, "a block's sums must fit a worker's scratch");
 
 static void prepare_rows(const void *job, int item, const Worker *worker) {
   const Product *product = job;
-  const Rows *x = &product->linear->x;
-  for (int row = item * PREPARE_ROWS; row < MIN(product->rows, (item + 1) * PREPARE_ROWS); row++) {
-    float *values = row_at(x, row);
-    memset(values + x->width, 0, (x->stride - x->width) * sizeof(float));
-    for (int group = 0; group < product->groups; group++, values += GROUP) {
-      int count = MIN(GROUP, x->width - group * GROUP);
-      int64_t slot = (int64_t)group * product->rows + row;
-      void *out = product->activations + slot * product->row_bytes;
-      if (is_fixed(product->linear->matrix.format)) {
-        float factor = fixed_point_factor(values, count, ACTIVATION_LENGTH, FIXED16_LARGEST);
-        to_fixed_point(values, count, factor > 0 ? factor : 0, out);
-        product->scales[slot] = factor == 0 ? 0 : 1 / factor;
-      } else {
-        memcpy(out, values, count * sizeof(float));
-      }
-    }
+  for (int index = item * PREPARE_ROWS; index < MIN(product->entry_count, (item + 1) * PREPARE_ROWS); index++) {
+    const Entry *entry = &product->entries[index];
+    const Block *block = &product->blocks[entry->block];
+    for (int start = 0, inputs = block->matrix->inputs; start < inputs; start += GROUP)
+      prepare_group(entry->x + start, MIN(GROUP, inputs - start), &block->x, start / GROUP, entry - block->entries);
   }
 }
 
-NOINLINE void run_tile(const Tile *tile, Format format, int height) {
-  switch (format) {
-    case FLOAT32: WITH_HEIGHT(height, float_tile(tile, FLOAT32, HEIGHT)) break;
-    case FLOAT16: WITH_HEIGHT(height, float_tile(tile, FLOAT16, HEIGHT)) break;
-    case BFLOAT16: WITH_HEIGHT(height, float_tile(tile, BFLOAT16, HEIGHT)) break;
-    case FIXED16: WITH_HEIGHT(height, fixed_tile(tile, FIXED16, HEIGHT)) break;
-    case FIXED12: WITH_HEIGHT(height, fixed_tile(tile, FIXED12, HEIGHT)) break;
-  }
-}
-
-static void multiply_group(const Product *product, int panel, int group, int first_row, int rows, Scratch *scratch) {
-  const Matrix *matrix = &product->linear->matrix;
-  Format format = matrix->format;
-  const uint8_t *start = group_at(matrix, panel, group);
-  int inputs = MIN(GROUP, matrix->inputs - group * GROUP), tallest = TILE_ROWS;
-  Tile tile = {.weights = start + (is_fixed(format) ? LINE : 0), .weight_scales = start, .inputs = inputs};
-  if (format == FIXED12 && rows > DIRECT_ROWS) {
-    expand_fixed12(tile.weights, inputs, scratch->expanded);
-    tile.weights = scratch->expanded;
-    format = FIXED16;
-  } else if (format == FIXED12) {
-    tallest = DIRECT_HEIGHT;
-  }
-
-  // The tiles share the prefetching of as many bytes as they read, which keeps memory busy at an even pace.
-  int tiles = CEIL_DIV(rows, tallest), share = (int)group_bytes(matrix->format, inputs) / tiles;
-  tile.prefetch = start + PREFETCH_BYTES + (tiles > 1 ? group_bytes(matrix->format, GROUP) : 0);
-  tile.prefetch_step = share / CEIL_DIV(inputs, QUAD);
-  for (int row = 0; tiles; tiles--, tile.prefetch += share) {
-    int height = CEIL_DIV(rows - row, tiles);
-    int64_t slot = (int64_t)group * product->rows + first_row + row;
-    tile.activations = product->activations + slot * product->row_bytes;
-    tile.activation_scales = product->scales + slot;
-    tile.sums = scratch->sums + row;
-    run_tile(&tile, format, height);
-    row += height;
-  }
-}
-
-static void finish_row(const LinearArguments *linear, int panel, int row, const float *sums) {
-  int first = panel * panel_outputs(&linear->matrix);
-  float *out = row_at(&linear->out, row) + first;
-  if (linear->matrix.gated) {
-    for (int c = 0; c < HALF_PANEL; c += LANES) {
-      Floats gate = v_load(sums + c);
-      v_store(out + c, gate / (1.0f + v_exp(-gate)) * v_load(sums + HALF_PANEL + c));
-    }
-  } else if (linear->residual.data) {
-    const float *residual = row_at(&linear->residual, row) + first;
-    for (int c = 0; c < PANEL; c += LANES) v_store(out + c, v_load(sums + c) + v_load(residual + c));
-  } else {
-    for (int c = 0; c < PANEL; c += LANES) v_store(out + c, v_load(sums + c));
-  }
-}
-
-static void multiply_panel(const void *job, int item, const Worker *worker) {
-  const Product *product = job;
-  const float *bias = product->linear->matrix.bias;
+// The first of an adapter's two products, left ready as the operand of the second.
+static void shrink_run(const void *job, int item, const Worker *worker) {
+  const Run *run = &((const Product *)job)->runs[item];
+  const Matrix *shrink = run->adapter->shrink;
   Scratch *scratch = worker->scratch;
-  int panel = item % product->panels, first_row = item / product->panels * product->block_rows;
-  int rows = MIN(product->block_rows, product->rows - first_row);
+  int rows = run->shrunk.rows;
+  for (int start = 0; start < shrink->outputs; start += GROUP) {
+    int count = MIN(GROUP, shrink->outputs - start);
+    for (int column = 0; column < count; column += PANEL) {
+      memset(scratch->sums, 0, rows * sizeof scratch->sums[0]);
+      int panel = (start + column) / PANEL;
+      multiply_panel(shrink, panel, &run->block->x, run->first_row, rows, scratch->sums, &scratch->widened);
+      for (int row = 0; row < rows; row++) memcpy(&scratch->shrunk[row][column], scratch->sums[row], sizeof(float[PANEL]));
+    }
+    for (int row = 0; row < rows; row++) prepare_group(scratch->shrunk[row], count, &run->shrunk, start / GROUP, row);
+  }
+}
+
+static void finish_row(const Matrix *matrix, const Entry *entry, int first, int count, const float *sums) {
+  for (int c = 0; c < count; c += LANES) {
+    Floats value = v_load(sums + c);
+    if (matrix->gated) {
+      Floats lowest = v_splat(-matrix->limit), minus_gate = v_max(lowest, -value);
+      Floats minus_up = v_max(lowest, -v_max(lowest, v_load(sums + HALF_PANEL + c)));
+      value = minus_gate / (1.0f + v_exp(minus_gate)) * minus_up;
+    }
+    if (entry->residual) value += v_load_some(entry->residual + first + c, count - c);
+    v_store_some(entry->out + first + c, value, count - c);
+  }
+}
+
+static void multiply_block(const void *job, int item, const Worker *worker) {
+  const Product *product = job;
+  const Block *block = &product->blocks[item / product->panels];
+  const Matrix *matrix = block->matrix;
+  Scratch *scratch = worker->scratch;
+  int panel = item % product->panels, rows = block->x.rows;
+  int first = panel * panel_outputs(matrix), count = MIN(panel_outputs(matrix), matrix->outputs - first);
   for (int c = 0; c < PANEL; c += LANES) {
-    Floats start = bias ? v_load(bias + panel * PANEL + c) : v_splat(0);
+    Floats start = matrix->bias ? v_load(matrix->bias + panel * PANEL + c) : v_splat(0);
     for (int row = 0; row < rows; row++) v_store(&scratch->sums[row][c], start);
   }
-  for (int group = 0; group < product->groups; group++) multiply_group(product, panel, group, first_row, rows, scratch);
-  for (int row = 0; row < rows; row++) finish_row(product->linear, panel, first_row + row, scratch->sums[row]);
+  multiply_panel(matrix, panel, &block->x, 0, rows, scratch->sums, &scratch->widened);
+  for (int index = 0; index < block->runs; index++) {
+    const Run *run = &product->runs[block->first_run + index];
+    multiply_panel(run->adapter->expand, panel, &run->shrunk, 0, run->shrunk.rows, scratch->sums + run->first_row,
+                   &scratch->widened);
+  }
+  for (int row = 0; row < rows; row++) finish_row(matrix, &block->entries[row], first, count, scratch->sums[row]);
+}
+
+static void *take(Product *product, size_t bytes) {
+  void *taken = product->spare;
+  product->spare += ROUND_UP(bytes, LINE);
+  return taken;
+}
+
+static Operand take_operand(Product *product, const Matrix *matrix, int rows) {
+  size_t slots = (size_t)CEIL_DIV(matrix->inputs, GROUP) * rows;
+  bool fixed = is_fixed(matrix->format);
+  return (Operand){take(product, slots * operand_row_bytes(fixed)), fixed ? take(product, slots * 4) : NULL, rows};
+}
+
+static int slot_of(const LinearArguments *linear, int row) { return linear->slots.data ? (int)*row_at(&linear->slots, row) : 0; }
+
+static int matrix_of(const LinearArguments *linear, int row, int use) {
+  return linear->routes.data ? (int)row_at(&linear->routes, row)[use] : use;
+}
+
+static const Adapter *adapter_of(const Matrix *matrix, int slot) {
+  return slot < matrix->adapter_slots && matrix->adapters[slot].shrink ? &matrix->adapters[slot] : NULL;
+}
+
+// A counting sort on the key matrix * slots + slot. Returns where the entries of each key end.
+static const int *sort_entries(Product *product, int slots) {
+  const LinearArguments *linear = product->linear;
+  const Matrix *shape = linear->matrices[0];
+  int rows = *linear->x.count, keys = linear->matrix_count * slots;
+  int *next = memset(take(product, (keys + 1) * sizeof(int)), 0, (keys + 1) * sizeof(int));
+  for (int row = 0; row < rows; row++)
+    for (int use = 0; use < linear->uses; use++) next[matrix_of(linear, row, use) * slots + slot_of(linear, row) + 1]++;
+  for (int key = 0; key < keys; key++) next[key + 1] += next[key];
+  int x_step = linear->x.width == shape->inputs ? 0 : shape->inputs;
+  for (int row = 0; row < rows; row++) {
+    const float *residual = linear->residual.data ? row_at(&linear->residual, row) : NULL;
+    for (int use = 0, slot = slot_of(linear, row); use < linear->uses; use++) {
+      product->entries[next[matrix_of(linear, row, use) * slots + slot]++] =
+          (Entry){row_at(&linear->x, row) + use * x_step, residual, row_at(&linear->out, row) + use * shape->outputs, slot};
+    }
+  }
+  return next;
+}
+
+static void add_block(Product *product, const Matrix *matrix, Entry *entries, int rows) {
+  int index = product->block_count++;
+  Block *block = &product->blocks[index];
+  *block = (Block){matrix, entries, take_operand(product, matrix, rows), product->run_count};
+  for (int first = 0, end = 0; first < rows; first = end) {
+    while (end < MIN(rows, first + RUN_ROWS) && entries[end].slot == entries[first].slot) entries[end++].block = index;
+    const Adapter *adapter = adapter_of(matrix, entries[first].slot);
+    if (!adapter) continue;
+    product->runs[product->run_count++] = (Run){block, adapter, first, take_operand(product, adapter->expand, end - first)};
+    block->runs++;
+  }
+}
+
+// A bound on what `take` hands out. Most of it is never touched.
+static size_t scratch_bytes(const LinearArguments *linear, size_t entries, int slots) {
+  int rank = 0;
+  for (int index = 0; slots > 1 && index < linear->matrix_count; index++) {
+    for (int slot = 1; slot < slots; slot++) {
+      const Adapter *adapter = adapter_of(linear->matrices[index], slot);
+      if (adapter) rank = MAX(rank, adapter->expand->inputs);
+    }
+  }
+  size_t groups = CEIL_DIV(linear->matrices[0]->inputs, GROUP) + CEIL_DIV(rank, GROUP);
+  size_t per_entry = groups * operand_row_bytes(false) + sizeof(Entry) + sizeof(Block) + sizeof(Run);
+  return entries * per_entry + ((size_t)linear->matrix_count * slots + 1) * sizeof(int) + 4 * LINE;
 }
 
 int octavo_linear(Pool *pool, const void *arguments) {
   const LinearArguments *linear = arguments;
-  int rows = *linear->x.count;
-  if (!rows) return 0;
-  int blocks = CEIL_DIV(rows, BLOCK_ROWS);
-  Product product = {
-      .linear = linear,
-      .rows = rows,
-      .groups = CEIL_DIV(linear->matrix.inputs, GROUP),
-      .panels = panel_count(&linear->matrix),
-      .block_rows = CEIL_DIV(rows, blocks),
-      .row_bytes = GROUP * (is_fixed(linear->matrix.format) ? sizeof(int16_t) : sizeof(float)),
-  };
-  size_t slots = (size_t)product.groups * rows;
-  product.activations = pool_scratch(pool, slots * (product.row_bytes + sizeof(float)));
-  if (!product.activations) return ENOMEM;
-  product.scales = (float *)(product.activations + slots * product.row_bytes);
-  pool_for(pool, CEIL_DIV(rows, PREPARE_ROWS), prepare_rows, &product);
-  pool_for(pool, CEIL_DIV(rows, product.block_rows) * product.panels, multiply_panel, &product);
+  int rows = *linear->x.count, slots = 1;
+  for (int row = 0; row < rows; row++) slots = MAX(slots, slot_of(linear, row) + 1);
+  Product product = {linear, rows * linear->uses, .panels = panel_count(linear->matrices[0])};
+  product.spare = pool_scratch(pool, scratch_bytes(linear, product.entry_count, slots));
+  if (!product.spare) return ENOMEM;
+  product.entries = take(&product, product.entry_count * sizeof(Entry));
+  product.blocks = take(&product, product.entry_count * sizeof(Block));
+  product.runs = take(&product, product.entry_count * sizeof(Run));
+
+  const int *ends = sort_entries(&product, slots);
+  for (int index = 0, first = 0; index < linear->matrix_count; index++) {
+    int end = ends[index * slots + slots - 1];
+    for (int blocks = CEIL_DIV(end - first, BLOCK_ROWS); blocks; blocks--) {
+      int count = CEIL_DIV(end - first, blocks);
+      add_block(&product, linear->matrices[index], product.entries + first, count);
+      first += count;
+    }
+  }
+  pool_for(pool, CEIL_DIV(product.entry_count, PREPARE_ROWS), prepare_rows, &product);
+  pool_for(pool, product.run_count, shrink_run, &product);
+  pool_for(pool, product.block_count * product.panels, multiply_block, &product);
   return 0;
 }

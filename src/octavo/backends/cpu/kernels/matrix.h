@@ -10,6 +10,10 @@
 //   FIXED12            the same integers in 12 bits. Each four inputs take three 64-byte lines: the first pair's
 //                      magnitudes, the second pair's, and a nibble for each that picks its factor from FIXED12_FACTORS.
 //                      Even bytes belong to columns 0-15 and odd bytes to 16-31.
+//   FP8                float32 scales [run][column], then codes [input pair][16 words]. Byte 2i + h of word c is input i
+//                      of column 16h + c.
+//   FP4                the scales' exponent bytes [run][column], then codes [four inputs][16 words]. Byte i of word c
+//                      is input i, of column c in the low nibble and of column 16 + c in the high one.
 //
 // The fixed formats serve integer dot products, which take twice as many terms an instruction as float32 does. A
 // group's weights and activations are scaled to the Euclidean lengths below, so by Cauchy-Schwarz no sum leaves int32.
@@ -19,7 +23,7 @@
 #include "vector.h"
 
 enum { PANEL = 32, HALF_PANEL = 16, GROUP = 256, LINE = 64 };
-enum { QUAD = 4, FIXED16_QUAD_BYTES = 4 * LINE, FIXED12_QUAD_BYTES = 3 * LINE };
+enum { QUAD = 4 };  // the inputs that fill whole lines in every format
 
 #define WEIGHT_LENGTH 32750.0f
 #define ACTIVATION_LENGTH 65400.0f
@@ -29,27 +33,47 @@ enum { QUAD = 4, FIXED16_QUAD_BYTES = 4 * LINE, FIXED12_QUAD_BYTES = 3 * LINE };
 static const int8_t FIXED12_FACTORS[16] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0};
 
 INLINE bool is_fixed(Format format) { return format == FIXED16 || format == FIXED12; }
-INLINE int value_bytes(Format format) { return format == FLOAT32 ? 4 : 2; }
-INLINE int quad_bytes(Format format) { return format == FIXED12 ? FIXED12_QUAD_BYTES : FIXED16_QUAD_BYTES; }
+INLINE bool is_scaled(Format format) { return format == FP8 || format == FP4; }
 
-INLINE int64_t group_bytes(Format format, int inputs) {
-  if (!is_fixed(format)) return inputs * PANEL * value_bytes(format);
-  return inputs ? LINE + CEIL_DIV(inputs, QUAD) * quad_bytes(format) : 0;
+INLINE int value_bits(Format format) {
+  static const int bits[] = {[FLOAT32] = 32, [FLOAT16] = 16, [BFLOAT16] = 16, [FIXED16] = 16,
+                             [FIXED12] = 12, [FP8] = 8,      [FP4] = 4};
+  return bits[format];
+}
+INLINE int value_bytes(Format format) { return value_bits(format) / 8; }
+INLINE int quad_bytes(Format format) { return QUAD * PANEL * value_bits(format) / 8; }
+
+// The size of the scales that open a group of this many inputs.
+INLINE int scales_bytes(const Matrix *matrix, int inputs) {
+  if (!is_scaled(matrix->format)) return is_fixed(matrix->format) && inputs ? LINE : 0;
+  return ROUND_UP(CEIL_DIV(inputs, matrix->scale_inputs) * PANEL * (matrix->format == FP8 ? 4 : 1), LINE);
+}
+
+INLINE int group_bytes(const Matrix *matrix, int inputs) {
+  return scales_bytes(matrix, inputs) + CEIL_DIV(inputs, QUAD) * quad_bytes(matrix->format);
 }
 
 INLINE int64_t panel_bytes(const Matrix *matrix) {
-  return matrix->inputs / GROUP * group_bytes(matrix->format, GROUP) + group_bytes(matrix->format, matrix->inputs % GROUP);
+  return (int64_t)(matrix->inputs / GROUP) * group_bytes(matrix, GROUP) + group_bytes(matrix, matrix->inputs % GROUP);
 }
 
 INLINE int panel_outputs(const Matrix *matrix) { return matrix->gated ? HALF_PANEL : PANEL; }
 INLINE int panel_count(const Matrix *matrix) { return CEIL_DIV(matrix->outputs, panel_outputs(matrix)); }
 
 INLINE uint8_t *group_at(const Matrix *matrix, int panel, int group) {
-  return matrix->data + panel * panel_bytes(matrix) + group * group_bytes(matrix->format, GROUP);
+  return matrix->data + panel * panel_bytes(matrix) + group * group_bytes(matrix, GROUP);
 }
 
 // Where a column's value lies among the 32 of a BFLOAT16 line.
 INLINE int bfloat_slot(int column) { return column % HALF_PANEL * 2 + column / HALF_PANEL; }
+
+// A vector of float16 or bfloat16 values.
+INLINE Floats load_narrow(const void *from, Format format) {
+  if (format == FLOAT16) return v_load_half(from);
+  Halves halves;
+  memcpy(&halves, from, sizeof halves);
+  return v_low_bfloat(__builtin_convertvector(halves, Words));
+}
 
 // The factor that brings a group of `count` values (padded with zeros to whole vectors) to `length`, with none beyond
 // `largest`. It is 0 for a group of zeros, and NaN for one that is not finite.

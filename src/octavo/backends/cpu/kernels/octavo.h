@@ -9,7 +9,7 @@
 
 typedef struct Pool Pool;
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, FIXED16, FIXED12 } Format;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, FIXED16, FIXED12, FP8, FP4 } Format;
 
 // Activations. The stride is a multiple of 32, and ops may use the padding at the end of a row as they like.
 typedef struct {
@@ -21,14 +21,23 @@ typedef struct {
 static inline float *row_at(const Rows *rows, int row) { return rows->data + (int64_t)row * rows->stride; }
 
 // Packed weights: see matrix.h. A gated matrix has two weight rows for each output.
-typedef struct {
+typedef struct Matrix {
   uint8_t *data;
-  const float *bias;  // in packed order, or NULL
-  int32_t format, outputs, inputs, gated;
+  const float *bias;               // in packed order, or NULL
+  const struct Adapter *adapters;  // by slot
+  int32_t format, outputs, inputs, gated, adapter_slots;
+  int32_t scale_inputs;  // FP8 and FP4: how many inputs share a scale; it divides a group
+  float limit;           // gated: caps the gate, and clips its partner
 } Matrix;
+
+// A low-rank change, expand * shrink; both NULL in an empty slot. They are in fixed formats if their matrix is.
+typedef struct Adapter {
+  const Matrix *shrink, *expand;
+} Adapter;
 
 typedef struct {
   const int32_t *token_ids, *positions, *row_starts, *block_tables, *output_rows;
+  const int32_t *adapter_slots;  // or NULL
   int32_t tokens, sequences, table_width, outputs;
 } Batch;
 
@@ -43,13 +52,32 @@ typedef struct {
 typedef struct {
   Matrix matrix;
   const void *const *rows;  // the address of each weight row; for a gated matrix, the gate's come first
-  int32_t source_format;
+  const float *const *scale_rows;  // FP8 and FP4: for each weight row, a scale for every `block_inputs`
+  int32_t source_format, block_inputs;
 } PackArguments;
 
+// Each row is multiplied `uses` times, and the results lie side by side. Use u takes the matrix that column u of the
+// routes names, or else matrix u; its input is the whole row if the row has the matrices' width, or else its u-th part.
 typedef struct {
-  Rows x, residual, out;  // residual.data may be NULL
-  Matrix matrix;
+  Rows x, out;
+  Rows residual, routes, slots;  // each may have NULL for its data
+  const Matrix *const *matrices;
+  int32_t matrix_count, uses;
 } LinearArguments;
+
+// out = factor * the sum of x's parts, each times its weight in the second half of the routes, + residual.
+// Without routes, x's part from `first_column` on is taken alone.
+typedef struct {
+  Rows x, out;
+  Rows residual, routes;  // each may have NULL for its data
+  int32_t first_column;
+  float factor;
+} CombineArguments;
+
+typedef struct {
+  Rows out;
+  const Batch *batch;
+} SlotsArguments;
 
 typedef struct {
   Rows out;
@@ -60,6 +88,7 @@ typedef struct {
 typedef struct {
   Rows x, out;
   const float *weight;
+  int32_t size;  // of the weight, and of each run of columns that is normalised
   float eps;
 } NormArguments;
 
@@ -130,6 +159,8 @@ EXPORT int64_t octavo_matrix_bytes(const Matrix *matrix);
 
 EXPORT int octavo_pack(Pool *pool, const void *pack_arguments);
 EXPORT int octavo_linear(Pool *pool, const void *linear_arguments);
+EXPORT int octavo_combine(Pool *pool, const void *combine_arguments);
+EXPORT int octavo_adapter_slots(Pool *pool, const void *slots_arguments);
 EXPORT int octavo_embed(Pool *pool, const void *embed_arguments);
 EXPORT int octavo_rms_norm(Pool *pool, const void *norm_arguments);
 EXPORT int octavo_select_outputs(Pool *pool, const void *select_arguments);

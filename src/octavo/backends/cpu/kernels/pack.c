@@ -1,4 +1,4 @@
-// Packs a checkpoint's weight rows into the layout of matrix.h, and reads single rows back for embeddings.
+// Packs a checkpoint's weight rows into the layout of matrix.h.
 #include "matrix.h"
 #include "pool.h"
 
@@ -7,18 +7,55 @@ typedef uint32_t Pairs[GROUP / 2][PANEL];
 
 int64_t octavo_matrix_bytes(const Matrix *matrix) { return panel_count(matrix) * panel_bytes(matrix); }
 
+// Which of the source's rows a column holds; false beyond the matrix's end.
+static bool find_row(const Matrix *matrix, int panel, int column, int *row) {
+  int per_panel = panel_outputs(matrix), output = panel * per_panel + column % per_panel;
+  *row = column / per_panel * matrix->outputs + output;
+  return output < matrix->outputs;
+}
+
 // Copies a column's part of a group, with zeros wherever the matrix has ended.
 static void read_source(const PackArguments *pack, int panel, int column, int start, int count, uint8_t *out) {
-  const Matrix *matrix = &pack->matrix;
-  int per_panel = panel_outputs(matrix), size = value_bytes(pack->source_format);
-  int output = panel * per_panel + column % per_panel;
-  if (output < matrix->outputs) {
-    const uint8_t *row = pack->rows[column / per_panel * matrix->outputs + output];
-    memcpy(out, row + start * size, count * size);
-  } else {
-    count = 0;
+  int bits = value_bits(pack->source_format), row, bytes = 0;
+  if (find_row(&pack->matrix, panel, column, &row)) {
+    bytes = count * bits / 8;
+    memcpy(out, (const uint8_t *)pack->rows[row] + start / 8 * bits, bytes);
   }
-  memset(out + count * size, 0, (GROUP - count) * size);
+  memset(out + bytes, 0, GROUP / 8 * bits - bytes);
+}
+
+static void pack_scales(const PackArguments *pack, int panel, int start, int count, uint8_t *out) {
+  for (int column = 0, row; column < PANEL; column++) {
+    bool exists = find_row(&pack->matrix, panel, column, &row);
+    for (int i = 0, slot = column; i < count; i += pack->matrix.scale_inputs, slot += PANEL) {
+      uint32_t bits = 0;
+      if (exists) memcpy(&bits, &pack->scale_rows[row][(start + i) / pack->block_inputs], 4);
+      if (pack->matrix.format == FP8)
+        memcpy(out + 4 * slot, &bits, 4);
+      else
+        out[slot] = (uint8_t)(bits >> 23);
+    }
+  }
+}
+
+// Moves the codes in 16 bits apart, so that another column's fit between them.
+INLINE uint32_t spread(uint32_t codes, Format format) {
+  codes = (codes | codes << 8) & 0x00ff00ff;
+  return format == FP8 ? codes : (codes | codes << 4) & 0x0f0f0f0f;
+}
+
+static void pack_codes(const PackArguments *pack, int panel, int start, int count, uint8_t *out) {
+  Format format = pack->matrix.format;
+  int lines = CEIL_DIV(count, QUAD) * quad_bytes(format) / LINE;
+  for (int column = 0; column < HALF_PANEL; column++) {
+    uint16_t low[GROUP / 2], high[GROUP / 2];
+    read_source(pack, panel, column, start, count, (uint8_t *)low);
+    read_source(pack, panel, HALF_PANEL + column, start, count, (uint8_t *)high);
+    for (int line = 0; line < lines; line++) {
+      uint32_t word = spread(low[line], format) | spread(high[line], format) << value_bits(format);
+      memcpy(out + line * LINE + column * 4, &word, 4);
+    }
+  }
 }
 
 static void pack_floats(const PackArguments *pack, int panel, int start, int count, uint8_t *out) {
@@ -32,13 +69,6 @@ static void pack_floats(const PackArguments *pack, int panel, int start, int cou
     else
       for (int i = 0; i < count; i++) memcpy(out + (i * PANEL + slot) * 2, source + i * 2, 2);
   }
-}
-
-INLINE Floats load_narrow(const void *from, Format format) {
-  if (format == FLOAT16) return v_load_half(from);
-  Halves halves;
-  memcpy(&halves, from, sizeof halves);
-  return v_low_bfloat(__builtin_convertvector(halves, Words));
 }
 
 // Rounds a column to integers, and returns their scale as a bfloat16.
@@ -68,7 +98,7 @@ INLINE void split_fixed12(Words values, Words *magnitudes, Words *factors) {
 }
 
 static void encode_fixed12(Pairs pairs, int quads, uint8_t *out) {
-  for (int quad = 0; quad < quads; quad++, out += FIXED12_QUAD_BYTES) {
+  for (int quad = 0; quad < quads; quad++, out += quad_bytes(FIXED12)) {
     for (int column = 0; column < HALF_PANEL; column += LANES) {
       Words nibbles = {0}, magnitudes[2], factors[2];
       UNROLL for (int pair = 0; pair < 2; pair++) {
@@ -97,7 +127,7 @@ static void pack_fixed(const PackArguments *pack, int panel, int start, int coun
   if (pack->matrix.format == FIXED12)
     encode_fixed12(pairs, quads, out + LINE);
   else
-    memcpy(out + LINE, pairs, quads * FIXED16_QUAD_BYTES);
+    memcpy(out + LINE, pairs, quads * quad_bytes(FIXED16));
 }
 
 static void pack_panel(const void *job, int panel, const Worker *worker) {
@@ -105,58 +135,19 @@ static void pack_panel(const void *job, int panel, const Worker *worker) {
   for (int start = 0; start < pack->matrix.inputs; start += GROUP) {
     int count = MIN(GROUP, pack->matrix.inputs - start);
     uint8_t *out = group_at(&pack->matrix, panel, start / GROUP);
-    if (is_fixed(pack->matrix.format))
+    if (is_fixed(pack->matrix.format)) {
       pack_fixed(pack, panel, start, count, out, worker->scratch);
-    else
+    } else if (is_scaled(pack->matrix.format)) {
+      pack_scales(pack, panel, start, count, out);
+      pack_codes(pack, panel, start, count, out + scales_bytes(&pack->matrix, count));
+    } else {
       pack_floats(pack, panel, start, count, out);
+    }
   }
 }
 
 int octavo_pack(Pool *pool, const void *arguments) {
   const PackArguments *pack = arguments;
   pool_for(pool, panel_count(&pack->matrix), pack_panel, pack);
-  return 0;
-}
-
-static float narrow_at(const uint8_t *line, int slot, Format format) {
-  uint16_t lanes[LANES] = {0};
-  memcpy(lanes, line + 2 * slot, 2);
-  return load_narrow(lanes, format)[0];
-}
-
-static int integer_at(const uint8_t *quad, Format format, int column, int input) {
-  int pair = input / 2, member = input % 2;
-  if (format == FIXED16) return ((const int16_t *)quad)[(pair * PANEL + column) * 2 + member];
-  int byte = column % HALF_PANEL * 4 + member * 2 + column / HALF_PANEL;
-  return quad[pair * LINE + byte] * FIXED12_FACTORS[quad[2 * LINE + byte] >> 4 * pair & 15];
-}
-
-static void read_column(const uint8_t *group, Format format, int column, int count, float *out) {
-  if (is_fixed(format)) {
-    float scale = narrow_at(group, bfloat_slot(column), BFLOAT16);
-    for (int i = 0; i < count; i++)
-      out[i] = scale * (float)integer_at(group + LINE + i / QUAD * quad_bytes(format), format, column, i % QUAD);
-  } else if (format == FLOAT32) {
-    for (int i = 0; i < count; i++) out[i] = ((const float *)group)[i * PANEL + column];
-  } else {
-    int slot = format == BFLOAT16 ? bfloat_slot(column) : column;
-    for (int i = 0; i < count; i++) out[i] = narrow_at(group + i * LINE, slot, format);
-  }
-}
-
-static void embed_token(const void *job, int row, const Worker *worker) {
-  const EmbedArguments *embed = job;
-  const Matrix *table = &embed->table;
-  int token = embed->batch->token_ids[row];
-  float *out = row_at(&embed->out, row);
-  for (int start = 0; start < table->inputs; start += GROUP) {
-    const uint8_t *group = group_at(table, token / PANEL, start / GROUP);
-    read_column(group, table->format, token % PANEL, MIN(GROUP, table->inputs - start), out + start);
-  }
-}
-
-int octavo_embed(Pool *pool, const void *arguments) {
-  const EmbedArguments *embed = arguments;
-  pool_for(pool, embed->batch->tokens, embed_token, embed);
   return 0;
 }

@@ -6,13 +6,47 @@ enum { ROWS_PER_ITEM = 4 };
 
 static void normalise_rows(const void *job, int item, const Worker *worker) {
   const NormArguments *norm = job;
-  for (int row = item * ROWS_PER_ITEM; row < MIN(*norm->x.count, (item + 1) * ROWS_PER_ITEM); row++)
-    rms_normalise(row_at(&norm->x, row), norm->weight, norm->x.width, norm->eps, row_at(&norm->out, row));
+  for (int row = item * ROWS_PER_ITEM; row < MIN(*norm->x.count, (item + 1) * ROWS_PER_ITEM); row++) {
+    for (int start = 0; start < norm->x.width; start += norm->size)
+      rms_normalise(row_at(&norm->x, row) + start, norm->weight, norm->size, norm->eps, row_at(&norm->out, row) + start);
+  }
 }
 
 int octavo_rms_norm(Pool *pool, const void *arguments) {
   const NormArguments *norm = arguments;
   pool_for(pool, CEIL_DIV(*norm->x.count, ROWS_PER_ITEM), normalise_rows, norm);
+  return 0;
+}
+
+static void combine_row(const CombineArguments *combine, int row) {
+  int width = combine->out.width, parts = combine->routes.width / 2;
+  const float *x = row_at(&combine->x, row) + combine->first_column;
+  const float *weights = parts ? row_at(&combine->routes, row) + parts : NULL;
+  for (int i = 0; i < width; i += LANES) {
+    Floats sum = parts ? v_splat(0) : v_load_some(x + i, width - i);
+    for (int part = 0; part < parts; part++)
+      sum = v_fma(v_load_some(x + part * width + i, width - i), v_splat(weights[part]), sum);
+    sum *= combine->factor;
+    v_store(row_at(&combine->out, row) + i, combine->residual.data ? sum + v_load(row_at(&combine->residual, row) + i) : sum);
+  }
+}
+
+static void combine_rows(const void *job, int item, const Worker *worker) {
+  const CombineArguments *combine = job;
+  for (int row = item * ROWS_PER_ITEM; row < MIN(*combine->x.count, (item + 1) * ROWS_PER_ITEM); row++)
+    combine_row(combine, row);
+}
+
+int octavo_combine(Pool *pool, const void *arguments) {
+  const CombineArguments *combine = arguments;
+  pool_for(pool, CEIL_DIV(*combine->x.count, ROWS_PER_ITEM), combine_rows, combine);
+  return 0;
+}
+
+int octavo_adapter_slots(Pool *pool, const void *arguments) {
+  const SlotsArguments *slots = arguments;
+  const int32_t *given = slots->batch->adapter_slots;
+  for (int row = 0; row < slots->batch->tokens; row++) *row_at(&slots->out, row) = given ? (float)given[row] : 0;
   return 0;
 }
 

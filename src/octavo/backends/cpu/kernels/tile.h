@@ -9,18 +9,21 @@ enum { SLICES = HALF_PANEL / LANES };
 
 typedef struct {
   const uint8_t *weights;
-  const void *activations;        // [row][GROUP], float or int16
-  const float *activation_scales; // fixed formats: [row]
-  const uint8_t *weight_scales;   // fixed formats: the group's first line
-  float (*sums)[PANEL];           // added to
-  int inputs;
-  const uint8_t *prefetch;        // weights that later tiles need: three lines for every four inputs, or more
-  int prefetch_step;
+  const uint8_t *weight_scales;
+  const void *activations;         // [row][GROUP], float or int16
+  const float *activation_scales;  // fixed formats: [row]
+  float (*sums)[PANEL];            // added to
+  int inputs, scale_inputs;
+  const uint8_t *prefetch;  // weights that later tiles need
+  int prefetch_step;        // how far it moves on for every four inputs
 } Tile;
 
-INLINE int slices_at_once(int height, int accumulators) {
+#define EACH_SUM \
+  UNROLL for (int r = 0; r < height; r++) UNROLL for (int s = 0; s < slices; s++) UNROLL for (int h = 0; h < 2; h++)
+
+INLINE int slices_at_once(int height) {
   int slices = SLICES;
-  while (slices > 1 && 2 * height * slices > accumulators) slices /= 2;
+  while (slices > 1 && 2 * height * slices > ACCUMULATORS) slices /= 2;
   return slices;
 }
 
@@ -39,13 +42,12 @@ INLINE void load_float_slice(const uint8_t *line, Format format, int slice, Floa
 
 // Each output is one chain of fused multiply-adds, in the order of the inputs.
 INLINE void float_tile(const Tile *tile, const Format format, const int height) {
-  const int slices = slices_at_once(height, ACCUMULATORS), line_bytes = PANEL * value_bytes(format);
+  const int slices = slices_at_once(height), line_bytes = PANEL * value_bytes(format);
   const float(*x)[GROUP] = tile->activations;
   const uint8_t *prefetch = tile->prefetch;
   const int prefetch_step = tile->prefetch_step * slices / SLICES / QUAD;
   for (int first = 0; first < SLICES; first += slices) {
     Floats sums[TILE_ROWS][SLICES][2], weights[2];
-#define EACH_SUM UNROLL for (int r = 0; r < height; r++) UNROLL for (int s = 0; s < slices; s++) UNROLL for (int h = 0; h < 2; h++)
     EACH_SUM sums[r][s][h] = v_load(&tile->sums[r][h * HALF_PANEL + (first + s) * LANES]);
     for (int i = 0; i < tile->inputs; i++, prefetch += prefetch_step) {
       __builtin_prefetch(prefetch);
@@ -58,6 +60,71 @@ INLINE void float_tile(const Tile *tile, const Format format, const int height) 
       }
     }
     EACH_SUM v_store(&tile->sums[r][h * HALF_PANEL + (first + s) * LANES], sums[r][s][h]);
+  }
+}
+
+INLINE void load_scales(const Tile *tile, Format format, int run, int slice, Floats scales[2]) {
+  if (format == FP8) {
+    load_float_slice(tile->weight_scales + run * sizeof(float[PANEL]), FLOAT32, slice, scales);
+    return;
+  }
+  UNROLL for (int half = 0; half < 2; half++) {
+    uint8_t __attribute__((vector_size(LANES))) exponents;
+    memcpy(&exponents, tile->weight_scales + run * PANEL + half * HALF_PANEL + slice * LANES, LANES);
+    scales[half] = (Floats)(__builtin_convertvector(exponents, Words) << 23) * 0.5f;  // the codes are doubled
+  }
+}
+
+// The values of one of a quad's inputs: exactly the code times its scale, as a float32.
+INLINE Floats load_scaled(const uint8_t *quad, Format format, int input, int slice, int half, Floats scales) {
+  quad += slice * sizeof(Words);
+  if (format == FP4) {
+    static const int8_t doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    Words bytes = v_lookup(doubled, v_load_words(quad) >> 4 * half & 0x0f0f0f0f);
+    return __builtin_convertvector((Ints)(bytes << (24 - 8 * input)) >> 24, Floats) * scales;
+  }
+  // The sign, exponent and fraction move to a float32's places, which leaves the exponent's bias 120 too large.
+  Ints top = (Ints)(v_load_words(quad + input / 2 * LINE) << (24 - 8 * (input % 2 * 2 + half)));
+  return (Floats)((Words)(top >> 4) & 0x87f00000) * 0x1p120f * scales;
+}
+
+// The same chains as float_tile computes on the widened weights.
+INLINE void scaled_tile(const Tile *tile, const Format format, const int height) {
+  const int slices = slices_at_once(2 * height);  // the scales take registers too
+  const float(*x)[GROUP] = tile->activations;
+  const uint8_t *prefetch = tile->prefetch;
+  const int prefetch_step = tile->prefetch_step * slices / SLICES;
+  for (int first = 0; first < SLICES; first += slices) {
+    Floats sums[TILE_ROWS][SLICES][2], scales[SLICES][2];
+    EACH_SUM sums[r][s][h] = v_load(&tile->sums[r][h * HALF_PANEL + (first + s) * LANES]);
+    const uint8_t *quad = tile->weights;
+    for (int run = 0, i = 0; i < tile->inputs; run++) {
+      UNROLL for (int s = 0; s < slices; s++) load_scales(tile, format, run, first + s, scales[s]);
+      for (int end = MIN(tile->inputs, i + tile->scale_inputs); i < end; i += QUAD, quad += quad_bytes(format)) {
+        UNROLL for (int line = 0; line < quad_bytes(format); line += LINE) __builtin_prefetch(prefetch + line);
+        prefetch += prefetch_step;
+        UNROLL for (int k = 0; k < QUAD; k++) EACH_SUM {
+          Floats weights = load_scaled(quad, format, k, first + s, h, scales[s][h]);
+          sums[r][s][h] = v_fma(v_splat(x[r][i + k]), weights, sums[r][s][h]);
+        }
+      }
+    }
+    EACH_SUM v_store(&tile->sums[r][h * HALF_PANEL + (first + s) * LANES], sums[r][s][h]);
+  }
+}
+
+INLINE void widen_scaled(const Tile *tile, const Format format, float (*restrict out)[PANEL]) {
+  for (int slice = 0; slice < SLICES; slice++) {
+    const uint8_t *quad = tile->weights;
+    for (int run = 0, i = 0; i < tile->inputs; run++) {
+      Floats scales[2];
+      load_scales(tile, format, run, slice, scales);
+      for (int end = MIN(tile->inputs, i + tile->scale_inputs); i < end; i += QUAD, quad += quad_bytes(format)) {
+        UNROLL for (int k = 0; k < QUAD; k++) UNROLL for (int h = 0; h < 2; h++) {
+          v_store(&out[i + k][h * HALF_PANEL + slice * LANES], load_scaled(quad, format, k, slice, h, scales[h]));
+        }
+      }
+    }
   }
 }
 
@@ -77,7 +144,7 @@ INLINE void load_fixed_slice(const uint8_t *quad, Format format, int pair, int s
 
 // A group's sums are exact integers, and groups are added in order.
 INLINE void fixed_tile(const Tile *tile, const Format format, const int height) {
-  const int slices = slices_at_once(height, ACCUMULATORS), quads = CEIL_DIV(tile->inputs, QUAD);
+  const int slices = slices_at_once(height), quads = CEIL_DIV(tile->inputs, QUAD);
   const uint8_t *prefetch = tile->prefetch;
   const int prefetch_step = tile->prefetch_step * slices / SLICES;
   for (int first = 0; first < SLICES; first += slices) {
@@ -110,12 +177,12 @@ INLINE void fixed_tile(const Tile *tile, const Format format, const int height) 
       v_store(sum, v_fma(product, v_splat(tile->activation_scales[r]), v_load(sum)));
     }
   }
-#undef EACH_SUM
 }
 
 // Decodes a FIXED12 group once, for many tiles.
-INLINE void expand_fixed12(const uint8_t *quad, int inputs, uint8_t *out) {
-  for (int i = 0; i < inputs; i += QUAD, quad += FIXED12_QUAD_BYTES, out += FIXED16_QUAD_BYTES) {
+INLINE void widen_fixed12(const Tile *tile, uint8_t *out) {
+  const uint8_t *quad = tile->weights;
+  for (int left = tile->inputs; left > 0; left -= QUAD, quad += quad_bytes(FIXED12), out += quad_bytes(FIXED16)) {
     Words weights[SLICES][2][2];
     UNROLL for (int s = 0; s < SLICES; s++) UNROLL for (int pair = 0; pair < 2; pair++) {
       load_fixed_slice(quad, FIXED12, pair, s, weights[s][pair]);

@@ -1,0 +1,52 @@
+// Reads single rows back from a packed matrix, so that tied embeddings are held only once.
+#include "panel.h"
+#include "pool.h"
+
+static float narrow_at(const uint8_t *line, int slot, Format format) {
+  uint16_t lanes[LANES] = {0};
+  memcpy(lanes, line + 2 * slot, 2);
+  return load_narrow(lanes, format)[0];
+}
+
+static int integer_at(const uint8_t *quad, Format format, int column, int input) {
+  int pair = input / 2, member = input % 2;
+  if (format == FIXED16) return ((const int16_t *)quad)[(pair * PANEL + column) * 2 + member];
+  int byte = column % HALF_PANEL * 4 + member * 2 + column / HALF_PANEL;
+  return quad[pair * LINE + byte] * FIXED12_FACTORS[quad[2 * LINE + byte] >> 4 * pair & 15];
+}
+
+static void read_column(const uint8_t *group, Format format, int column, int count, float *out) {
+  if (is_fixed(format)) {
+    float scale = narrow_at(group, bfloat_slot(column), BFLOAT16);
+    for (int i = 0; i < count; i++)
+      out[i] = scale * (float)integer_at(group + LINE + i / QUAD * quad_bytes(format), format, column, i % QUAD);
+  } else if (format == FLOAT32) {
+    for (int i = 0; i < count; i++) out[i] = ((const float *)group)[i * PANEL + column];
+  } else {
+    int slot = format == BFLOAT16 ? bfloat_slot(column) : column;
+    for (int i = 0; i < count; i++) out[i] = narrow_at(group + i * LINE, slot, format);
+  }
+}
+
+static void embed_token(const void *job, int row, const Worker *worker) {
+  const EmbedArguments *embed = job;
+  const Matrix *table = &embed->table;
+  int token = embed->batch->token_ids[row];
+  float *out = row_at(&embed->out, row);
+  for (int start = 0; start < table->inputs; start += GROUP) {
+    const uint8_t *group = group_at(table, token / PANEL, start / GROUP);
+    int count = MIN(GROUP, table->inputs - start);
+    if (is_scaled(table->format)) {
+      widen_group(table, group, count, worker->scratch);
+      read_column(worker->scratch, FLOAT32, token % PANEL, count, out + start);
+    } else {
+      read_column(group, table->format, token % PANEL, count, out + start);
+    }
+  }
+}
+
+int octavo_embed(Pool *pool, const void *arguments) {
+  const EmbedArguments *embed = arguments;
+  pool_for(pool, embed->batch->tokens, embed_token, embed);
+  return 0;
+}

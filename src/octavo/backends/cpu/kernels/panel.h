@@ -1,0 +1,27 @@
+// A few rows times one panel of a matrix: the work of one thread, between the tiles and the op.
+#pragma once
+#include "matrix.h"
+
+// Activations regrouped as [group][row][GROUP]: floats, or int16 with a scale for each [group][row].
+typedef struct {
+  uint8_t *data;
+  float *scales;  // NULL for floats
+  int rows;
+} Operand;
+
+// Room for one group of weights in its widest form.
+typedef struct {
+  _Alignas(64) uint8_t bytes[GROUP * PANEL * sizeof(float)];
+} WidenedGroup;
+
+INLINE size_t operand_row_bytes(bool fixed) { return GROUP * (fixed ? sizeof(int16_t) : sizeof(float)); }
+
+// Takes `count` values, at most GROUP.
+void prepare_group(const float *values, int count, const Operand *operand, int group, int row);
+
+// Adds the products of the operand's rows from `first_row` on to `sums`, group after group.
+void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],
+                    WidenedGroup *widened);
+
+// The FLOAT32 form of a group of FP8 or FP4 weights.
+void widen_group(const Matrix *matrix, const uint8_t *group, int inputs, WidenedGroup *widened);

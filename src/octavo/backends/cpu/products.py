@@ -1,0 +1,52 @@
+"""Describes products to the kernels, where dense, grouped and routed ones are a single op."""
+
+from ctypes import addressof
+
+from octavo.backends.cpu import abi
+from octavo.backends.cpu.memory import Activations
+from octavo.backends.cpu.step import Dispatcher
+from octavo.backends.cpu.weights import PackedMatrix, PackedStack
+
+_ABSENT = abi.Rows()
+
+
+def dense(
+    dispatch: Dispatcher, x: Activations, matrix: PackedMatrix, residual: Activations | None, slots: Activations | None
+) -> Activations:
+    assert matrix.native.inputs == x.width and (residual is None or residual.width == matrix.native.outputs)
+    out = dispatch.new_like(x, matrix.native.outputs)
+    rows = _natives(x, out, residual, None, slots)
+    dispatch.call("linear", abi.LinearArguments(*rows, addressof(matrix.alone), 1, 1))
+    return out
+
+
+def stacked(
+    dispatch: Dispatcher, x: Activations, stack: PackedStack, routes: Activations | None, slots: Activations | None
+) -> Activations:
+    """Side by side, each row's products with the matrices that its routes name, or else with all of them."""
+    uses = len(stack.matrices) if routes is None else routes.width // 2
+    assert x.width in (stack.inputs, uses * stack.inputs)
+    out = dispatch.new_like(x, uses * stack.outputs)
+    rows = _natives(x, out, None, routes, slots)
+    dispatch.call("linear", abi.LinearArguments(*rows, abi.address(stack.addresses), len(stack.matrices), uses))
+    return out
+
+
+def combine(
+    dispatch: Dispatcher,
+    x: Activations,
+    width: int,
+    residual: Activations | None,
+    *,
+    routes: Activations | None = None,
+    first_column: int = 0,
+    factor: float = 1.0,
+) -> Activations:
+    assert residual is None or residual.width == width
+    out = dispatch.new_like(x, width)
+    dispatch.call("combine", abi.CombineArguments(*_natives(x, out, residual, routes), first_column, factor))
+    return out
+
+
+def _natives(*arrays: Activations | None) -> list[abi.Rows]:
+    return [_ABSENT if array is None else array.native for array in arrays]
