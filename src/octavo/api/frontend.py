@@ -21,6 +21,7 @@ from octavo.core.engine_info import EngineStats
 from octavo.engine.settings import check_settings
 from octavo.engine.startup import start_engine
 from octavo.models.config_file import read_settings
+from octavo.models.registry import find_family
 from octavo.text.tokenizer import Tokenizer
 
 
@@ -40,9 +41,11 @@ class Frontend:
         check_settings(args)
         # The small files come first, so that a fault in one shows before gigabytes of weights are fetched.
         folder = ModelSource(args.model, args.revision, args.download_dir, args.hf_token).metadata_folder()
-        read_settings(folder, args.hf_overrides)  # A folder that holds no model must not be blamed for its tokenizer.
+        # A folder that holds no model must not be blamed for its tokenizer.
+        family = find_family(read_settings(folder, args.hf_overrides))
         self.generation_defaults = load_generation_defaults(args, folder)
-        self._tokenizer = None if args.skip_tokenizer_init else Tokenizer(_tokenizer_folder(args, folder))
+        mode = family.model_type if args.tokenizer_mode == "auto" else args.tokenizer_mode
+        self._tokenizer = None if args.skip_tokenizer_init else Tokenizer(_tokenizer_folder(args, folder), mode)
         engine = start_engine(args)
         self.info = engine.info
         self.model_config = ModelSummary(args.model, self.info.model.weight_dtype, self.info.max_model_len)

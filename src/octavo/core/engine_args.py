@@ -36,7 +36,9 @@ class EngineArgs:
 
     tokenizer: str | None = option(None, "A hub name or folder for the tokenizer, in place of the model's.")
     tokenizer_revision: str | None = option(None, "The tokenizer's branch, tag or commit on the hub.")
-    tokenizer_mode: Literal["auto", "hf"] = option("auto", "The tokenizer is always tokenizer.json.")
+    tokenizer_mode: Literal["auto", "hf", "deepseek_v32", "deepseek_v4"] = option(
+        "auto", "The chat format: hf is the model's template, and auto goes by the architecture."
+    )
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: prompts and outputs are token ids.")
 
     generation_config: str = option(

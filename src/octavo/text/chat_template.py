@@ -1,6 +1,7 @@
 """Chat templates: choosing one, and rendering a conversation with it."""
 
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -28,12 +29,8 @@ def load_chat_template(path_or_source: str | Path) -> str:
     return source
 
 
-class ChatTemplate:
-    def __init__(self, special_tokens: Mapping[str, str], source: str) -> None:
-        from octavo.text.template_sandbox import compile_template  # Programs that never chat are spared Jinja.
-
-        self._special_tokens = special_tokens
-        self._template = compile_template(source)
+class ChatRenderer(ABC):
+    """Turns a conversation into a prompt. A subclass sees only checked copies, in JSON's types."""
 
     def render(
         self,
@@ -53,14 +50,35 @@ class ChatTemplate:
         if "messages" in variables:
             raise ValidationError("chat_template_kwargs cannot replace the messages.", "chat_template_kwargs")
         try:
-            chat = normalise_messages(messages, self._content_shape if content_format == "auto" else content_format)
+            chat = normalise_messages(messages, self._shape(content_format))
             context: dict[str, Any] = {"add_generation_prompt": add_generation_prompt}
             for name, value in variables.items():
                 context[name] = plain(value, name if name in ("tools", "documents") else "chat_template_kwargs")
+            return check_unicode("messages", self._write(chat, context, continue_final_message))
         except RecursionError:
             raise ValidationError("The messages or the template's arguments nest too deeply.", "messages") from None
-        text = self._run_unfinished(chat, context) if continue_final_message else self._run(chat, context)
-        return check_unicode("messages", text)
+
+    @abstractmethod
+    def _shape(self, content_format: ContentFormat) -> ContentShape:
+        """The form in which `_write` wants each message's content."""
+
+    @abstractmethod
+    def _write(self, chat: list[dict[str, Any]], context: Mapping[str, Any], continue_final_message: bool) -> str:
+        """`context` holds `add_generation_prompt`, `tools` and the caller's variables."""
+
+
+class ChatTemplate(ChatRenderer):
+    def __init__(self, special_tokens: Mapping[str, str], source: str) -> None:
+        from octavo.text.template_sandbox import compile_template  # Programs that never chat are spared Jinja.
+
+        self._special_tokens = special_tokens
+        self._template = compile_template(source)
+
+    def _shape(self, content_format: ContentFormat) -> ContentShape:
+        return self._content_shape if content_format == "auto" else content_format
+
+    def _write(self, chat: list[dict[str, Any]], context: Mapping[str, Any], continue_final_message: bool) -> str:
+        return self._run_unfinished(chat, context) if continue_final_message else self._run(chat, context)
 
     def _run(self, chat: list[dict[str, Any]], context: Mapping[str, Any]) -> str:
         try:
@@ -103,16 +121,21 @@ class ChatTemplate:
 
 
 class ChatTemplates:
-    """A model's templates, and the last few that requests brought, compiled."""
+    """A model's templates, and the last few that requests brought, compiled. `built_in` replaces the default."""
 
-    def __init__(self, named: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, named: Mapping[str, str], special_tokens: Mapping[str, str], built_in: ChatRenderer | None
+    ) -> None:
         self.named = named
+        self._built_in = built_in
         self._compile = lru_cache(maxsize=16)(partial(ChatTemplate, special_tokens))
 
-    def choose(self, name_or_source: str | None, *, has_tools: bool) -> ChatTemplate:
+    def choose(self, name_or_source: str | None, *, has_tools: bool) -> ChatRenderer:
         if name_or_source is not None:
             check_text("chat_template", name_or_source)
             return self._compile(self.named.get(name_or_source, name_or_source))
+        if self._built_in is not None:
+            return self._built_in
         name = "tool_use" if has_tools and "tool_use" in self.named else "default"
         if name not in self.named:
             raise ValidationError(

@@ -9,6 +9,7 @@ from octavo.core.errors import ValidationError
 
 ContentShape = Literal["string", "openai", "either"]
 
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _TEXT_KEY_OF_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 
 
@@ -29,18 +30,18 @@ def plain(value: Any, param: str) -> Any:
 
 def normalise_messages(messages: Iterable[Any], shape: ContentShape) -> list[dict[str, Any]]:
     if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
-        raise _bad("messages", "must be a list")
+        raise bad_message("messages", "must be a list")
     normalised = [
         _message(plain(message, "messages"), f"messages[{index}]", shape) for index, message in enumerate(messages)
     ]
     if not normalised:
-        raise _bad("messages", "must not be empty")
+        raise bad_message("messages", "must not be empty")
     return normalised
 
 
 def _message(given: Any, where: str, shape: ContentShape) -> dict[str, Any]:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
-        raise _bad(where, "must be an object with a role")
+        raise bad_message(where, "must be an object with a role")
     # Templates test whether a key is there, so one that holds nothing must go.
     message = {key: value for key, value in given.items() if value is not None}
     nothing: Any = [] if shape == "openai" else ""
@@ -49,7 +50,7 @@ def _message(given: Any, where: str, shape: ContentShape) -> dict[str, Any]:
         message["reasoning"] = message["reasoning_content"] = reasoning
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list):
-            raise _bad(f"{where}.tool_calls", "must be a list")
+            raise bad_message(f"{where}.tool_calls", "must be a list")
         message["tool_calls"] = [_tool_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
     return message
 
@@ -58,7 +59,7 @@ def _content(content: Any, where: str, shape: ContentShape) -> str | list[dict[s
     if isinstance(content, str):
         return [{"type": "text", "text": content}] if shape == "openai" else content
     if not isinstance(content, list):
-        raise _bad(where, "must be a string or a list of parts")
+        raise bad_message(where, "must be a string or a list of parts")
     texts = [_part_text(part, f"{where}[{index}]") for index, part in enumerate(content)]
     return "\n".join(texts) if shape == "string" else [{"type": "text", "text": text} for text in texts]
 
@@ -67,19 +68,19 @@ def _part_text(part: Any, where: str) -> str:
     if isinstance(part, str):
         return part
     if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
-        raise _bad(where, "must be an object with a type")
+        raise bad_message(where, "must be an object with a type")
     if kind not in _TEXT_KEY_OF_PART:
-        raise _bad(where, f"has the type {kind[:40]!r}, but this model reads only text")
+        raise bad_message(where, f"has the type {kind[:40]!r}, but this model reads only text")
     key = _TEXT_KEY_OF_PART[kind]
     if not isinstance(text := part.get(key), str):
-        raise _bad(f"{where}.{key}", "must be a string")
+        raise bad_message(f"{where}.{key}", "must be a string")
     return text
 
 
 def _tool_call(call: Any, where: str) -> dict[str, Any]:
     """Clients send arguments as JSON text, and templates want an object."""
     if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict):
-        raise _bad(where, "must be an object with a function")
+        raise bad_message(where, "must be an object with a function")
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         try:
@@ -89,5 +90,5 @@ def _tool_call(call: Any, where: str) -> dict[str, Any]:
     return call | {"function": function | {"arguments": arguments if isinstance(arguments, dict) else {}}}
 
 
-def _bad(where: str, problem: str) -> ValidationError:
+def bad_message(where: str, problem: str) -> ValidationError:
     return ValidationError(f"{where} {problem}.", "messages")

@@ -10,6 +10,8 @@ import tokenizers
 from octavo.core.checks import check_unicode, wrong
 from octavo.core.errors import StartupError
 from octavo.text.chat_template import ChatTemplates, ContentFormat
+from octavo.text.deepseek_chat import DeepSeekChat
+from octavo.text.deepseek_formats import FORMATS
 from octavo.text.detokenizer import Detokenizer
 from octavo.text.token_bytes import TokenBytes
 from octavo.text.tokenizer_files import read_chat_templates, read_optional_json, read_special_tokens
@@ -25,12 +27,14 @@ _CUT_MARGIN_TOKENS = 1024
 class Tokenizer:
     """Any thread may use it. Methods that share a name with transformers' take the same arguments."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, mode: str = "hf") -> None:
+        """`mode` is a value of `--tokenizer-mode` or a `model_type`. One with a built-in chat format selects it."""
         self._backend = _load_backend(folder / "tokenizer.json")
         self._pieces = TokenBytes(self._backend)
         config = read_optional_json(folder / "tokenizer_config.json")
         self.special_tokens_map = read_special_tokens(folder, config)
-        self._templates = ChatTemplates(read_chat_templates(folder, config), self.special_tokens_map)
+        built_in = DeepSeekChat(FORMATS[mode]) if mode in FORMATS else None
+        self._templates = ChatTemplates(read_chat_templates(folder, config), self.special_tokens_map, built_in)
 
         ids = {name: self._backend.token_to_id(token) for name, token in self.special_tokens_map.items()}
         self.bos_token, self.bos_token_id = self.special_tokens_map.get("bos_token"), ids.get("bos_token")

@@ -16,9 +16,8 @@ from octavo.server.openai.fields import Options, read_max_tokens, read_options, 
 from octavo.server.openai.reply import Json, OpenAIReply, finite, spell_prompt_logprobs
 from octavo.server.responses import JobResponse
 from octavo.server.service import Job, Service
-from octavo.text.messages import normalise_messages
+from octavo.text.messages import REASONING_EFFORTS, normalise_messages
 
-REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # A template renders a body of this size in less time than a hop to a thread and back takes.
 _INLINE_BYTES = 8192
 _CHAT_NAMES = {"prompt": "messages", "logprobs": "top_logprobs"}
