@@ -6,14 +6,9 @@
 #include "attention_tile.h"
 #include "cache.h"
 #include "pool.h"
+#include "softmax.h"
 
 enum { SEGMENT = 256, PARTIALS_BYTES = 16 << 20 };
-
-// A softmax over part of the context: its largest score, the sum of its weights, and the weighted sum of its values.
-// A sum of 0 means that the part was empty.
-typedef struct {
-  float peak, sum;
-} Softmax;
 
 // Up to TILE_ROWS queries of one sequence and KV head. Query q is token q / sharers and head q % sharers of the group.
 typedef struct {
@@ -128,32 +123,13 @@ static void attend_segment(const Work *work, const QueryTile *tile, int segment,
     if (shared_end < end[q]) read_blocks(work, tile, false, q, 1, shared_end, end[q], NULL, scratch);
 }
 
-static void merge(Softmax *total, float *total_values, Softmax part, const float *values, int dim) {
-  if (part.sum == 0) return;
-  if (total->sum == 0) {
-    *total = part;
-    for (int i = 0; i < dim; i += LANES) v_store(total_values + i, v_load(values + i));
-    return;
-  }
-  float peak = MAX(total->peak, part.peak);
-  Floats factors = v_exp((Floats){total->peak - peak, part.peak - peak});
-  *total = (Softmax){peak, total->sum * factors[0] + part.sum * factors[1]};
-  for (int i = 0; i < dim; i += LANES)
-    v_store(total_values + i, v_fma(v_load(total_values + i), v_splat(factors[0]), v_load(values + i) * factors[1]));
-}
-
 static void write_output(const Work *work, const QueryTile *tile, int query, Softmax total, const float *values) {
-  float *out = head_of(work, tile, query, &work->attention->out), inverse = 1 / total.sum;
-  for (int i = 0, dim = work->attention->cache.head_dim; i < dim; i += LANES)
-    v_store_some(out + i, v_load(values + i) * inverse, dim - i);
+  write_mean(total, values, work->attention->cache.head_dim, head_of(work, tile, query, &work->attention->out));
 }
 
-// A stored partial: the values, padded to whole vectors, and its Softmax at the very end.
 static float *partial_at(const Work *work, const QueryTile *tile, int segment, int query) {
   return tile->partials + ((int64_t)segment * tile->queries + query) * work->partial_floats;
 }
-
-static Softmax *softmax_of(const Work *work, float *partial) { return (Softmax *)(partial + work->partial_floats) - 1; }
 
 static void attend(const void *job, int index, const Worker *worker) {
   const Work *work = job;
@@ -170,7 +146,7 @@ static void attend(const void *job, int index, const Worker *worker) {
     for (int q = 0; q < tile->queries; q++) {
       float *partial = partial_at(work, tile, item.segment, q);
       memcpy(partial, scratch->values[q], ROUND_UP(dim, LANES) * sizeof(float));
-      *softmax_of(work, partial) = scratch->softmax[q];
+      *softmax_of(partial, work->partial_floats) = scratch->softmax[q];
     }
     return;
   }
@@ -190,7 +166,7 @@ static void merge_partials(const void *job, int index, const Worker *worker) {
     Softmax total = {0};
     for (int segment = 0; segment < tile->segments; segment++) {
       float *partial = partial_at(work, tile, segment, q);
-      merge(&total, values, *softmax_of(work, partial), partial, work->attention->cache.head_dim);
+      merge(&total, values, *softmax_of(partial, work->partial_floats), partial, work->attention->cache.head_dim);
     }
     write_output(work, tile, q, total, values);
   }
@@ -229,7 +205,7 @@ int octavo_attend(Pool *pool, const void *arguments) {
   Work work = {
       .attention = attention,
       .sharers = attention->heads / attention->cache.kv_heads,
-      .partial_floats = ROUND_UP(attention->cache.head_dim, 16) + 16,
+      .partial_floats = partial_floats(attention->cache.head_dim),
   };
   size_t most_tiles = ((size_t)batch->tokens * work.sharers / TILE_ROWS + batch->sequences) * attention->cache.kv_heads;
   size_t most_items = most_tiles + PARTIALS_BYTES / sizeof(float) / work.partial_floats;

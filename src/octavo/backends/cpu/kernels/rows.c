@@ -1,6 +1,7 @@
 // The ops that treat each row alone.
 #include "norm.h"
 #include "pool.h"
+#include "turns.h"
 
 enum { ROWS_PER_ITEM = 4 };
 
@@ -59,13 +60,8 @@ int octavo_select_outputs(Pool *pool, const void *arguments) {
 
 static void compute_rotation(const void *job, int row, const Worker *worker) {
   const RotationArguments *rotation = job;
-  float *out = row_at(&rotation->out, row);
-  int pairs = rotation->out.width / 2;
-  for (int i = 0; i < pairs; i++) {
-    float angle = (float)rotation->batch->positions[row] * rotation->inverse_frequencies[i];
-    out[i] = cosf(angle) * rotation->magnitude;
-    out[pairs + i] = sinf(angle) * rotation->magnitude;
-  }
+  compute_turns(rotation->batch->positions[row], rotation->inverse_frequencies, rotation->out.width / 2,
+                rotation->magnitude, row_at(&rotation->out, row));
 }
 
 int octavo_rotations(Pool *pool, const void *arguments) {

@@ -4,7 +4,6 @@
 #include "pool.h"
 
 enum { ROWS_PER_ITEM = 32 };
-#define HALF_LARGEST 65504.0f
 
 static void prepare_head(float *head, int dim, const float *norm, float eps, const float *rotation, float scale) {
   if (norm) rms_normalise(head, norm, dim, eps, head);
@@ -14,26 +13,6 @@ static void prepare_head(float *head, int dim, const float *norm, float eps, con
     Floats low = v_load_some(head + i, left), high = v_load_some(head + pairs + i, left);
     v_store_some(head + i, v_fma(low, cosine, -high * sine) * scale, left);
     v_store_some(head + pairs + i, v_fma(high, cosine, low * sine) * scale, left);
-  }
-}
-
-// Stores a head's values `stride` entries apart. float16 saturates, so that one outlier cannot turn into NaN.
-static void store_head(const float *head, const LayerCache *cache, void *out, int stride) {
-  if (cache->format == FLOAT32) {
-    for (int i = 0; i < cache->head_dim; i++) ((float *)out)[i * stride] = head[i];
-    return;
-  }
-  for (int i = 0; i < cache->head_dim; i += LANES) {
-    int count = MIN(LANES, cache->head_dim - i);
-    uint16_t halves[LANES], *to = (uint16_t *)out + i * stride;
-    Floats above_lowest = v_max(v_splat(-HALF_LARGEST), v_load_some(head + i, count));
-    Floats clamped = -v_max(v_splat(-HALF_LARGEST), -above_lowest);
-    if (stride == 1 && count == LANES) {
-      v_store_half(to, clamped);
-    } else {
-      v_store_half(halves, clamped);
-      for (int lane = 0; lane < count; lane++) to[lane * stride] = halves[lane];
-    }
   }
 }
 
@@ -53,8 +32,9 @@ static void write_rows(const void *job, int item, const Worker *worker) {
 
     int position = batch->positions[row], slot = position % cache->block_size;
     uint8_t *keys = cache_keys(cache, block_table(cache, batch, sequence)[position / cache->block_size], kv_head);
-    store_head(key, cache, keys + slot * size, cache->block_size);
-    store_head(key + cache->kv_heads * dim, cache, keys + cache_keys_bytes(cache) + slot * dim * size, 1);
+    store_values(key, dim, cache->format, keys + slot * size, cache->block_size);
+    uint8_t *values = keys + cache_keys_bytes(cache);
+    store_values(key + cache->kv_heads * dim, dim, cache->format, values + slot * dim * size, 1);
   }
 }
 
