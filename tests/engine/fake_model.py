@@ -28,7 +28,8 @@ SHAPES = {
 
 
 def model_info(states, max_context=4096, num_parameters=1000, weight_bytes=2000):
-    return ModelInfo("fake", VOCAB_SIZE, max_context, (), num_parameters, weight_bytes, "bfloat16", "float16", states)
+    sizes = (num_parameters, num_parameters, weight_bytes)
+    return ModelInfo("fake", VOCAB_SIZE, max_context, (), *sizes, "bfloat16", "float16", states)
 
 
 def device_info(free=8 << 30, total=16 << 30, flops=4e11):

@@ -31,6 +31,34 @@ MISTRAL = {**COMMON, "architectures": ["MistralForCausalLM"], "model_type": "mis
 QWEN = {**COMMON, "rope_theta": 1e6, "sliding_window": 8, "use_sliding_window": False, "max_window_layers": 1}
 QWEN2 = {**QWEN, "architectures": ["Qwen2ForCausalLM"], "model_type": "qwen2"}
 QWEN3 = {**QWEN, "architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "head_dim": 32}
+QWEN_MOE = {**QWEN, "num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+QWEN2_MOE = {
+    **QWEN_MOE,
+    "architectures": ["Qwen2MoeForCausalLM"],
+    "model_type": "qwen2_moe",
+    "shared_expert_intermediate_size": 72,
+    "norm_topk_prob": False,
+}
+QWEN3_MOE = {
+    **QWEN_MOE,
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "head_dim": 32,
+    "norm_topk_prob": True,
+}
+GRANITEMOE = {
+    **COMMON,
+    "architectures": ["GraniteMoeForCausalLM"],
+    "model_type": "granitemoe",
+    "intermediate_size": 40,
+    "num_local_experts": 8,
+    "num_experts_per_tok": 3,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.17,
+    "logits_scaling": 2.5,
+    "tie_word_embeddings": True,
+}
 
 TINY_CONFIGS = {
     "llama": LLAMA,
@@ -53,6 +81,18 @@ TINY_CONFIGS = {
     "qwen2_yarn": {**QWEN2, "rope_scaling": {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 128}},
     "qwen2_windows": {**QWEN2, "use_sliding_window": True, "num_hidden_layers": 3},
     "qwen3_windows": {**QWEN3, "use_sliding_window": True, "attention_bias": True, "num_key_value_heads": 1},
+    "qwen2_moe": QWEN2_MOE,
+    "qwen3_moe": QWEN3_MOE,
+    "granitemoe": GRANITEMOE,
+    "qwen2_moe_windows": {**QWEN2_MOE, "use_sliding_window": True, "qkv_bias": False, "mlp_only_layers": [0]},
+    "qwen3_moe_mixed": {
+        **QWEN3_MOE,
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+        "use_sliding_window": True,
+    },
+    "granitemoe_biases": {**GRANITEMOE, "attention_bias": True, "tie_word_embeddings": False},
 }
 
 
@@ -70,32 +110,58 @@ def write_tiny_model(folder, name, **changes):
 
 
 def _tensor_shapes(config):
-    hidden, width, family = config["hidden_size"], config["intermediate_size"], config["model_type"]
+    hidden, family = config["hidden_size"], config["model_type"]
     head_dim = config.get("head_dim", hidden // config["num_attention_heads"])
     queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim
-    attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
+    attention_bias = config.get("attention_bias")
+    qkv_bias = attention_bias or config.get("qkv_bias", family in ("qwen2", "qwen2_moe"))
     projections = {
-        "self_attn.q_proj": (queries, hidden, attention_bias or family == "qwen2"),
-        "self_attn.k_proj": (keys, hidden, attention_bias or family == "qwen2"),
-        "self_attn.v_proj": (keys, hidden, attention_bias or family == "qwen2"),
+        "self_attn.q_proj": (queries, hidden, qkv_bias),
+        "self_attn.k_proj": (keys, hidden, qkv_bias),
+        "self_attn.v_proj": (keys, hidden, qkv_bias),
         "self_attn.o_proj": (hidden, queries, attention_bias),
-        "mlp.gate_proj": (width, hidden, mlp_bias),
-        "mlp.up_proj": (width, hidden, mlp_bias),
-        "mlp.down_proj": (hidden, width, mlp_bias),
     }
     layer = {"input_layernorm.weight": (hidden,), "post_attention_layernorm.weight": (hidden,)}
     for module, (outputs, inputs, bias) in projections.items():
         layer[f"{module}.weight"] = (outputs, inputs)
         if bias:
             layer[f"{module}.bias"] = (outputs,)
-    if family == "qwen3":
+    if family in ("qwen3", "qwen3_moe"):
         layer |= {"self_attn.q_norm.weight": (head_dim,), "self_attn.k_norm.weight": (head_dim,)}
 
     shapes = {"model.embed_tokens.weight": (config["vocab_size"], hidden), "model.norm.weight": (hidden,)}
     if not config.get("tie_word_embeddings"):
         shapes["lm_head.weight"] = (config["vocab_size"], hidden)
     for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
+        shapes |= {
+            f"model.layers.{index}.{name}": shape for name, shape in (layer | _mlp_shapes(config, index)).items()
+        }
+    return shapes
+
+
+def _mlp_shapes(config, index):
+    hidden, width = config["hidden_size"], config["intermediate_size"]
+
+    def gated(parent, width):
+        sizes = {"gate_proj": (width, hidden), "up_proj": (width, hidden), "down_proj": (hidden, width)}
+        biases = {f"{parent}.{name}.bias": shape[:1] for name, shape in sizes.items() if config.get("mlp_bias")}
+        return {f"{parent}.{name}.weight": shape for name, shape in sizes.items()} | biases
+
+    if config["model_type"] == "granitemoe":
+        experts = config["num_local_experts"]
+        return {
+            "block_sparse_moe.router.layer.weight": (experts, hidden),
+            "block_sparse_moe.input_linear.weight": (experts, 2 * width, hidden),
+            "block_sparse_moe.output_linear.weight": (experts, hidden, width),
+        }
+    is_dense = index in config.get("mlp_only_layers", ()) or (index + 1) % config.get("decoder_sparse_step", 1)
+    if is_dense or not config.get("num_experts"):
+        return gated("mlp", width)
+    shapes = {"mlp.gate.weight": (config["num_experts"], hidden)}
+    for expert in range(config["num_experts"]):
+        shapes |= gated(f"mlp.experts.{expert}", config["moe_intermediate_size"])
+    if shared_width := config.get("shared_expert_intermediate_size"):
+        shapes |= gated("mlp.shared_expert", shared_width) | {"mlp.shared_expert_gate.weight": (1, hidden)}
     return shapes
 
 

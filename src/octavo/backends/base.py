@@ -19,6 +19,7 @@ from octavo.core.engine_info import DeviceInfo
 
 if TYPE_CHECKING:
     from octavo.backends.latent import LatentOps
+    from octavo.backends.routing import RoutingOps
     from octavo.backends.streams import StreamOps
 
 Ints: TypeAlias = NDArray[np.int32]
@@ -135,6 +136,9 @@ class Backend(Protocol):
 
     @property
     def latent(self) -> "LatentOps": ...
+
+    @property
+    def routing(self) -> "RoutingOps": ...
 
     @property
     def streams(self) -> "StreamOps": ...

@@ -3,7 +3,7 @@
 import json
 import math
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,10 @@ class StoredTensor:
     @property
     def num_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def member(self, index: int) -> "StoredTensor":
+        """One slice along the first axis."""
+        return replace(self, shape=self.shape[1:], offset=self.offset + index * (self.num_bytes // self.shape[0]))
 
     def map(self) -> HostTensor:
         """A read-only view of the file. It has its own mapping, so its pages are released as soon as it is dropped."""

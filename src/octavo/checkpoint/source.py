@@ -1,7 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub, and fetches only those that Octavo reads."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path, PurePosixPath
 
 from octavo.checkpoint.hub import HubRepo
@@ -58,12 +58,12 @@ class ModelSource:
         self._files.fetch_metadata(METADATA_FILES)
         return self._files.folder()
 
-    def weight_files(self) -> list[Path]:
-        """The model's safetensors files, downloaded if need be."""
+    def weight_files(self, is_spare: Callable[[str], bool] = lambda name: False) -> list[Path]:
+        """The model's safetensors files, downloaded if need be, less the shards that hold only spare tensors."""
         folder = self.metadata_folder()
         if not (folder / SINGLE_FILE).is_file():
             self._files.fetch(INDEX_FILE)
-        names = self._weight_names(folder)
+        names = self._weight_names(folder, is_spare)
         if not names:
             raise StartupError(
                 f"{self.name} has no safetensors weights, the only format that Octavo reads; convert it with "
@@ -76,18 +76,18 @@ class ModelSource:
             paths.append(path)
         return paths
 
-    def present_weight_files(self) -> list[Path]:
+    def present_weight_files(self, is_spare: Callable[[str], bool] = lambda name: False) -> list[Path]:
         """`weight_files()` if they are all on this machine already, else none."""
         folder = self.metadata_folder()
-        paths = [folder / name for name in self._weight_names(folder)]
+        paths = [folder / name for name in self._weight_names(folder, is_spare)]
         return paths if all(path.is_file() for path in paths) else []
 
-    def _weight_names(self, folder: Path) -> list[str]:
+    def _weight_names(self, folder: Path, is_spare: Callable[[str], bool]) -> list[str]:
         # The single file wins, as in transformers: saving over a sharded checkpoint can leave its index behind.
         if (folder / SINGLE_FILE).is_file():
             return [SINGLE_FILE]
         if (folder / INDEX_FILE).is_file():
-            return _shard_names(folder / INDEX_FILE)
+            return _shard_names(folder / INDEX_FILE, is_spare)
         known = self._files.file_names()
         if known is None or SINGLE_FILE in known:
             return [SINGLE_FILE]
@@ -114,11 +114,11 @@ def _is_unindexed_shard(name: str) -> bool:
     return name.endswith(".safetensors") and not is_other_copy
 
 
-def _shard_names(index: Path) -> list[str]:
+def _shard_names(index: Path, is_spare: Callable[[str], bool]) -> list[str]:
     weight_map = read_json_object(index).get("weight_map")
     if not (isinstance(weight_map, dict) and weight_map and all(isinstance(v, str) for v in weight_map.values())):
         raise StartupError(f"{index} has no valid weight_map; download or copy the checkpoint again.")
-    names = sorted(set(weight_map.values()))
+    names = sorted({shard for tensor, shard in weight_map.items() if not is_spare(tensor)})
     for name in names:
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
             raise StartupError(f"{index} names {name!r}, outside the checkpoint; put the shards beside the index.")

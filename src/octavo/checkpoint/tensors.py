@@ -1,84 +1,132 @@
-"""A model's tensors by name: those of a checkpoint, or random ones."""
+"""A checkpoint's weights by name. Its headers decide each one's format: a weight is quantised if it has scales."""
 
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
-import ml_dtypes
 import numpy as np
 
-from octavo.backends.base import HostTensor
+from octavo.backends.base import HostMatrix, HostTensor, QuantisedTensor
+from octavo.checkpoint.formats import (
+    CODE_DTYPES,
+    E8M0,
+    FP4,
+    IDS,
+    SCALE_NAMES,
+    WEIGHT_DTYPES,
+    Format,
+    Packing,
+    Shape,
+    Weight,
+    sibling,
+)
 from octavo.checkpoint.safetensors_file import StoredTensor, read_header
 from octavo.core.errors import StartupError
 
-Shape: TypeAlias = tuple[int, ...]
-
-WEIGHT_DTYPES: Mapping[str, np.dtype[Any]] = {
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-    "float16": np.dtype(np.float16),
-    "float32": np.dtype(np.float32),
-}
+REMEDY = "check that config.json and any --hf-overrides describe these weights"
+FLOAT_DTYPES = frozenset(WEIGHT_DTYPES.values())
 
 
 class Tensors(Protocol):
-    def read(self, name: str, shape: Shape) -> HostTensor:
-        """Drop the result soon: it may hold pages of a file in memory."""
+    def format(self, name: str) -> Format: ...
+
+    def read(self, name: str, member: int | None = None) -> HostMatrix:
+        """A weight, or one `member` along its first axis. Drop it soon: it may hold pages of a file in memory."""
+
+    def read_ids(self, name: str, bound: int) -> HostTensor:
+        """An integer table, all of whose values lie from 0 to `bound` - 1."""
 
 
 class Checkpoint:
     """The tensors in some safetensors files. Opening them reads only their headers."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], rename: Callable[[str], str], fp8_block: tuple[int, int]) -> None:
+        """`rename` takes the files' names to the model's."""
+        self._fp8 = Packing("fp8", fp8_block)
         self.stored: dict[str, StoredTensor] = {}
         for path in paths:
-            for name, tensor in read_header(path).items():
-                if name in self.stored:
+            for spelling, tensor in read_header(path).items():
+                if (name := rename(spelling)) in self.stored:
                     raise StartupError(
                         f"Both {self.stored[name].path} and {path} hold {name!r}; remove the file that does not belong."
                     )
                 self.stored[name] = tensor
 
-    def check(self, expected: Mapping[str, Shape], is_spare: Callable[[str], bool]) -> None:
-        """Refuse unless the tensors are exactly those expected, plus spare ones."""
-        remedy = "check that config.json and any --hf-overrides describe these weights"
-        for name, tensor in self.stored.items():
-            if tensor.dtype.name not in WEIGHT_DTYPES and not is_spare(name):
-                raise StartupError(
-                    f"The checkpoint stores {name!r} as {tensor.dtype.name}, and Octavo reads only unquantised "
-                    "bfloat16, float16 and float32 weights; use such a copy of the model."
-                )
+    def check(self, expected: Mapping[str, Weight], is_spare: Callable[[str], bool]) -> None:
+        """Refuse unless the tensors are exactly the expected weights, their scales, and spare ones."""
         if missing := [name for name in expected if name not in self.stored]:
-            raise StartupError(f"The checkpoint lacks {_some(missing)}; {remedy}.")
-        for name, shape in expected.items():
-            if (found := self.stored[name].shape) != shape:
-                raise StartupError(f"{name!r} has shape {list(found)} where {list(shape)} is expected; {remedy}.")
-        if unused := [name for name in self.stored if name not in expected and not is_spare(name)]:
-            raise StartupError(f"The model has no use for the checkpoint's {_some(unused)}; {remedy}.")
+            raise StartupError(f"The checkpoint lacks {_some(missing)}; {REMEDY}.")
+        used = set(expected)
+        for name, weight in expected.items():
+            if scales := self._scales_name(name):
+                self._check_packed(name, scales, weight.shape)
+                used.add(scales)
+            else:
+                self._check_plain(name, weight)
+        if unused := [name for name in self.stored if name not in used and not is_spare(name)]:
+            raise StartupError(f"The model has no use for the checkpoint's {_some(unused)}; {REMEDY}.")
 
-    def read(self, name: str, shape: Shape) -> HostTensor:
-        return self.stored[name].map()
+    def format(self, name: str) -> Format:
+        return self._packing(name) if self._scales_name(name) else self.stored[name].dtype
+
+    def read(self, name: str, member: int | None = None) -> HostMatrix:
+        values = self._map(name, member)
+        if (scales_name := self._scales_name(name)) is None:
+            return values
+        scales, packing = self._map(scales_name, member).astype(np.float32), self._packing(name)
+        if not np.isfinite(scales).all():
+            raise StartupError(f"{scales_name!r} holds a scale that is not finite; download the checkpoint again.")
+        return QuantisedTensor(packing.name, values.view(np.uint8), scales, packing.block)
+
+    def read_ids(self, name: str, bound: int) -> HostTensor:
+        ids = self.stored[name].map()
+        if ids.min() < 0 or ids.max() >= bound:
+            raise StartupError(f"{name!r} holds an id outside 0 to {bound - 1}; {REMEDY}.")
+        return ids
+
+    def _map(self, name: str, member: int | None) -> HostTensor:
+        return (self.stored[name] if member is None else self.stored[name].member(member)).map()
+
+    def _scales_name(self, name: str) -> str | None:
+        if not name.endswith(".weight") or len(self.stored[name].shape) < 2:
+            return None
+        return next((scales for kind in SCALE_NAMES if (scales := sibling(name, kind)) in self.stored), None)
+
+    def _packing(self, name: str) -> Packing:
+        return FP4 if self.stored[name].dtype == CODE_DTYPES["fp4"] else self._fp8
+
+    def _check_plain(self, name: str, weight: Weight) -> None:
+        dtype = self.stored[name].dtype
+        if weight.format is IDS:
+            if dtype.kind not in "iu":
+                raise _wrong_type(name, dtype, "where integers are expected")
+        elif dtype in CODE_DTYPES.values():
+            raise _wrong_type(name, dtype, f"with no {' or '.join(SCALE_NAMES)} beside it")
+        elif dtype not in FLOAT_DTYPES:
+            raise _wrong_type(name, dtype, "which Octavo does not read")
+        self._check_shape(name, weight.shape)
+
+    def _check_packed(self, name: str, scales: str, shape: Shape) -> None:
+        packing, dtype, scales_dtype = self._packing(name), self.stored[name].dtype, self.stored[scales].dtype
+        if dtype != CODE_DTYPES[packing.name]:
+            raise _wrong_type(name, dtype, f"which does not go with the scales in {scales!r}")
+        if scales_dtype != E8M0 and (packing == FP4 or scales_dtype not in FLOAT_DTYPES):
+            raise _wrong_type(scales, scales_dtype, f"which is no type for {packing.name.upper()} scales")
+        if len(shape) < 2 or (packing == FP4 and shape[-1] % 2):
+            raise _wrong_type(name, dtype, f"which cannot hold the shape {list(shape)}")
+        self._check_shape(name, packing.codes_shape(shape))
+        self._check_shape(scales, packing.scales_shape(shape))
+
+    def _check_shape(self, name: str, shape: Shape) -> None:
+        if (found := self.stored[name].shape) != shape:
+            raise StartupError(f"{name!r} has shape {list(found)} where {list(shape)} is expected; {REMEDY}.")
 
 
-class RandomTensors:
-    """Weights of a realistic size for `--load-format dummy`, the same on every run.
-
-    Drawing billions of numbers takes minutes, so each tensor repeats one pool from its own offset. The pool's length is
-    a prime above any vocabulary's, so no two rows of a tensor are alike.
-    """
-
-    POOL_SIZE = 1_000_003
-    DEVIATION = 0.02
-
-    def __init__(self, dtype: np.dtype[Any]) -> None:
-        values = np.random.default_rng(0).standard_normal(self.POOL_SIZE, np.float32) * self.DEVIATION
-        self._pool = np.tile(values.astype(dtype), 2)
-
-    def read(self, name: str, shape: Shape) -> HostTensor:
-        if name.endswith("norm.weight"):
-            return np.ones(shape, self._pool.dtype)
-        start = zlib.crc32(name.encode()) % self.POOL_SIZE
-        return np.resize(self._pool[start : start + self.POOL_SIZE], shape)
+def _wrong_type(name: str, dtype: np.dtype[Any], fault: str) -> StartupError:
+    return StartupError(
+        f"The checkpoint stores {name!r} as {dtype.name}, {fault}; "
+        "use a copy of the model in bfloat16, float16, float32, or block-scaled FP8 or FP4."
+    )
 
 
 def _some(names: Sequence[str]) -> str:

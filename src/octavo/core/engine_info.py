@@ -15,6 +15,8 @@ class ModelInfo:
     eos_token_ids: tuple[int, ...]
     """From config.json alone."""
     num_parameters: int
+    num_active_parameters: int
+    """Those that a token meets: all but the experts that it is not routed to."""
     weight_bytes: int
     """The most that the weights will take on the device."""
     weight_dtype: str

@@ -151,8 +151,8 @@ def plan_memory(args: EngineArgs, model: ModelInfo, device: DeviceInfo, environ:
 
 
 def default_token_budget(model: ModelInfo, device: DeviceInfo) -> int:
-    """The tokens that take about a second, at a multiplication and an addition for each parameter."""
-    tokens = int(device.flops * _STEP_SECONDS / (2 * model.num_parameters))
+    """The tokens that take about a second, at a multiplication and an addition for each active parameter."""
+    tokens = int(device.flops * _STEP_SECONDS / (2 * model.num_active_parameters))
     return min(max(tokens - tokens % _BUDGET_UNIT, _BUDGET_UNIT), _MAX_DEFAULT_BUDGET)
 
 

@@ -5,25 +5,129 @@ It never sees a file or an array. So the same constructor serves to list a model
 """
 
 from collections.abc import Mapping
-from typing import Protocol
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
-from octavo.backends.base import Array, Backend, Cache, DeviceBatch, Floats, Matrix, Rope, Vector
+from octavo.backends.base import Array, Backend, Cache, DeviceBatch, Floats, Matrix, Rope, Stack, Vector
+
+
+class MlpNames(NamedTuple):
+    """What a checkpoint calls the three projections of a gated MLP."""
+
+    gate: str = "gate_proj"
+    up: str = "up_proj"
+    down: str = "down_proj"
+
+    def under(self, parent: str) -> "MlpNames":
+        return MlpNames(f"{parent}.{self.gate}", f"{parent}.{self.up}", f"{parent}.{self.down}")
+
+
+USUAL_MLP_NAMES = MlpNames()
+
+
+@dataclass(frozen=True)
+class SeparateExperts:
+    """Each expert has three modules of its own, such as `{parent}.7.gate_proj`."""
+
+    parent: str
+    names: MlpNames = USUAL_MLP_NAMES
+
+    def modules(self, expert: int) -> MlpNames:
+        return self.names.under(f"{self.parent}.{expert}")
+
+
+@dataclass(frozen=True)
+class FusedExperts:
+    """Two modules hold them all: [experts, 2 * width, hidden], the gate's rows first, and [experts, hidden, width]."""
+
+    gate_up: str
+    down: str
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A layer's routed experts."""
+
+    layout: SeparateExperts | FusedExperts
+    count: int
+    per_token: int
+    hidden: int
+    width: int
+    limit: float | None = None
+
+
+class Stacked(NamedTuple):
+    stack: Stack
+    matrices: tuple[Matrix, ...]
+    """The stack's members, in order."""
 
 
 class Builder(Protocol):
     """Modules go by their checkpoint names, without the closing `.weight` or `.bias`."""
 
-    def matrix(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Matrix:
-        """One or more modules, each with its number of outputs, stacked into one product."""
+    def matrix(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, plain: bool = False) -> Matrix:
+        """One or more modules, each with its number of outputs, stacked into one product.
 
-    def gated_matrix(self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool = False) -> Matrix: ...
+        `plain` marks what quantised checkpoints are expected to leave as it was, such as embeddings and routers.
+        Stack only modules that are stored alike: a product of unlike parts has to be widened.
+        """
+
+    def gated_matrix(
+        self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool = False, limit: float | None = None
+    ) -> Matrix: ...
+
+    def experts(self, experts: Experts) -> tuple[Stacked, Stacked]:
+        """The gated matrices and the down projections, for `mix_experts`."""
+
+    def grouped(self, module: str, groups: int, outputs: int, inputs: int) -> Stacked:
+        """A [groups * outputs, inputs] module cut into one matrix a group, for `grouped_linear`."""
+
+    def absorbed(self, module: str, heads: int, key_dim: int, value_dim: int, latent: int) -> tuple[Stacked, Stacked]:
+        """A [heads * (key_dim + value_dim), latent] module, dequantised and cut by head, for `grouped_linear`.
+
+        The first stack has the keys' rows transposed, [latent, key_dim], so it takes a query into the latent space.
+        The second has the values' rows as they are, [value_dim, latent].
+        """
 
     def vector(self, module: str, size: int) -> Vector: ...
 
+    def named_vector(self, name: str, shape: tuple[int, ...]) -> Vector:
+        """The tensor with this full name, flattened, in float32 whatever `--dtype` says."""
+
+    def named_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+        """The tensor with this full name, in float32 whatever `--dtype` says."""
+
+    def id_table(self, name: str, rows: int, columns: int, bound: int) -> Matrix:
+        """The integer tensor with this full name, for `embed`. Its values are checked to lie from 0 to `bound` - 1."""
+
+    def constant(self, values: Floats) -> Vector:
+        """A vector that no checkpoint holds."""
+
     def rope(self, inverse_frequencies: Floats, magnitude: float) -> Rope: ...
 
-    def state(self, values_per_token: int, window: int | None) -> int:
-        """Declare something kept in the cache, and return its index in `CacheLayout.places`."""
+    def state(
+        self, values_per_entry: int, window: int | None, *, tokens_per_entry: int = 1, float32: bool = False
+    ) -> int:
+        """Declare something kept in the cache, and return its index in `CacheLayout.places`.
+
+        Its values have the cache's type, unless `float32` is set.
+        """
+
+
+class FamilyConfig(Protocol):
+    """What every family's config tells the engine. The rest of it is the family's own business."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def max_context(self) -> int: ...
+
+    @property
+    def eos_token_ids(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> str | None: ...
 
 
 class Model(Protocol):
@@ -34,4 +138,4 @@ class Model(Protocol):
         """[rows, hidden] to [rows, vocabulary]."""
 
     def is_spare(self, tensor_name: str) -> bool:
-        """Whether a checkpoint may hold this tensor although the model does not read it."""
+        """Whether a checkpoint may hold this tensor although the model does not read it. MTP layers always may."""

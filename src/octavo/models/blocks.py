@@ -2,7 +2,7 @@
 
 from octavo.backends.base import Array, AttentionLayer, Backend, Cache, DeviceBatch, Rope
 from octavo.core.model_config import ModelConfig
-from octavo.models.base import Builder
+from octavo.models.base import Builder, MlpNames
 
 
 class RmsNorm:
@@ -17,7 +17,9 @@ class RmsNorm:
 class Attention:
     """Grouped-query attention, in two halves so that rows can be dropped between them."""
 
-    def __init__(self, build: Builder, name: str, config: ModelConfig, rope: Rope, window: int | None) -> None:
+    def __init__(
+        self, build: Builder, name: str, config: ModelConfig, rope: Rope, window: int | None, scale: float | None = None
+    ) -> None:
         query_size, key_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
         self.qkv_proj = build.matrix(
             {f"{name}.q_proj": query_size, f"{name}.k_proj": key_size, f"{name}.v_proj": key_size},
@@ -30,7 +32,7 @@ class Attention:
             num_heads=config.num_heads,
             num_kv_heads=config.num_kv_heads,
             head_dim=config.head_dim,
-            scale=config.head_dim**-0.5,
+            scale=config.head_dim**-0.5 if scale is None else scale,
             rope=rope,
             window=window,
             query_norm=build.vector(f"{name}.q_norm", config.head_dim) if config.qk_norm else None,
@@ -47,10 +49,18 @@ class Attention:
 
 
 class GatedMlp:
-    def __init__(self, build: Builder, name: str, config: ModelConfig) -> None:
-        hidden, width, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        self.gate_up_proj = build.gated_matrix(f"{name}.gate_proj", f"{name}.up_proj", width, hidden, bias=bias)
-        self.down_proj = build.matrix({f"{name}.down_proj": hidden}, width, bias=bias)
+    def __init__(
+        self,
+        build: Builder,
+        modules: MlpNames,
+        hidden: int,
+        width: int,
+        *,
+        bias: bool = False,
+        limit: float | None = None,
+    ) -> None:
+        self.gate_up_proj = build.gated_matrix(modules.gate, modules.up, width, hidden, bias=bias, limit=limit)
+        self.down_proj = build.matrix({modules.down: hidden}, width, bias=bias)
 
-    def __call__(self, ops: Backend, x: Array, residual: Array) -> Array:
+    def __call__(self, ops: Backend, x: Array, residual: Array | None) -> Array:
         return ops.linear(ops.gated_linear(x, self.gate_up_proj), self.down_proj, residual)

@@ -53,12 +53,6 @@ def with_windows(config: ModelConfig, settings: Settings, first_layer: int = 0) 
 
 
 def _refuse_unsupported(settings: Settings) -> None:
-    if quantisation := settings.section("quantization_config").values:
-        method = quantisation.get("quant_method", "an unnamed method")
-        raise StartupError(
-            f"The checkpoint is quantised ({method!r}), and Octavo reads only bfloat16, float16 and float32 weights; "
-            "use an unquantised copy of the model."
-        )
     if (activation := settings.text("hidden_act", "silu")) not in ("silu", "swish"):
         raise StartupError(f"Octavo does not support the activation {activation!r}; use a model with silu.")
     if not settings.flag("is_causal", True):

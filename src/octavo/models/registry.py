@@ -1,33 +1,40 @@
 """The supported families, and how a config finds its own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 from octavo.core.errors import StartupError
-from octavo.core.model_config import ModelConfig
-from octavo.models import llama, mistral, qwen2, qwen3
-from octavo.models.base import Builder, Model
+from octavo.models import granitemoe, llama, mistral, qwen2, qwen3, qwen_moe
+from octavo.models.base import Builder, FamilyConfig, Model
 from octavo.models.config_file import Settings
 from octavo.models.dense import DenseModel
+from octavo.models.storage import Conventions
+
+Config = TypeVar("Config", bound=FamilyConfig)
 
 
 @dataclass(frozen=True)
-class Family:
+class Family(Generic[Config]):
     model_type: str
     architecture: str
-    read_config: Callable[[Settings], ModelConfig]
-    build: Callable[[Builder, ModelConfig], Model]
+    read_config: Callable[[Settings], Config]
+    build: Callable[[Builder, Config], Model]
+    conventions: Conventions = field(default_factory=Conventions)
 
 
-FAMILIES = (
+FAMILIES: tuple[Family[Any], ...] = (
     Family("llama", "LlamaForCausalLM", llama.read_config, DenseModel),
     Family("mistral", "MistralForCausalLM", mistral.read_config, DenseModel),
     Family("qwen2", "Qwen2ForCausalLM", qwen2.read_config, DenseModel),
     Family("qwen3", "Qwen3ForCausalLM", qwen3.read_config, DenseModel),
+    Family("qwen2_moe", "Qwen2MoeForCausalLM", qwen_moe.read_qwen2_config, qwen_moe.QwenMoeModel),
+    Family("qwen3_moe", "Qwen3MoeForCausalLM", qwen_moe.read_qwen3_config, qwen_moe.QwenMoeModel),
+    Family("granitemoe", "GraniteMoeForCausalLM", granitemoe.read_config, granitemoe.GraniteMoeModel),
 )
 
 
-def find_family(settings: Settings) -> Family:
+def find_family(settings: Settings) -> Family[Any]:
     """`architectures` decides where it is given, since a classifier has the same `model_type` as its generator."""
     architectures, model_type = settings.items("architectures", str), settings.text("model_type", "")
     for family in FAMILIES:

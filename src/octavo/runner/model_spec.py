@@ -1,30 +1,32 @@
 """A model between its config and its weights: it can be described at once, and loaded later."""
 
 import logging
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from octavo.backends.base import Backend
+from octavo.checkpoint.formats import WEIGHT_DTYPES, Format
 from octavo.checkpoint.progress import progress_bar
+from octavo.checkpoint.random_tensors import RandomTensors
 from octavo.checkpoint.source import ModelSource
-from octavo.checkpoint.tensors import WEIGHT_DTYPES, Checkpoint, RandomTensors, Tensors
+from octavo.checkpoint.tensors import Checkpoint, Tensors
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import ModelInfo
-from octavo.models.base import Model
-from octavo.models.builders import Inventory, Loader, common_dtype
+from octavo.models.base import FamilyConfig, Model
 from octavo.models.config_file import read_settings
+from octavo.models.inventory import Inventory
+from octavo.models.loader import Loader
 from octavo.models.registry import find_family
+from octavo.models.storage import Storage, mtp_prefixes
+from octavo.runner.weight_sizes import matrix_bytes_by_format, vector_bytes
 
 logger = logging.getLogger(__name__)
 
-FLOAT32 = WEIGHT_DTYPES["float32"]
 CONVERSIONS = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
 """float32 is no conversion: kernels widen weights as they read them, which loses nothing."""
-TILE_OUTPUTS, TILE_INPUTS, INPUTS_PER_SCALE = 64, 4, 256
-"""Bounds on a back end's packing: it pads a matrix to whole tiles, and may keep a scale for each run of inputs."""
 
 
 class ModelSpec:
@@ -34,65 +36,55 @@ class ModelSpec:
             logger.warning("--revision has no effect, since %s is a folder", args.model)
         settings = read_settings(self._source.metadata_folder(), args.hf_overrides)
         self.family = find_family(settings)
-        self.config = self.family.read_config(settings)
+        self.config: FamilyConfig = self.family.read_config(settings)
+        self._storage = Storage(settings, self.family.conventions, self.config.dtype)
+        self._mtp_prefixes = mtp_prefixes(settings)
         self._is_dummy = args.load_format == "dummy"
         self._conversion = WEIGHT_DTYPES[CONVERSIONS[args.dtype]] if args.dtype in CONVERSIONS else None
 
     def inventory(self, cache_dtype: np.dtype[Any]) -> Inventory:
         """Every tensor and cache state of the model."""
-        inventory = Inventory(cache_dtype)
-        self.family.build(inventory, self.config)
-        return inventory
+        return self._outline(cache_dtype)[0]
 
     def describe(self, cache_dtype: np.dtype[Any]) -> ModelInfo:
         """Reads no weight and downloads none."""
-        inventory, stored = self.inventory(cache_dtype), self._stored_dtypes()
-        sizes: dict[np.dtype[Any], int] = {}
-        for names in inventory.products:
-            dtype = common_dtype(stored.get(name, self._assumed_dtype()) for name in names)
-            values = sum(_packed_values(*inventory.shapes[name]) for name in names)
-            sizes[dtype] = sizes.get(dtype, 0) + values * dtype.itemsize
-        vector_values = sum(_round_up(shape[0], TILE_OUTPUTS) for shape in inventory.shapes.values() if len(shape) == 1)
+        inventory, is_spare = self._outline(cache_dtype)
+        # Configs often misstate the weights' type, so ask the files' headers if they are at hand.
+        headers = self._open([] if self._is_dummy else self._source.present_weight_files(is_spare))
+
+        def format_of(name: str) -> Format:
+            return headers.format(name) if name in headers.stored else inventory.weights[name].format
+
+        sizes = matrix_bytes_by_format(inventory, format_of, self._conversion)
         return ModelInfo(
             family=self.family.model_type,
             vocab_size=self.config.vocab_size,
             max_context=self.config.max_context,
             eos_token_ids=self.config.eos_token_ids,
             num_parameters=inventory.num_parameters,
-            weight_bytes=sum(sizes.values()) + vector_values * FLOAT32.itemsize,
-            weight_dtype=max(sizes, key=sizes.__getitem__).name,
+            num_active_parameters=inventory.num_active_parameters,
+            weight_bytes=sizes.total() + vector_bytes(inventory),
+            weight_dtype=max(sizes, key=sizes.__getitem__),
             cache_dtype=cache_dtype.name,
             states=tuple(inventory.states),
         )
 
     def load(self, backend: Backend) -> Model:
-        inventory = Inventory(backend.cache_dtype)
-        outline = self.family.build(inventory, self.config)
+        inventory, is_spare = self._outline(backend.cache_dtype)
         tensors: Tensors
         if self._is_dummy:
-            tensors = RandomTensors(self._assumed_dtype())
+            tensors = RandomTensors(inventory.weights)
         else:
-            tensors = checkpoint = Checkpoint(self._source.weight_files())
-            checkpoint.check(inventory.shapes, outline.is_spare)
+            tensors = checkpoint = self._open(self._source.weight_files(is_spare))
+            checkpoint.check(inventory.weights, is_spare)
         with progress_bar("Loading weights", inventory.num_parameters) as advance:
             return self.family.build(Loader(backend, tensors, self._conversion, advance), self.config)
 
-    def _assumed_dtype(self) -> np.dtype[Any]:
-        if self._conversion is not None:
-            return self._conversion
-        return WEIGHT_DTYPES.get(self.config.dtype or "", FLOAT32)
+    def _outline(self, cache_dtype: np.dtype[Any]) -> tuple[Inventory, Callable[[str], bool]]:
+        """The inventory, and a test for the tensors that a checkpoint may hold beyond it, in any spelling."""
+        inventory = Inventory(self._storage, cache_dtype)
+        model, rename = self.family.build(inventory, self.config), self.family.conventions.rename
+        return inventory, lambda name: name.startswith(self._mtp_prefixes) or model.is_spare(rename(name))
 
-    def _stored_dtypes(self) -> Mapping[str, np.dtype[Any]]:
-        """Configs often misstate the weights' type, so ask the files' headers if they are at hand."""
-        if self._is_dummy or self._conversion is not None:
-            return {}
-        stored = Checkpoint(self._source.present_weight_files()).stored
-        return {name: tensor.dtype for name, tensor in stored.items()}
-
-
-def _packed_values(outputs: int, inputs: int) -> int:
-    return _round_up(outputs, TILE_OUTPUTS) * (_round_up(inputs, TILE_INPUTS) + math.ceil(inputs / INPUTS_PER_SCALE))
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return math.ceil(number / multiple) * multiple
+    def _open(self, paths: Sequence[Path]) -> Checkpoint:
+        return Checkpoint(paths, self.family.conventions.rename, self._storage.fp8_block)

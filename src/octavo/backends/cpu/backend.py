@@ -22,6 +22,7 @@ from octavo.backends.cpu import abi, products, sampling
 from octavo.backends.cpu.latent import CpuLatent
 from octavo.backends.cpu.library import Library, load_library
 from octavo.backends.cpu.memory import Activations, Cache, reserve
+from octavo.backends.cpu.routing import CpuRouting
 from octavo.backends.cpu.step import Dispatcher, NativeBatch, RecordedStep, Rope
 from octavo.backends.cpu.streams import CpuStreams
 from octavo.backends.cpu.weights import PackedMatrix, PackedStack, Packer
@@ -40,6 +41,7 @@ class CpuBackend:
         self._packer = Packer(self.library, integer_products=self._integer_products)
         self._dispatch = Dispatcher(self.library)
         self.latent = CpuLatent(self._dispatch, self.cache_dtype)
+        self.routing = CpuRouting(self._dispatch)
         self.streams = CpuStreams(self._dispatch)
 
     def describe(self) -> DeviceInfo:

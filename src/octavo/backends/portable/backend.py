@@ -25,6 +25,7 @@ from octavo.backends.portable.arrays import ArrayLibrary, LibraryName
 from octavo.backends.portable.attention import PortableCache, PortableRope, attention
 from octavo.backends.portable.latent import PortableLatent
 from octavo.backends.portable.products import PortableMatrix, PortableStack
+from octavo.backends.portable.routing import PortableRouting
 from octavo.backends.portable.sampling import sample_row, score_row
 from octavo.backends.portable.streams import PortableStreams
 from octavo.core import host
@@ -41,6 +42,7 @@ class PortableBackend:
         self._xp = self._library.xp
         self._loaded_bytes = 0
         self.latent = PortableLatent(self._library)
+        self.routing = PortableRouting(self._xp)
         self.streams = PortableStreams(self._xp)
 
     def describe(self) -> DeviceInfo:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from octavo.backends.base import Array, HostMatrix, QuantisedTensor
@@ -42,7 +43,8 @@ PortableStack: TypeAlias = Sequence[PortableMatrix]
 def keep(library: ArrayLibrary, part: HostMatrix) -> tuple[Array | QuantisedTensor, int]:
     """A copy that outlives the checkpoint's file, and its bytes."""
     if isinstance(part, QuantisedTensor):
-        return replace(part, codes=part.codes.copy(), scales=part.scales.copy()), part.codes.nbytes + part.scales.nbytes
+        scales = part.scales.astype(ml_dtypes.float8_e8m0fnu if part.kind == "fp4" else np.float32)
+        return replace(part, codes=part.codes.copy(), scales=scales), part.codes.nbytes + scales.nbytes
     return library.wrap(part.copy()), part.nbytes
 
 

@@ -1,0 +1,74 @@
+"""How a weight can be stored: as plain floats, or as packed codes with a sibling tensor of scales.
+
+    fp8   `X.weight` float8_e4m3fn [outputs, inputs]; a scale for each block, of which the last may be partial
+    fp4   `X.weight` int8 [outputs, inputs / 2], two E2M1 codes a byte; an E8M0 scale for each 32 inputs of a row
+
+The scales are `X.weight_scale_inv` or `X.scale`. Under either name they are multiplied in.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+Shape: TypeAlias = tuple[int, ...]
+
+FLOAT32 = np.dtype(np.float32)
+WEIGHT_DTYPES: Mapping[str, np.dtype[Any]] = {
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+    "float16": np.dtype(np.float16),
+    "float32": FLOAT32,
+}
+IDS = np.dtype(np.int64)
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+CODE_DTYPES: Mapping[str, np.dtype[Any]] = {"fp8": np.dtype(ml_dtypes.float8_e4m3fn), "fp4": np.dtype(np.int8)}
+SCALE_NAMES = ("weight_scale_inv", "scale")
+USUAL_FP8_BLOCK = (128, 128)
+
+
+@dataclass(frozen=True)
+class Packing:
+    name: Literal["fp8", "fp4"]
+    block: tuple[int, int]
+    """The outputs and inputs that share a scale."""
+
+    def codes_shape(self, shape: Shape) -> Shape:
+        return shape if self.name == "fp8" else (*shape[:-1], shape[-1] // 2)
+
+    def scales_shape(self, shape: Shape) -> Shape:
+        return (*shape[:-2], -(-shape[-2] // self.block[0]), -(-shape[-1] // self.block[1]))
+
+
+FP4 = Packing("fp4", (1, 32))
+
+Format: TypeAlias = np.dtype[Any] | Packing
+
+
+class Weight(NamedTuple):
+    """A weight as the model sees it, and the format that the config leads us to expect."""
+
+    shape: Shape
+    format: Format
+
+
+class TensorType(NamedTuple):
+    """An entry of a file's header."""
+
+    shape: Shape
+    dtype: np.dtype[Any]
+
+
+def sibling(weight_name: str, scale_name: str) -> str:
+    return weight_name.removesuffix("weight") + scale_name
+
+
+def common_format(formats: Iterable[Format], conversion: np.dtype[Any] | None, *, unpack: bool = False) -> Format:
+    """The format in which weights share a matrix or a stack. `conversion` applies unless they can stay packed."""
+    first, *others = set(formats)
+    if isinstance(first, Packing) and not (others or unpack):
+        return first
+    if conversion is not None:
+        return conversion
+    return FLOAT32 if others or isinstance(first, Packing) else first

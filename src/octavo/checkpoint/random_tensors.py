@@ -1,0 +1,61 @@
+"""Weights of a realistic size for `--load-format dummy`, in the formats that the config implies."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from octavo.backends.base import HostMatrix, HostTensor, QuantisedTensor
+from octavo.checkpoint.formats import CODE_DTYPES, Format, Packing, Shape, Weight
+
+POOL_SIZE = 1_000_003
+DEVIATION = 0.02
+SCALES = {"fp8": DEVIATION, "fp4": 2.0**-7}
+"""FP8 codes are drawn with a deviation of 1. Uniform FP4 codes have one of 2.9, and need a power of two."""
+
+
+class RandomTensors:
+    """The same values on every run.
+
+    Drawing billions of numbers takes minutes, so each tensor repeats one pool from its own offset. The pool's length is
+    a prime above any vocabulary's, so no two rows of a tensor are alike.
+    """
+
+    def __init__(self, weights: Mapping[str, Weight]) -> None:
+        self._weights = weights
+        self._pools: dict[Format, HostTensor] = {}
+
+    def format(self, name: str) -> Format:
+        return self._weights[name].format
+
+    def read(self, name: str, member: int | None = None) -> HostMatrix:
+        shape, kind = self._weights[name]
+        if member is not None:
+            name, shape = f"{name}.{member}", shape[1:]
+        if isinstance(kind, Packing):
+            scales = np.full(kind.scales_shape(shape), SCALES[kind.name], np.float32)
+            return QuantisedTensor(kind.name, self._draw(name, kind.codes_shape(shape), kind), scales, kind.block)
+        return np.ones(shape, kind) if name.endswith("norm.weight") else self._draw(name, shape, kind)
+
+    def read_ids(self, name: str, bound: int) -> HostTensor:
+        """Each row counts on from a random start, so its ids are distinct."""
+        rows, columns = self._weights[name].shape
+        starts = np.random.default_rng(zlib.crc32(name.encode())).integers(bound, size=(rows, 1))
+        return (starts + np.arange(columns)) % bound
+
+    def _draw(self, name: str, shape: Shape, kind: Format) -> HostTensor:
+        if kind not in self._pools:
+            self._pools[kind] = np.tile(_pool(kind), 2)
+        start = zlib.crc32(name.encode()) % POOL_SIZE
+        return np.resize(self._pools[kind][start : start + min(POOL_SIZE, math.prod(shape))], shape)
+
+
+def _pool(kind: Format) -> np.ndarray[Any, Any]:
+    generator = np.random.default_rng(0)
+    if not isinstance(kind, Packing):
+        return (generator.standard_normal(POOL_SIZE, np.float32) * DEVIATION).astype(kind)
+    if kind.name == "fp4":
+        return generator.integers(256, size=POOL_SIZE, dtype=np.uint8)
+    return generator.standard_normal(POOL_SIZE, np.float32).astype(CODE_DTYPES["fp8"]).view(np.uint8)

@@ -1,0 +1,48 @@
+"""An upper bound on the memory that a model's weights take on any back end."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from octavo.checkpoint.formats import FLOAT32, Format, Packing, common_format
+from octavo.models.inventory import Inventory, Product
+
+TILE_OUTPUTS, TILE_INPUTS, INPUTS_PER_SCALE = 64, 4, 256
+"""A back end pads a matrix to whole tiles, and may keep a scale for each run of a plain row's inputs."""
+CODE_BITS, SCALE_BYTES = {"fp8": 8, "fp4": 4}, {"fp8": 4, "fp4": 1}
+"""It may also repeat a packed block's scale for each of its rows, and wherever such a run cuts it."""
+
+
+def matrix_bytes_by_format(
+    inventory: Inventory, format_of: Callable[[str], Format], conversion: np.dtype[Any] | None
+) -> Counter[str]:
+    sizes: Counter[str] = Counter()
+    for product in inventory.products:
+        kind: Format = FLOAT32
+        if product.sources:
+            kind = common_format(map(format_of, product.sources), conversion, unpack=product.unpacked)
+        sizes[kind.name] += product.count * _round_up(product.outputs, TILE_OUTPUTS) * _row_bytes(product, kind)
+    return sizes
+
+
+def vector_bytes(inventory: Inventory) -> int:
+    return sum(_round_up(size, TILE_OUTPUTS) for size in inventory.vector_sizes) * FLOAT32.itemsize
+
+
+def _row_bytes(product: Product, kind: Format) -> int:
+    inputs = product.inputs
+    if isinstance(kind, Packing):
+        scales = _ceil_div(inputs, math.gcd(kind.block[1], INPUTS_PER_SCALE)) * SCALE_BYTES[kind.name]
+        return _round_up(inputs, TILE_INPUTS) * CODE_BITS[kind.name] // 8 + _round_up(scales, 2)
+    return (_round_up(inputs, TILE_INPUTS) + _ceil_div(inputs, INPUTS_PER_SCALE)) * kind.itemsize
+
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return _ceil_div(number, multiple) * multiple
