@@ -43,7 +43,7 @@ def plain_layer(shape, inputs):
     position, entries, masks, selection = np.arange(tokens)[:, None], [], [], np.zeros((tokens, 0))
     if shape.window:
         entries.append(inputs["window"])
-        masks.append((position.T <= position) & (position.T > position - shape.window))
+        masks.append((position >= position.T) & (position - position.T < shape.window))
     if shape.ratio:
         entries.append(history_of(inputs["history"], "history", shape, weights))
         masks.append((np.arange(len(entries[-1])) + 1) * shape.ratio - 1 <= position)

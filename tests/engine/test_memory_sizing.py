@@ -8,6 +8,9 @@ from octavo.core.cache_layout import CacheGroup, LayerState
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError
 from octavo.core.memory import blocks_for_context, default_token_budget, lay_out_cache, peak_blocks, plan_memory
+from octavo.core.plan import SamplingRule
+from octavo.core.sequence import SequenceRequest
+from octavo.engine.cache_manager import CacheManager
 from octavo.engine.settings import check_settings
 from octavo.engine.startup import build_engine, start_engine
 from tests.engine.fake_model import SHAPES, FakeExecutor, device_info, model_info
@@ -24,6 +27,12 @@ V4_STATES = (
     *[LayerState(512 * 2, tokens_per_entry=4), LayerState(128 * 2, tokens_per_entry=4)] * 21,
     *[LayerState(2048 * 4, window=8), LayerState(512 * 4, window=8)] * 21,
     *[LayerState(512 * 2, tokens_per_entry=128), LayerState(1024 * 4, window=128)] * 20,
+)
+TINY_V4_STATES = (
+    *[LayerState(64 * 2, window=16)] * 5,
+    *[LayerState(64 * 2, tokens_per_entry=4), LayerState(32 * 2, tokens_per_entry=4)] * 2,
+    *[LayerState(256 * 4, window=8), LayerState(128 * 4, window=8)] * 2,
+    *[LayerState(64 * 2, tokens_per_entry=128), LayerState(128 * 4, window=128)] * 2,
 )
 
 
@@ -44,7 +53,7 @@ def test_the_wider_group_takes_the_shorter_block():
     assert (layout.groups, layout.page_bytes) == ((CacheGroup(8, 512), CacheGroup(32)), 4096)
 
 
-@pytest.mark.parametrize(("block_size", "scale"), [(32, 1), (128, 1), (256, 2)])
+@pytest.mark.parametrize(("block_size", "scale"), [(32, 1), (100, 1), (128, 1), (129, 2), (256, 2)])
 def test_deepseek_v4_fills_its_pages(block_size, scale):
     layout = lay_out_cache(V4_STATES, block_size)
     assert layout.groups == (CacheGroup(8 * scale, 128), CacheGroup(128 * scale), CacheGroup(4 * scale, 8))
@@ -139,6 +148,25 @@ def test_a_refusal_comes_before_any_weight_is_read():
     with pytest.raises(SettingError):
         build_engine(EngineArgs("model", max_model_len=100, num_gpu_blocks_override=1), executor)
     assert executor.layout is None
+
+
+@pytest.mark.parametrize("states", [V4_STATES, TINY_V4_STATES])
+@pytest.mark.parametrize("chunk", [64, 700])
+def test_deepseek_v4_resumes_a_repeated_prompt_at_its_last_whole_entry(states, chunk):
+    manager = CacheManager(plan(model_info(states)).layout, max_chunk=chunk, prefix_caching=True)
+    request = SequenceRequest(0, list(range(700)), 1, SamplingRule())
+    first, again = (manager.new_lease(request, request.prompt_token_ids) for _ in range(2))
+    assert all(manager.extend(first, start, min(start + chunk, 700)) for start in range(0, 700, chunk))
+    manager.release(first)
+    assert manager.find_prefix(again, 699) == 640
+
+
+@pytest.mark.parametrize(("block_size", "notices"), [(7, ["7 is rounded up to 8"]), (9, ["up to 16"]), (24, [])])
+def test_a_rounded_block_size_is_announced(block_size, notices, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("octavo"), "propagate", True)
+    with caplog.at_level(logging.INFO, "octavo"):
+        build_engine(EngineArgs("model", block_size=block_size), FakeExecutor(SHAPES["compressed"]))
+    assert all(part in message for part, message in zip(notices, set(caplog.messages), strict=True))
 
 
 @pytest.mark.parametrize(("blocks", "warnings"), [(3, ["96 tokens rather than the model's 4096"]), (128, [])])

@@ -48,3 +48,7 @@ class CacheLayout:
     page_bytes: int
     """A multiple of 64, as every offset is."""
     num_blocks: int
+
+    @property
+    def largest_block_size(self) -> int:
+        return max(group.block_size for group in self.groups)

@@ -51,9 +51,10 @@ def format_bytes(count: int) -> str:
 def lay_out_cache(states: Sequence[LayerState], block_size: int, num_blocks: int = 0) -> CacheLayout:
     """Make a group for each window, with the block sizes that leave the emptiest page fullest.
 
-    The largest block is the first multiple of `block_size` that keeps every entry whole, and the others divide it.
+    The largest block is `block_size`, rounded up to keep every entry whole, and the others divide it.
     """
-    largest = math.lcm(block_size, *(state.tokens_per_entry for state in states))
+    whole_entries = math.lcm(*(state.tokens_per_entry for state in states))
+    largest = _ceil_div(block_size, whole_entries) * whole_entries
     windows = list(dict.fromkeys(state.window for state in states))
     menus = [_block_menu([state for state in states if state.window == window], largest) for window in windows]
 

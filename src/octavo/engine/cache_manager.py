@@ -44,7 +44,7 @@ class CacheManager:
         self.pool = BlockPool(layout.num_blocks, grow_before_evicting=prefix_caching)
         self.prefix_caching = prefix_caching
         self._groups = layout.groups
-        self._span = max(group.block_size for group in layout.groups)
+        self._span = layout.largest_block_size
         self._max_chunk = max_chunk
 
     def new_lease(self, request: SequenceRequest, token_ids: list[int]) -> Lease:

@@ -44,7 +44,7 @@ def build_engine(args: EngineArgs, executor: Executor) -> Engine:
         max_model_len=plan.max_model_len,
         max_num_seqs=plan.max_num_seqs,
         max_num_batched_tokens=plan.max_num_batched_tokens,
-        block_size=max(group.block_size for group in plan.layout.groups),
+        block_size=plan.layout.largest_block_size,
         num_blocks=plan.layout.num_blocks,
         cache_bytes=plan.cache_bytes,
         loaded_weight_bytes=loaded_weight_bytes,
@@ -75,5 +75,11 @@ def _log_surprises(args: EngineArgs, model: ModelInfo, plan: MemoryPlan) -> None
         )
     if plan.max_model_len > model.max_context:
         logger.warning("Expect poor output past the model's own context of %d tokens.", model.max_context)
+    if plan.layout.largest_block_size != args.block_size:
+        logger.info(
+            "--block-size %d is rounded up to %d, so that a block holds whole compressed entries.",
+            args.block_size,
+            plan.layout.largest_block_size,
+        )
     if plan.max_num_seqs < args.max_num_seqs:
         logger.info("At most %d sequences run at once, one for each token of a step.", plan.max_num_seqs)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from octavo.backends.base import AttentionLayer, Batch, Draw, Floats
 from octavo.backends.cpu.backend import CpuBackend
 from octavo.backends.cpu.library import Library
+from octavo.backends.latent import Entries, LatentAttention
 from octavo.core.cache_layout import CacheGroup, CacheLayout, StatePlace
 from octavo.core.errors import StartupError
 
@@ -24,7 +25,7 @@ Comparison: TypeAlias = tuple[str, NDArray[Any], NDArray[Any]]
 
 def self_test(library: Library, *, exact: bool) -> None:
     backend = CpuBackend(exact=exact, library=library)
-    for check in (_products, _norm, _attention, _sampling):
+    for check in (_products, _norm, _attention, _latent_attention, _sampling):
         for name, actual, expected in check(backend):
             if not np.abs(actual - expected).max() <= TOLERANCE * np.abs(expected).max():
                 raise StartupError(
@@ -68,6 +69,26 @@ def _attention(backend: CpuBackend) -> Iterator[Comparison]:
     queries, keys = ((qkv[:, part, : dim // 2] + 1j * qkv[:, part, dim // 2 :]) * turns for part in (0, 1))
     weights = np.tril(np.exp(layer.scale * np.einsum("qd,kd->qk", queries, keys.conj()).real))
     yield "attention", actual.values, np.einsum("qk,kd->qd", weights / weights.sum(1, keepdims=True), qkv[:, 2])
+
+
+def _latent_attention(backend: CpuBackend) -> Iterator[Comparison]:
+    tokens, heads, width, value_dim = 9, 7, 21, 17
+    queries, entries, positions = (
+        _values(tokens, heads, width),
+        _values(tokens, width),
+        np.arange(tokens, dtype=np.int32),
+    )
+    history = Entries(0, width)
+    cache = backend.allocate_cache(CacheLayout((CacheGroup(16),), (StatePlace(0, 0),), 64 * width, 1))
+    rows, tables = np.array([0, tokens], np.int32), np.zeros((1, 1, 1), np.int32)
+    batch = backend.upload(Batch(positions, positions, rows, tables, positions))
+    backend.latent.store([backend.from_host(entries)], history, cache, batch)
+    layer = LatentAttention(heads, value_dim, 0.3, history=history)
+    actual = backend.latent.attend([backend.from_host(queries.reshape(tokens, -1))], layer, cache, batch)
+
+    weights = np.tril(np.exp(layer.scale * np.einsum("qhd,kd->hqk", queries, entries)))
+    expected = np.einsum("hqk,kd->qhd", weights / weights.sum(2, keepdims=True), entries[:, :value_dim])
+    yield "latent attention", actual.values, expected.reshape(tokens, -1)
 
 
 def _sampling(backend: CpuBackend) -> Iterator[Comparison]:
