@@ -3,11 +3,11 @@
 Like tiny_models.py, this uses neither torch nor Octavo's own idea of the tensors. Sizes that could be confused differ.
 """
 
-import json
 import zlib
 
 import numpy as np
-from safetensors.numpy import save_file
+
+from tests.support.quantiser import write_checkpoint
 
 COMMON = {
     "vocab_size": 49152,
@@ -97,25 +97,11 @@ DEEPSEEK_CONFIGS = {
         "rope_scaling": {**YARN, "factor": 16, "original_max_position_embeddings": 256},
     },
 }
-NUM_SHARDS = 3
 
 
 def write_tiny_deepseek(folder, name, **changes):
     config = {**DEEPSEEK_CONFIGS[name], **changes}
-    return write_sharded(folder, config, random_tensors(config))
-
-
-def write_sharded(folder, config, tensors):
-    """Tensors are dealt out in turn, so a weight and its scales, or a gate and its up, lie in different files."""
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-    weight_map = {}
-    for shard in range(NUM_SHARDS):
-        file, names = f"model-{shard + 1:05}-of-{NUM_SHARDS:06}.safetensors", list(tensors)[shard::NUM_SHARDS]
-        save_file({name: tensors[name] for name in names}, folder / file, metadata={"format": "pt"})
-        weight_map |= dict.fromkeys(names, file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    return folder
+    return write_checkpoint(folder, config, random_tensors(config))
 
 
 def random_tensors(config):

@@ -6,7 +6,7 @@ either.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,19 @@ class Settings:
         if not all(type(item) is kind for item in items):
             raise self.invalid(key, f"a list of {kind.__name__} values")
         return items
+
+    def layer_kinds(self, key: str, num_layers: int, known: Sequence[str]) -> list[str]:
+        """One of `known` for each layer, or nothing if the key is absent. Any further items are dropped."""
+        kinds = self.items(key, str)[:num_layers]
+        if kinds and (len(kinds) < num_layers or not set(kinds) <= set(known)):
+            raise self.invalid(key, f"{' or '.join(known)} for each of the {num_layers} layers")
+        return kinds
+
+    def require(self, **supported: Any) -> None:
+        """Refuse any other value of these keys."""
+        for key, value in supported.items():
+            if self.has(key) and self.values[key] != value:
+                raise self.invalid(key, f"{json.dumps(value)}, the only value that Octavo supports for this family")
 
     def section(self, key: str) -> "Settings":
         return Settings(self._get(key, {}, lambda value: isinstance(value, Mapping), "an object"), f"{key}.")

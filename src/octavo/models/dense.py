@@ -11,12 +11,20 @@ from octavo.models.rope import inverse_frequencies, rope_magnitude
 Config = TypeVar("Config", bound=ModelConfig)
 
 
+class SelfAttention(Protocol):
+    def attend(self, ops: Backend, x: Array, cache: Cache, batch: DeviceBatch) -> Array: ...
+
+    def project(self, ops: Backend, heads: Array, residual: Array) -> Array: ...
+
+
 class FeedForward(Protocol):
     def __call__(self, ops: Backend, x: Array, residual: Array) -> Array: ...
 
 
 class DenseLayer:
-    def __init__(self, build: Builder, name: str, config: ModelConfig, self_attn: Attention, mlp: FeedForward) -> None:
+    def __init__(
+        self, build: Builder, name: str, config: ModelConfig, self_attn: SelfAttention, mlp: FeedForward
+    ) -> None:
         self.input_layernorm = RmsNorm(build, f"{name}.input_layernorm", config)
         self.self_attn = self_attn
         self.post_attention_layernorm = RmsNorm(build, f"{name}.post_attention_layernorm", config)
@@ -46,7 +54,9 @@ class DenseModel(Generic[Config]):
         self.norm = RmsNorm(build, "model.norm", config)
         self._is_tied = config.tied_embeddings
 
-    def build_attention(self, build: Builder, name: str, config: Config, rope: Rope, window: int | None) -> Attention:
+    def build_attention(
+        self, build: Builder, name: str, config: Config, rope: Rope, window: int | None
+    ) -> SelfAttention:
         return Attention(build, name, config, rope, window)
 
     def build_mlp(self, build: Builder, layer: str, config: Config, index: int) -> FeedForward:

@@ -5,7 +5,18 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from octavo.core.errors import StartupError
-from octavo.models import granitemoe, llama, mistral, qwen2, qwen3, qwen_moe
+from octavo.models import (
+    deepseek_v3,
+    deepseek_v4,
+    deepseek_v4_config,
+    deepseek_v32,
+    granitemoe,
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen_moe,
+)
 from octavo.models.base import Builder, FamilyConfig, Model
 from octavo.models.config_file import Settings
 from octavo.models.dense import DenseModel
@@ -31,6 +42,21 @@ FAMILIES: tuple[Family[Any], ...] = (
     Family("qwen2_moe", "Qwen2MoeForCausalLM", qwen_moe.read_qwen2_config, qwen_moe.QwenMoeModel),
     Family("qwen3_moe", "Qwen3MoeForCausalLM", qwen_moe.read_qwen3_config, qwen_moe.QwenMoeModel),
     Family("granitemoe", "GraniteMoeForCausalLM", granitemoe.read_config, granitemoe.GraniteMoeModel),
+    Family("deepseek_v3", "DeepseekV3ForCausalLM", deepseek_v3.read_config, deepseek_v3.V3Model),
+    Family(
+        "deepseek_v32",
+        "DeepseekV32ForCausalLM",
+        deepseek_v32.read_config,
+        deepseek_v32.V32Model,
+        deepseek_v32.CONVENTIONS,
+    ),
+    Family(
+        "deepseek_v4",
+        "DeepseekV4ForCausalLM",
+        deepseek_v4_config.read_config,
+        deepseek_v4.V4Model,
+        deepseek_v4_config.CONVENTIONS,
+    ),
 )
 
 
