@@ -30,7 +30,7 @@ class Variant:
 
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
-_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprfchw")
 BASELINE = Variant("baseline", ("-DGENERIC_LANES=4",), False, 2e10)
 NEON = Variant("neon", (), False, 4e10)
 X86 = (

@@ -5,7 +5,7 @@
 #include "panel.h"
 #include "pool.h"
 
-enum { BLOCK_ROWS = 256, RUN_ROWS = 48, PREPARE_ROWS = 4 };
+enum { BLOCK_ROWS = 256, RUN_ROWS = 48, PREPARE_ROWS = 4, ROWS_AHEAD = 16 };
 
 typedef struct {
   const float *x, *residual;
@@ -71,7 +71,15 @@ static void shrink_run(const void *job, int item, const Worker *worker) {
   }
 }
 
-static void finish_row(const Matrix *matrix, const Entry *entry, int first, int count, const float *sums) {
+// Rows lie too far apart for the hardware to foresee, and another core has often had them last.
+INLINE void prefetch_row(const Entry *entry, int first, int count) {
+  for (int c = first; c < first + count; c += LINE / sizeof(float)) {
+    __builtin_prefetch(entry->out + c, 1);
+    if (entry->residual) __builtin_prefetch(entry->residual + c);
+  }
+}
+
+INLINE void finish_row(const Matrix *matrix, const Entry *entry, int first, int count, const float *sums) {
   for (int c = 0; c < count; c += LANES) {
     Floats value = v_load(sums + c);
     if (matrix->gated) {
@@ -95,13 +103,23 @@ static void multiply_block(const void *job, int item, const Worker *worker) {
     Floats start = matrix->bias ? v_load(matrix->bias + panel * PANEL + c) : v_splat(0);
     for (int row = 0; row < rows; row++) v_store(&scratch->sums[row][c], start);
   }
+  for (int row = 0; row < MIN(rows, ROWS_AHEAD); row++) prefetch_row(&block->entries[row], first, count);
   multiply_panel(matrix, panel, &block->x, 0, rows, scratch->sums, &scratch->widened);
   for (int index = 0; index < block->runs; index++) {
     const Run *run = &product->runs[block->first_run + index];
     multiply_panel(run->adapter->expand, panel, &run->shrunk, 0, run->shrunk.rows, scratch->sums + run->first_row,
                    &scratch->widened);
   }
-  for (int row = 0; row < rows; row++) finish_row(matrix, &block->entries[row], first, count, scratch->sums[row]);
+  for (int row = 0; row < rows; row++) {
+    if (row + ROWS_AHEAD < rows) prefetch_row(&block->entries[row + ROWS_AHEAD], first, count);
+    // A constant count drops the code for tails.
+    if (count == PANEL)
+      finish_row(matrix, &block->entries[row], first, PANEL, scratch->sums[row]);
+    else if (count == HALF_PANEL)
+      finish_row(matrix, &block->entries[row], first, HALF_PANEL, scratch->sums[row]);
+    else
+      finish_row(matrix, &block->entries[row], first, count, scratch->sums[row]);
+  }
 }
 
 static void *take(Product *product, size_t bytes) {

@@ -3,9 +3,9 @@
 
 #include "tile.h"
 
-// Tiles decode compressed weights in their registers, unless so many would that it pays to decode them once.
-enum { FIXED12_HEIGHT = MIN(8, TILE_ROWS), FIXED12_DIRECT_ROWS = 2 * FIXED12_HEIGHT, SCALED_DIRECT_ROWS = 3 };
-enum { PREFETCH_BYTES = 3072 };
+// Of a compressed group's tiles only the first decodes it, and leaves the result for the others. Decoding takes
+// registers, so that tile is shorter.
+enum { FIXED12_HEIGHT = TILE_ROWS * 2 / 3, SCALED_HEIGHT = 3, PREFETCH_BYTES = 3072 };
 
 void prepare_group(const float *values, int count, const Operand *operand, int group, int row) {
   float padded[GROUP];
@@ -29,59 +29,70 @@ NOINLINE void run_tile(const Tile *tile, Format format, int height) {
     case FLOAT32: WITH_HEIGHT(height, float_tile(tile, FLOAT32, HEIGHT)) break;
     case FLOAT16: WITH_HEIGHT(height, float_tile(tile, FLOAT16, HEIGHT)) break;
     case BFLOAT16: WITH_HEIGHT(height, float_tile(tile, BFLOAT16, HEIGHT)) break;
-    case FIXED16: WITH_HEIGHT(height, fixed_tile(tile, FIXED16, HEIGHT)) break;
-    case FIXED12: WITH_HEIGHT(height, if ((int)HEIGHT <= FIXED12_HEIGHT) fixed_tile(tile, FIXED12, HEIGHT)) break;
-    case FP8: WITH_HEIGHT(height, if ((int)HEIGHT <= SCALED_DIRECT_ROWS) scaled_tile(tile, FP8, HEIGHT)) break;
-    case FP4: WITH_HEIGHT(height, if ((int)HEIGHT <= SCALED_DIRECT_ROWS) scaled_tile(tile, FP4, HEIGHT)) break;
+    case FIXED16: WITH_HEIGHT(height, fixed_tile(tile, FIXED16, HEIGHT, false)) break;
+    case FIXED12: WITH_HEIGHT(height, if ((int)HEIGHT <= FIXED12_HEIGHT) fixed_tile(tile, FIXED12, HEIGHT, false)) break;
+    case FP8: WITH_HEIGHT(height, if ((int)HEIGHT <= SCALED_HEIGHT) scaled_tile(tile, FP8, HEIGHT, false)) break;
+    case FP4: WITH_HEIGHT(height, if ((int)HEIGHT <= SCALED_HEIGHT) scaled_tile(tile, FP4, HEIGHT, false)) break;
   }
 }
 
-static Tile tile_of(const Matrix *matrix, const uint8_t *group, int inputs) {
+NOINLINE void run_widening_tile(const Tile *tile, Format format) {
+  if (format == FIXED12) fixed_tile(tile, FIXED12, FIXED12_HEIGHT, true);
+  if (format == FP8) scaled_tile(tile, FP8, SCALED_HEIGHT, true);
+  if (format == FP4) scaled_tile(tile, FP4, SCALED_HEIGHT, true);
+}
+
+static Format widened_format(Format format) { return format == FIXED12 ? FIXED16 : is_scaled(format) ? FLOAT32 : format; }
+
+static int first_height(Format format, int rows) {
+  if (format == widened_format(format)) return CEIL_DIV(rows, CEIL_DIV(rows, TILE_ROWS));
+  return MIN(rows, format == FIXED12 ? FIXED12_HEIGHT : SCALED_HEIGHT);
+}
+
+static Tile tile_of(const Matrix *matrix, const uint8_t *group, int inputs, WidenedGroup *widened) {
   return (Tile){.weights = group + scales_bytes(matrix, inputs),
                 .weight_scales = group,
                 .inputs = inputs,
-                .scale_inputs = matrix->scale_inputs};
+                .scale_inputs = matrix->scale_inputs,
+                .widened = (uint8_t *)widened,
+                .prefetch = group};
 }
 
 void widen_group(const Matrix *matrix, const uint8_t *group, int inputs, WidenedGroup *widened) {
-  Tile tile = tile_of(matrix, group, inputs);
-  if (matrix->format == FP8)
-    widen_scaled(&tile, FP8, (float(*)[PANEL])widened->bytes);
-  else
-    widen_scaled(&tile, FP4, (float(*)[PANEL])widened->bytes);
+  float zeros[SCALED_HEIGHT][GROUP] = {0}, sums[SCALED_HEIGHT][PANEL] = {0};
+  Tile tile = tile_of(matrix, group, inputs, widened);
+  tile.activations = zeros;
+  tile.sums = sums;
+  run_widening_tile(&tile, matrix->format);
 }
 
 void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],
                     WidenedGroup *widened) {
-  Format format = matrix->format;
-  if (format == FIXED12 && rows > FIXED12_DIRECT_ROWS) format = FIXED16;
-  if (is_scaled(format) && rows > SCALED_DIRECT_ROWS) format = FLOAT32;
-  int tiles = format == FIXED12 ? CEIL_DIV(rows, FIXED12_HEIGHT) : CEIL_DIV(rows, TILE_ROWS);
-  int shortest = rows / tiles, taller = rows % tiles, whole_bytes = group_bytes(matrix, GROUP);
-  bool widens = format != (Format)matrix->format;
-  // A group that is read in a burst must have arrived whole, so its prefetching runs a group further ahead.
-  int lead_bytes = PREFETCH_BYTES + (tiles > 1 || widens ? whole_bytes : 0);
+  Format format = matrix->format, later_format = widened_format(format);
+  int first = first_height(format, rows), later_tiles = CEIL_DIV(rows - first, TILE_ROWS);
+  int shortest = later_tiles ? (rows - first) / later_tiles : 0, taller = rows - first - shortest * later_tiles;
+  // The first tile reads the whole group, so with others to follow, prefetching runs a group further ahead.
+  int whole_bytes = group_bytes(matrix, GROUP), lead_bytes = PREFETCH_BYTES + (later_tiles ? whole_bytes : 0);
+  float pace = 1.0f / (float)(1 + later_tiles);
 
   const uint8_t *group = group_at(matrix, panel, 0);
   for (int start = 0, slot = first_row; start < matrix->inputs; start += GROUP, slot += x->rows, group += whole_bytes) {
-    Tile tile = tile_of(matrix, group, MIN(GROUP, matrix->inputs - start));
-    if (widens) {
-      if (format == FIXED16)
-        widen_fixed12(&tile, widened->bytes);
-      else
-        widen_group(matrix, group, tile.inputs, widened);
-      tile.weights = widened->bytes;
-    }
-    // The tiles share the prefetching of as many bytes as they read, which keeps memory busy at an even pace.
-    int share = group_bytes(matrix, tile.inputs) / tiles;
-    tile.prefetch = group + lead_bytes;
-    tile.prefetch_step = share / CEIL_DIV(tile.inputs, QUAD);
-    for (int index = 0, row = 0; index < tiles; index++, tile.prefetch += share) {
-      int height = shortest + (index < taller);
+    Tile tile = tile_of(matrix, group, MIN(GROUP, matrix->inputs - start), widened);
+    // The tiles share the prefetching of as many bytes as the group has, which keeps memory busy at an even pace.
+    int share = (int)((float)group_bytes(matrix, tile.inputs) * pace);
+    tile.prefetch += lead_bytes;
+    tile.prefetch_step = (int)((float)quad_bytes(format) * pace);
+    for (int index = 0, row = 0; row < rows; index++, tile.prefetch += share) {
+      int height = index ? shortest + (index <= taller) : first;
       tile.activations = x->data + (slot + row) * operand_row_bytes(x->scales);
       tile.activation_scales = x->scales ? x->scales + slot + row : NULL;
       tile.sums = sums + row;
-      run_tile(&tile, format, height);
+      if (index == 0 && later_tiles && later_format != format) {
+        run_widening_tile(&tile, format);
+        tile.weights = widened->bytes;
+      } else {
+        run_tile(&tile, index ? later_format : format, height);
+      }
       row += height;
     }
   }

@@ -14,12 +14,13 @@ typedef struct {
   const float *activation_scales;  // fixed formats: [row]
   float (*sums)[PANEL];            // added to
   int inputs, scale_inputs;
+  uint8_t *widened;         // where a tile that widens its weights leaves them, as FIXED16 or FLOAT32
   const uint8_t *prefetch;  // weights that later tiles need
   int prefetch_step;        // how far it moves on for every four inputs
 } Tile;
 
-#define EACH_SUM \
-  UNROLL for (int r = 0; r < height; r++) UNROLL for (int s = 0; s < slices; s++) UNROLL for (int h = 0; h < 2; h++)
+#define EACH_VECTOR UNROLL for (int s = 0; s < slices; s++) UNROLL for (int h = 0; h < 2; h++)
+#define EACH_SUM UNROLL for (int r = 0; r < height; r++) EACH_VECTOR
 
 INLINE int slices_at_once(int height) {
   int slices = SLICES;
@@ -89,13 +90,14 @@ INLINE Floats load_scaled(const uint8_t *quad, Format format, int input, int sli
 }
 
 // The same chains as float_tile computes on the widened weights.
-INLINE void scaled_tile(const Tile *tile, const Format format, const int height) {
+INLINE void scaled_tile(const Tile *tile, const Format format, const int height, const bool widens) {
   const int slices = slices_at_once(2 * height);  // the scales take registers too
+  float(*widened)[PANEL] = (void *)tile->widened;
   const float(*x)[GROUP] = tile->activations;
   const uint8_t *prefetch = tile->prefetch;
   const int prefetch_step = tile->prefetch_step * slices / SLICES;
   for (int first = 0; first < SLICES; first += slices) {
-    Floats sums[TILE_ROWS][SLICES][2], scales[SLICES][2];
+    Floats sums[TILE_ROWS][SLICES][2], scales[SLICES][2], weights[SLICES][2];
     EACH_SUM sums[r][s][h] = v_load(&tile->sums[r][h * HALF_PANEL + (first + s) * LANES]);
     const uint8_t *quad = tile->weights;
     for (int run = 0, i = 0; i < tile->inputs; run++) {
@@ -103,28 +105,14 @@ INLINE void scaled_tile(const Tile *tile, const Format format, const int height)
       for (int end = MIN(tile->inputs, i + tile->scale_inputs); i < end; i += QUAD, quad += quad_bytes(format)) {
         UNROLL for (int line = 0; line < quad_bytes(format); line += LINE) __builtin_prefetch(prefetch + line);
         prefetch += prefetch_step;
-        UNROLL for (int k = 0; k < QUAD; k++) EACH_SUM {
-          Floats weights = load_scaled(quad, format, k, first + s, h, scales[s][h]);
-          sums[r][s][h] = v_fma(v_splat(x[r][i + k]), weights, sums[r][s][h]);
+        UNROLL for (int k = 0; k < QUAD; k++) {
+          EACH_VECTOR weights[s][h] = load_scaled(quad, format, k, first + s, h, scales[s][h]);
+          if (widens) EACH_VECTOR v_store(&widened[i + k][h * HALF_PANEL + (first + s) * LANES], weights[s][h]);
+          EACH_SUM sums[r][s][h] = v_fma(v_splat(x[r][i + k]), weights[s][h], sums[r][s][h]);
         }
       }
     }
     EACH_SUM v_store(&tile->sums[r][h * HALF_PANEL + (first + s) * LANES], sums[r][s][h]);
-  }
-}
-
-INLINE void widen_scaled(const Tile *tile, const Format format, float (*restrict out)[PANEL]) {
-  for (int slice = 0; slice < SLICES; slice++) {
-    const uint8_t *quad = tile->weights;
-    for (int run = 0, i = 0; i < tile->inputs; run++) {
-      Floats scales[2];
-      load_scales(tile, format, run, slice, scales);
-      for (int end = MIN(tile->inputs, i + tile->scale_inputs); i < end; i += QUAD, quad += quad_bytes(format)) {
-        UNROLL for (int k = 0; k < QUAD; k++) UNROLL for (int h = 0; h < 2; h++) {
-          v_store(&out[i + k][h * HALF_PANEL + slice * LANES], load_scaled(quad, format, k, slice, h, scales[h]));
-        }
-      }
-    }
   }
 }
 
@@ -143,8 +131,9 @@ INLINE void load_fixed_slice(const uint8_t *quad, Format format, int pair, int s
 }
 
 // A group's sums are exact integers, and groups are added in order.
-INLINE void fixed_tile(const Tile *tile, const Format format, const int height) {
-  const int slices = slices_at_once(height), quads = CEIL_DIV(tile->inputs, QUAD);
+INLINE void fixed_tile(const Tile *tile, const Format format, const int height, const bool widens) {
+  const int slices = slices_at_once(2 * height), quads = CEIL_DIV(tile->inputs, QUAD);
+  uint8_t *widened = tile->widened;
   const uint8_t *prefetch = tile->prefetch;
   const int prefetch_step = tile->prefetch_step * slices / SLICES;
   for (int first = 0; first < SLICES; first += slices) {
@@ -154,7 +143,7 @@ INLINE void fixed_tile(const Tile *tile, const Format format, const int height) 
     const int16_t *x = tile->activations;
     for (int q = 0; q < quads; q++, quad += quad_bytes(format), x += QUAD, prefetch += prefetch_step) {
       UNROLL for (int line = 0; line < quad_bytes(format) / LINE; line++) __builtin_prefetch(prefetch + line * LINE);
-      if (height > 4 && format == FIXED16) {
+      if (height > 3) {
         __builtin_prefetch(next_rows);
         if (height > 8) __builtin_prefetch(next_rows + LINE);
         next_rows += height * QUAD * 2;
@@ -162,6 +151,10 @@ INLINE void fixed_tile(const Tile *tile, const Format format, const int height) 
       UNROLL for (int pair = 0; pair < 2; pair++) UNROLL for (int s = 0; s < slices; s++) {
         Words weights[2];
         load_fixed_slice(quad, format, pair, first + s, weights);
+        if (widens) {
+          uint8_t *out = widened + q * quad_bytes(FIXED16) + 2 * pair * LINE + (first + s) * sizeof(Words);
+          UNROLL for (int h = 0; h < 2; h++) v_store_words(out + h * LINE, weights[h]);
+        }
         UNROLL for (int r = 0; r < height; r++) {
           uint32_t both;
           memcpy(&both, x + r * GROUP + 2 * pair, sizeof both);
@@ -170,25 +163,13 @@ INLINE void fixed_tile(const Tile *tile, const Format format, const int height) 
       }
     }
     Floats scales[SLICES][2];
+    float(*restrict totals)[PANEL] = tile->sums;
+    const float *restrict row_scales = tile->activation_scales;
     UNROLL for (int s = 0; s < slices; s++) load_float_slice(tile->weight_scales, BFLOAT16, first + s, scales[s]);
     EACH_SUM {
-      float *sum = &tile->sums[r][h * HALF_PANEL + (first + s) * LANES];
+      float *sum = &totals[r][h * HALF_PANEL + (first + s) * LANES];
       Floats product = __builtin_convertvector(sums[r][s][h], Floats) * scales[s][h];
-      v_store(sum, v_fma(product, v_splat(tile->activation_scales[r]), v_load(sum)));
-    }
-  }
-}
-
-// Decodes a FIXED12 group once, for many tiles.
-INLINE void widen_fixed12(const Tile *tile, uint8_t *out) {
-  const uint8_t *quad = tile->weights;
-  for (int left = tile->inputs; left > 0; left -= QUAD, quad += quad_bytes(FIXED12), out += quad_bytes(FIXED16)) {
-    Words weights[SLICES][2][2];
-    UNROLL for (int s = 0; s < SLICES; s++) UNROLL for (int pair = 0; pair < 2; pair++) {
-      load_fixed_slice(quad, FIXED12, pair, s, weights[s][pair]);
-    }
-    UNROLL for (int line = 0; line < 4; line++) UNROLL for (int s = 0; s < SLICES; s++) {
-      v_store_words(out + line * LINE + s * sizeof(Words), weights[s][line / 2][line % 2]);
+      v_store(sum, v_fma(product, v_splat(row_scales[r]), v_load(sum)));
     }
   }
 }
