@@ -208,6 +208,16 @@ def test_a_given_template_overrides_the_format(folder):
     assert tokenizer.render_chat(ASK, chat_template="default") == "the file's template"
 
 
+@pytest.mark.parametrize(
+    ("family", "mode", "ending"),
+    [(V32, "auto", "<｜Assistant｜></think>"), (V4, "auto", "<｜Assistant｜><think>"), (V4, "hf", "assistant\n")],
+)
+def test_the_architecture_chooses_the_format(tiny_model, family, mode, ending):
+    llm = LLM(tiny_model(family), tokenizer_mode=mode, max_model_len=256)
+    (output,) = llm.chat(ASK, SamplingParams(max_tokens=1))
+    assert llm.get_tokenizer().decode(output.prompt_token_ids).endswith(ending)
+
+
 def test_the_mode_reaches_the_server(tiny_model):
     with ServerProcess(tiny_model("llama"), "--tokenizer-mode", V4, "--max-model-len", "256") as process:
         reply = process.ready().chat("Q", max_tokens=1, reasoning_effort="none", return_token_ids=True)
