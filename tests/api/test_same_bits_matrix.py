@@ -14,16 +14,17 @@ from octavo import LLM, SamplingParams, StartupError
 from octavo.runner.runner import Runner
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen2_windows"]
+FAMILIES += ["deepseek_v3", "deepseek_v32", "deepseek_v4"]
 BLOCK = 8
 CONTEXT = 96
 PLAIN = {"enable_prefix_caching": False, "enable_chunked_prefill": False}
 CHUNKED = {"max_num_batched_tokens": 13}
 
 
-def make_requests(lengths):
+def make_requests(lengths, num_shared):
     """Prompts that begin alike and end on, before and after the edges of blocks, each greedy or seeded."""
     rng = random.Random(0)
-    shared = [rng.randrange(20, 49000) for _ in range(2 * BLOCK + 3)]
+    shared = [rng.randrange(20, 49000) for _ in range(num_shared)]
     # Outputs span several blocks, so that sequences which were admitted together can outgrow a small pool.
     common = {"max_tokens": 2 * BLOCK + 4, "ignore_eos": True, "logprobs": 3}
     penalties = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.4}
@@ -37,10 +38,10 @@ def make_requests(lengths):
 
 
 class Trial:
-    def __init__(self, model, lengths, **settings):
+    def __init__(self, model, lengths, num_shared=2 * BLOCK + 3, **settings):
         settings = {"block_size": BLOCK, "max_model_len": CONTEXT, "skip_tokenizer_init": True} | settings
         self.llm = LLM(model, **settings)
-        self.prompts, self.params = make_requests(lengths)
+        self.prompts, self.params = make_requests(lengths, num_shared)
 
     def alone(self):
         return [bits for pair in zip(self.prompts, self.params, strict=True) for bits in self._run(*pair)]
@@ -59,6 +60,9 @@ class Trial:
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def trial(request, tiny_model):
+    if request.param == "deepseek_v4":  # It compresses, and so shares prefixes, 128 tokens at a time.
+        lengths = [250, 270, 120, 128, 1, 2, 257]
+        return functools.partial(Trial, tiny_model(request.param), lengths, num_shared=131, max_model_len=296)
     return functools.partial(Trial, tiny_model(request.param), [61, 33, 23, 32, 1, 2, 47])
 
 

@@ -13,7 +13,7 @@ from tests.support.runner_rig import Rig, random_tokens
 from tests.support.tiny_deepseek import DEEPSEEK_CONFIGS, random_tensors, write_tiny_deepseek
 
 VOCAB = 211
-# A near tie between two experts or two entries may fall either way. This seed has none closer than 1e-5.
+# A near tie between two experts or two entries may fall either way. This seed has none closer than 4e-6.
 PROMPT = random_tokens(700, VOCAB, seed=2)
 SHORT = 140
 """Past the first group of V4's heaviest compression."""
@@ -69,7 +69,7 @@ def test_saved_spelling(case, name):
     assert gaps(saved, expected).max() < TOLERANCE
 
 
-@pytest.mark.parametrize("backend", ["numpy", "torch"])
+@pytest.mark.parametrize("backend", ["numpy", pytest.param("torch", marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", DEEPSEEK_CONFIGS)
 def test_portable_backend(case, name, backend):
     published, _, expected = case(name)

@@ -48,6 +48,15 @@ def test_an_override_means_the_same_in_both_dialects(spec, name, overrides):
     assert spec(config, **overrides).config == spec(as_saved(config), **overrides).config != spec(config).config
 
 
+@pytest.mark.parametrize("key", ["rope_theta", "compress_rope_theta"])
+def test_a_new_theta_is_honoured_or_refused(spec, key):
+    published = DEEPSEEK_CONFIGS["deepseek_v4"]
+    config = spec(published, **{key: 500}).config
+    assert (config.window_only_rope if key == "rope_theta" else config.rope).theta == 500
+    with pytest.raises(StartupError, match=f"{key} is 500 but must be the same as"):
+        spec(as_saved(published), **{key: 500})
+
+
 def test_the_softmax_scale_of_r1(spec):
     yarn = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "mscale": 1, "mscale_all_dim": 1}
     config = spec({"model_type": "deepseek_v3", "rope_scaling": yarn}).config

@@ -121,6 +121,10 @@ def _rope_sections(settings: Settings) -> tuple[Settings, Settings]:
     Saved configs keep them under `main` and `compress`. Published ones, and overrides, give the scaling beside those.
     """
     rope = settings.section("rope_parameters")
+    for source, key, part in ((rope, "rope_theta", "main"), (settings, "compress_rope_theta", "compress")):
+        theta = rope.section(part).values.get("rope_theta")
+        if theta is not None and source.has(key) and source.values[key] != theta:
+            raise source.invalid(key, f"the same as rope_parameters.{part}.rope_theta")
     scaling = {key: value for key, value in rope.values.items() if key not in ("rope_theta", "main", "compress")}
     main = {"rope_theta": rope.number("rope_theta", 10_000), **rope.section("main").values}
     compress = {
