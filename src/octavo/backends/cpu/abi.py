@@ -30,104 +30,113 @@ def address(array: NDArray[Any] | None) -> int | None:
     return None if array is None else array.ctypes.data
 
 
-def _of(kind: Any, names: str) -> list[tuple[str, Any]]:
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    """Neighbouring fields of one type, as C declares them."""
     return [(name, kind) for name in names.split()]
 
 
 class Rows(Structure):
-    _fields_ = _of(c_void_p, "data count") + _of(c_int32, "width stride")
+    _fields_ = fields(c_void_p, "data count") + fields(c_int32, "width stride")
 
 
 class Matrix(Structure):
     _fields_ = (
-        _of(c_void_p, "data bias adapters")
-        + _of(c_int32, "format outputs inputs gated adapter_slots scale_inputs")
-        + _of(c_float, "limit")
+        fields(c_void_p, "data bias adapters")
+        + fields(c_int32, "format outputs inputs gated adapter_slots scale_inputs")
+        + fields(c_float, "limit")
     )
 
 
 class Adapter(Structure):
-    _fields_ = _of(c_void_p, "shrink expand")
+    _fields_ = fields(c_void_p, "shrink expand")
 
 
 class Batch(Structure):
-    _fields_ = _of(c_void_p, "token_ids positions row_starts block_tables output_rows adapter_slots") + _of(
+    _fields_ = fields(c_void_p, "token_ids positions row_starts block_tables output_rows adapter_slots") + fields(
         c_int32, "tokens sequences table_width outputs"
     )
 
 
 class LayerCache(Structure):
     _fields_ = (
-        _of(c_void_p, "data") + _of(c_int64, "page_bytes") + _of(c_int32, "format group block_size kv_heads head_dim")
+        fields(c_void_p, "data")
+        + fields(c_int64, "page_bytes")
+        + fields(c_int32, "format group block_size kv_heads head_dim")
     )
 
 
 class PackArguments(Structure):
-    _fields_ = _of(Matrix, "matrix") + _of(c_void_p, "rows scale_rows") + _of(c_int32, "source_format block_inputs")
+    _fields_ = (
+        fields(Matrix, "matrix") + fields(c_void_p, "rows scale_rows") + fields(c_int32, "source_format block_inputs")
+    )
 
 
 class LinearArguments(Structure):
-    _fields_ = _of(Rows, "x out residual routes slots") + _of(c_void_p, "matrices") + _of(c_int32, "matrix_count uses")
+    _fields_ = (
+        fields(Rows, "x out residual routes slots")
+        + fields(c_void_p, "matrices")
+        + fields(c_int32, "matrix_count uses")
+    )
 
 
 class CombineArguments(Structure):
-    _fields_ = _of(Rows, "x out residual routes") + _of(c_int32, "first_column") + _of(c_float, "factor")
+    _fields_ = fields(Rows, "x out residual routes") + fields(c_int32, "first_column") + fields(c_float, "factor")
 
 
 class SlotsArguments(Structure):
-    _fields_ = _of(Rows, "out") + _of(c_void_p, "batch")
+    _fields_ = fields(Rows, "out") + fields(c_void_p, "batch")
 
 
 class EmbedArguments(Structure):
-    _fields_ = _of(Rows, "out") + _of(Matrix, "table") + _of(c_void_p, "batch")
+    _fields_ = fields(Rows, "out") + fields(Matrix, "table") + fields(c_void_p, "batch")
 
 
 class NormArguments(Structure):
-    _fields_ = _of(Rows, "x out") + _of(c_void_p, "weight") + _of(c_int32, "size") + _of(c_float, "eps")
+    _fields_ = fields(Rows, "x out") + fields(c_void_p, "weight") + fields(c_int32, "size") + fields(c_float, "eps")
 
 
 class SelectArguments(Structure):
-    _fields_ = _of(Rows, "x out") + _of(c_void_p, "batch")
+    _fields_ = fields(Rows, "x out") + fields(c_void_p, "batch")
 
 
 class RotationArguments(Structure):
-    _fields_ = _of(Rows, "out") + _of(c_void_p, "batch inverse_frequencies") + _of(c_float, "magnitude")
+    _fields_ = fields(Rows, "out") + fields(c_void_p, "batch inverse_frequencies") + fields(c_float, "magnitude")
 
 
 class AttentionArguments(Structure):
     _fields_ = (
-        _of(Rows, "qkv rotations out")
-        + _of(LayerCache, "cache")
-        + _of(c_void_p, "batch query_norm key_norm")
-        + _of(c_int32, "heads window")
-        + _of(c_float, "scale norm_eps")
+        fields(Rows, "qkv rotations out")
+        + fields(LayerCache, "cache")
+        + fields(c_void_p, "batch query_norm key_norm")
+        + fields(c_int32, "heads window")
+        + fields(c_float, "scale norm_eps")
     )
 
 
 class LogitEdits(Structure):
-    _fields_ = _of(c_void_p, "allowed token_ids bias repetition penalty") + _of(c_int32, "allowed_count count")
+    _fields_ = fields(c_void_p, "allowed token_ids bias repetition penalty") + fields(c_int32, "allowed_count count")
 
 
 class Draw(Structure):
     _fields_ = (
-        _of(c_int32, "row position top_k")
-        + _of(c_float, "temperature top_p min_p")
-        + _of(c_uint64, "seed")
-        + _of(c_void_p, "edits")
+        fields(c_int32, "row position top_k")
+        + fields(c_float, "temperature top_p min_p")
+        + fields(c_uint64, "seed")
+        + fields(c_void_p, "edits")
     )
 
 
 class SampleArguments(Structure):
-    _fields_ = _of(Rows, "logits") + _of(c_void_p, "draws token_ids") + _of(c_int32, "count keep_processed")
+    _fields_ = fields(Rows, "logits") + fields(c_void_p, "draws token_ids") + fields(c_int32, "count keep_processed")
 
 
 class ScoreArguments(Structure):
     _fields_ = (
-        _of(Rows, "logits")
-        + _of(c_void_p, "rows token_ids values top_values ranks top_token_ids")
-        + _of(c_int32, "count top_count normalise")
+        fields(Rows, "logits")
+        + fields(c_void_p, "rows token_ids values top_values ranks top_token_ids")
+        + fields(c_int32, "count top_count normalise")
     )
 
 
 class Call(Structure):
-    _fields_ = _of(c_void_p, "op arguments")
+    _fields_ = fields(c_void_p, "op arguments")

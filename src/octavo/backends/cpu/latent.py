@@ -8,7 +8,7 @@ import numpy as np
 
 from octavo.backends.base import Floats
 from octavo.backends.cpu import abi
-from octavo.backends.cpu.abi import Rows, _of
+from octavo.backends.cpu.abi import Rows, fields
 from octavo.backends.cpu.memory import Activations, Cache
 from octavo.backends.cpu.step import Dispatcher, NativeBatch
 from octavo.backends.latent import Compressor, Entries, LatentAttention, Rotation, carry_size
@@ -16,54 +16,54 @@ from octavo.backends.latent import Compressor, Entries, LatentAttention, Rotatio
 
 class NativeEntries(Structure):
     _fields_ = (
-        _of(c_void_p, "data")
-        + _of(c_int64, "page_bytes")
-        + _of(c_int32, "format group block_entries width tokens_per_entry window")
+        fields(c_void_p, "data")
+        + fields(c_int64, "page_bytes")
+        + fields(c_int32, "format group block_entries width tokens_per_entry window")
     )
 
 
 class NativeRotation(Structure):
-    _fields_ = _of(c_int32, "head_dim first_column pairs adjacent inverse")
+    _fields_ = fields(c_int32, "head_dim first_column pairs adjacent inverse")
 
 
 class SliceHeadsArguments(Structure):
-    _fields_ = _of(Rows, "x out") + _of(c_int32, "head_dim start stop")
+    _fields_ = fields(Rows, "x out") + fields(c_int32, "head_dim start stop")
 
 
 class LayerNormArguments(Structure):
-    _fields_ = _of(Rows, "x out") + _of(c_void_p, "weight bias") + _of(c_float, "eps")
+    _fields_ = fields(Rows, "x out") + fields(c_void_p, "weight bias") + fields(c_float, "eps")
 
 
 class RotateArguments(Structure):
-    _fields_ = _of(Rows, "x turns out") + _of(NativeRotation, "rotation")
+    _fields_ = fields(Rows, "x turns out") + fields(NativeRotation, "rotation")
 
 
 class StoreArguments(Structure):
-    _fields_ = _of(Rows * 2, "parts") + _of(NativeEntries, "entries") + _of(c_void_p, "batch")
+    _fields_ = fields(Rows * 2, "parts") + fields(NativeEntries, "entries") + fields(c_void_p, "batch")
 
 
 class CompressArguments(Structure):
     _fields_ = (
-        _of(Rows, "x")
-        + _of(NativeEntries, "carry entries")
-        + _of(c_void_p, "batch gate_bias norm inverse_frequencies")
-        + _of(NativeRotation, "rotation")
-        + _of(c_float, "norm_eps magnitude")
+        fields(Rows, "x")
+        + fields(NativeEntries, "carry entries")
+        + fields(c_void_p, "batch gate_bias norm inverse_frequencies")
+        + fields(NativeRotation, "rotation")
+        + fields(c_float, "norm_eps magnitude")
     )
 
 
 class IndexerArguments(Structure):
-    _fields_ = _of(Rows, "queries weights out") + _of(NativeEntries, "keys") + _of(c_void_p, "batch")
+    _fields_ = fields(Rows, "queries weights out") + fields(NativeEntries, "keys") + fields(c_void_p, "batch")
 
 
 class LatentArguments(Structure):
     _fields_ = (
-        _of(Rows * 2, "queries")
-        + _of(Rows, "selection out")
-        + _of(NativeEntries, "window history")
-        + _of(c_void_p, "batch sinks")
-        + _of(c_int32, "heads value_dim")
-        + _of(c_float, "scale")
+        fields(Rows * 2, "queries")
+        + fields(Rows, "selection out")
+        + fields(NativeEntries, "window history")
+        + fields(c_void_p, "batch sinks")
+        + fields(c_int32, "heads value_dim")
+        + fields(c_float, "scale")
     )
 
 

@@ -12,15 +12,15 @@ from octavo.backends.routing import MAX_EXPERTS, NORMALISING_EPS, RoutingRule, S
 
 class RouteArguments(Structure):
     _fields_ = (
-        *((name, abi.Rows) for name in ("logits", "expert_ids", "out")),
-        ("bias", c_void_p),
-        *((name, c_int32) for name in ("scoring", "top_k", "groups", "top_groups", "normalise")),
-        *((name, c_float) for name in ("eps", "scaling")),
+        abi.fields(abi.Rows, "logits expert_ids out")
+        + abi.fields(c_void_p, "bias")
+        + abi.fields(c_int32, "scoring top_k groups top_groups normalise")
+        + abi.fields(c_float, "eps scaling")
     )
 
 
 class GateArguments(Structure):
-    _fields_ = tuple((name, abi.Rows) for name in ("x", "logit", "residual", "out"))
+    _fields_ = abi.fields(abi.Rows, "x logit residual out")
 
 
 class CpuRouting:

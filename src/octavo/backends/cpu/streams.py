@@ -9,26 +9,24 @@ from octavo.backends.streams import MAX_STREAMS, StreamGates
 
 
 class SpreadArguments(Structure):
-    _fields_ = (("x", abi.Rows), ("out", abi.Rows))
+    _fields_ = abi.fields(abi.Rows, "x out")
 
 
 class Gates(Structure):
     _fields_ = (
-        ("logits", abi.Rows),
-        ("scale", c_void_p),
-        ("base", c_void_p),
-        ("streams", c_int32),
-        ("sinkhorn_rounds", c_int32),
-        ("eps", c_float),
+        abi.fields(abi.Rows, "logits")
+        + abi.fields(c_void_p, "scale base")
+        + abi.fields(c_int32, "streams sinkhorn_rounds")
+        + abi.fields(c_float, "eps")
     )
 
 
 class CollapseArguments(Structure):
-    _fields_ = (("streams", abi.Rows), ("out", abi.Rows), ("gates", Gates))
+    _fields_ = abi.fields(abi.Rows, "streams out") + abi.fields(Gates, "gates")
 
 
 class MergeArguments(Structure):
-    _fields_ = (("streams", abi.Rows), ("update", abi.Rows), ("out", abi.Rows), ("gates", Gates))
+    _fields_ = abi.fields(abi.Rows, "streams update out") + abi.fields(Gates, "gates")
 
 
 class CpuStreams:
