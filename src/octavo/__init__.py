@@ -17,6 +17,7 @@ __all__ = [
     "CompletionOutput",
     "EngineArgs",
     "EngineDeadError",
+    "LoRARequest",
     "OctavoError",
     "RequestOutput",
     "SamplingParams",
@@ -34,6 +35,7 @@ _HOMES = {
     "AsyncLLMEngine": "octavo.api.async_llm",
     "CompletionOutput": "octavo.api.outputs",
     "EngineArgs": "octavo.core.engine_args",
+    "LoRARequest": "octavo.core.lora_request",
     "RequestOutput": "octavo.api.outputs",
     "SamplingParams": "octavo.core.sampling_params",
     "TextPrompt": "octavo.api.inputs",
@@ -46,6 +48,7 @@ if TYPE_CHECKING:
     from octavo.api.llm import LLM
     from octavo.api.outputs import CompletionOutput, RequestOutput
     from octavo.core.engine_args import EngineArgs
+    from octavo.core.lora_request import LoRARequest
     from octavo.core.sampling_params import SamplingParams
 else:
 

@@ -57,7 +57,7 @@ def changed(*words):
         ),
         ("M --hf-overrides.l+ x,y --hf-overrides.l+ 3", {"hf_overrides": {"l": ["x", "y", 3]}}),
         ('M --hf-overrides.b false --hf-overrides {"a":1}', {"hf_overrides": {"b": False}}),
-        ("M -tp 1 -pp=1 --data-parallel 1 -O0 --no-enable-lora --disable-custom-all-reduce -sc {}", {}),
+        ("M -tp 1 -pp=1 --data-parallel 1 -O0 --no-enable-sleep-mode --disable-custom-all-reduce -sc {}", {}),
     ],
 )
 def test_a_command_line(line, expected):
@@ -90,8 +90,8 @@ def test_a_command_line(line, expected):
         ("M -tp 2", "--tensor-parallel-size cannot be honoured, as .*set it to 1"),
         ("M --tensor-parallel 2", "--tensor-parallel-size cannot be honoured"),
         ("M -cc.mode=3", "--compilation-config cannot be honoured"),
-        ("M --enable-lora", "LoRA"),
-        ("M --lora-modules a=x b=y", "LoRA"),
+        ("M --enable-sleep-mode", "where it computes"),
+        ("M --lora-target-modules q_proj k_proj", "whole of an adapter"),
     ],
 )
 def test_a_wrong_command_line(line, message):

@@ -41,6 +41,10 @@ def entries_read(state, position):
     return range(first // state.tokens_per_entry, (position + 1) // state.tokens_per_entry)
 
 
+def embed(token_id, position, adapter):
+    return hash((token_id, position, *(adapter.digest.encode() if adapter else ())))
+
+
 def draw(hidden, seed):
     return hash((hidden, seed)) % VOCAB_SIZE
 
@@ -52,13 +56,14 @@ def score(hidden, token_id):
 class Reference:
     """One sequence alone, with no engine and no pages."""
 
-    def __init__(self, states):
+    def __init__(self, states, adapter=None):
         self._states = states
+        self._adapter = adapter
         self._entries = [[] for _ in states]
         self._position = 0
 
     def feed(self, token_id):
-        hidden = hash((token_id, self._position))
+        hidden = embed(token_id, self._position, self._adapter)
         for state, entries in zip(self._states, self._entries, strict=True):
             if (self._position + 1) % state.tokens_per_entry == 0:
                 entries.append(hidden)
@@ -105,7 +110,7 @@ class FakeExecutor:
         for block in to_wipe:
             assert 0 <= block < self.layout.num_blocks
             self._pages[block] = {}
-        rows = [{p: hash((c.token_ids[p], p)) for p in range(c.start, c.end)} for c in plan.chunks]
+        rows = [{p: embed(c.token_ids[p], p, c.adapter) for p in range(c.start, c.end)} for c in plan.chunks]
         self.computed_tokens += sum(map(len, rows))
         for state, place in zip(self.model_info.states, self.layout.places, strict=True):
             for chunk, hidden in zip(plan.chunks, rows, strict=True):

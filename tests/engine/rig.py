@@ -21,7 +21,7 @@ class Output:
 
 def solo_output(states, request):
     """What a request with no stop matcher must produce."""
-    model, rule, prompt = Reference(states), request.rule, request.prompt_token_ids
+    model, rule, prompt = Reference(states, request.adapter), request.rule, request.prompt_token_ids
     hiddens = [model.feed(token_id) for token_id in prompt]
     output, hidden = Output(finish_reason="length"), hiddens[-1]
     if rule.num_prompt_logprobs is not None:
@@ -43,7 +43,8 @@ class Rig:
     def __init__(self, shape="full", **settings):
         self.states = SHAPES[shape]
         self.executor = FakeExecutor(self.states)
-        self.engine = build_engine(EngineArgs("fake", **{"block_size": 4, **settings}), self.executor)
+        self.args = EngineArgs("fake", **{"block_size": 4, **settings})
+        self.engine = build_engine(self.args, self.executor)
         self.scheduler = self.engine._scheduler
         self.pool = self.scheduler._cache.pool
         self.requests = []

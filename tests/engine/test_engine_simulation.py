@@ -5,6 +5,7 @@ from collections import deque
 
 import pytest
 
+from octavo.core.adapter import Adapter
 from octavo.core.memory import blocks_for_context, lay_out_cache
 from octavo.core.plan import SamplingRule
 from tests.engine.fake_model import SHAPES, VOCAB_SIZE
@@ -12,6 +13,7 @@ from tests.engine.rig import Rig
 
 CONTEXT = 56
 NUM_REQUESTS = 14
+ADAPTERS = [None, *(Adapter(name, name, {}) for name in "abc")]
 
 
 def random_rig(rng, shape):
@@ -28,6 +30,8 @@ def random_rig(rng, shape):
         enable_chunked_prefill=chunked,
         enable_prefix_caching=rng.random() < 0.7,
         scheduling_policy=rng.choice(["fcfs", "priority"]),
+        enable_lora=rng.random() < 0.4,
+        max_loras=rng.choice([1, 2]),
     )
 
 
@@ -45,6 +49,7 @@ def add_random_request(rng, rig):
         "cache_salt": rng.choice([None, None, None, "salt"]),
         "family_id": rng.choice([None, len(rig.requests)]),
         "eos_token_id": 0,
+        "adapter": rng.choice(ADAPTERS) if rig.args.enable_lora else None,
     }
     for _ in range(1 if options["family_id"] is None else rng.randint(1, 3)):
         rule = SamplingRule(
@@ -64,6 +69,7 @@ def plan_step(rig, in_flight):
         assert sequence in step.sequences or sequence in rig.scheduler._waiting, "a decode was passed over"
     if not rig.engine.info.enable_chunked_prefill:
         assert all(chunk.end == len(chunk.token_ids) for chunk in step.plan.chunks)
+    assert len({chunk.adapter for chunk in step.plan.chunks} - {None}) <= rig.args.max_loras
     if step.sequences:
         rig.executor.submit(step.plan)
         in_flight.append(step)

@@ -2,15 +2,17 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 from octavo.api.frontend import Frontend
 from octavo.api.generation_defaults import GenerationDefaults
 from octavo.api.inputs import PromptType, TokensPrompt
-from octavo.api.intake import CheckedRequest, refuse_lora
+from octavo.api.intake import CheckedRequest
 from octavo.api.outputs import RequestOutput
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, EngineStats
+from octavo.core.lora_request import LoRARequest
 from octavo.core.sampling_params import SamplingParams
 from octavo.text.tokenizer import Tokenizer
 
@@ -68,13 +70,20 @@ class AsyncLLM:
         checked = await self._check(prompt, sampling_params, priority, tokenization_kwargs)
         return TokensPrompt(prompt_token_ids=checked.token_ids, prompt=checked.text, cache_salt=checked.cache_salt)
 
+    async def prepare_lora(self, lora_request: LoRARequest) -> LoRARequest:
+        """Read an adapter, and return a request for it that holds the weights itself, for as long as it is kept.
+
+        `generate` accepts the result. It takes up no id, so `add_lora` and `remove_lora` cannot change what it means.
+        """
+        return await asyncio.to_thread(self._frontend.adapters.read, lora_request)
+
     async def generate(
         self,
         prompt: PromptType,
         sampling_params: SamplingParams,
         request_id: str,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
@@ -83,8 +92,11 @@ class AsyncLLM:
         The request is submitted on the first iteration. Closing the generator, or cancelling the task that reads it,
         aborts the request. Raises `ValidationError` for bad input or a `request_id` in use, and `EngineDeadError`.
         """
-        refuse_lora(lora_request)
         checked = await self._check(prompt, sampling_params, priority, tokenization_kwargs)
+        if lora_request is not None:
+            adapters = self._frontend.adapters
+            adapter = adapters.find(lora_request) or await asyncio.to_thread(adapters.add, lora_request)
+            checked = replace(checked, lora_request=lora_request, adapter=adapter)
         news = asyncio.Event()
         request = self._frontend.create(request_id, checked, news.set, asyncio.get_running_loop())
         try:
@@ -101,6 +113,17 @@ class AsyncLLM:
         """End requests at once; their last outputs have the finish reason "abort". Unknown ids are ignored."""
         for one_id in [request_id] if isinstance(request_id, str) else request_id:
             self._frontend.abort(one_id)
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read an adapter ahead of its first request, or raise `ValidationError`. Other requests run meanwhile."""
+        return await asyncio.to_thread(self._frontend.add_lora, lora_request)
+
+    async def remove_lora(self, lora_id: int) -> bool:
+        """Forget an adapter, and say whether there was one. Requests that have begun keep it to their ends."""
+        return self._frontend.remove_lora(lora_id)
+
+    async def list_loras(self) -> set[int]:
+        return self._frontend.list_loras()
 
     async def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. False means that running requests still hold blocks."""

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
+from octavo.api.adapters import Adapters
 from octavo.api.engine_thread import EngineThread
 from octavo.api.generation_defaults import load_generation_defaults
 from octavo.api.intake import CheckedRequest, Intake
@@ -18,6 +19,7 @@ from octavo.checkpoint.source import ModelSource
 from octavo.core.checks import wrong
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineStats
+from octavo.core.lora_request import LoRARequest
 from octavo.engine.settings import check_settings
 from octavo.engine.startup import start_engine
 from octavo.models.config_file import read_settings
@@ -50,6 +52,7 @@ class Frontend:
         self.info = engine.info
         self.model_config = ModelSummary(args.model, self.info.model.weight_dtype, self.info.max_model_len)
         self.intake = Intake(args, self.info, self._tokenizer, self.generation_defaults)
+        self.adapters = Adapters(args, self.info.model)
         self._seeds = random.Random(args.seed)
         self._sequence_ids = itertools.count()
         self._thread = EngineThread(engine)
@@ -68,6 +71,18 @@ class Frontend:
 
     def get_tokenizer(self) -> Tokenizer:
         return self.intake.require_tokenizer("prompt")
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read an adapter ahead of its first request, or raise `ValidationError`."""
+        self.adapters.add(lora_request)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        """Forget an adapter, and say whether there was one. Requests that have begun keep it to their ends."""
+        return self.adapters.remove(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self.adapters.ids()
 
     def create(
         self,

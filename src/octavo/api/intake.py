@@ -8,10 +8,12 @@ from typing import Any
 from octavo.api.generation_defaults import GenerationDefaults
 from octavo.api.inputs import PromptType
 from octavo.api.sampling_rule import build_rule, check_in_vocabulary
+from octavo.core.adapter import Adapter
 from octavo.core.checks import check_flag, check_integer, check_text, wrong
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo
 from octavo.core.errors import ValidationError
+from octavo.core.lora_request import LoRARequest
 from octavo.core.plan import SamplingRule
 from octavo.core.sampling_params import SamplingParams
 from octavo.text.tokenizer import Tokenizer
@@ -31,6 +33,8 @@ class CheckedRequest:
     eos_token_id: int | None
     priority: int
     arrival_time: float
+    lora_request: LoRARequest | None = None
+    adapter: Adapter | None = None
 
 
 class Intake:
@@ -112,11 +116,6 @@ class Intake:
         checked = [i if type(i) is int else check_integer("prompt", i) for i in token_ids]
         check_in_vocabulary("prompt", (min(checked), max(checked)), self._vocab_size)
         return checked
-
-
-def refuse_lora(lora_request: object) -> None:
-    if lora_request is not None:
-        raise ValidationError("lora_request is not supported: Octavo loads no adapters.", "lora_request")
 
 
 def _merge_tokenization(params: SamplingParams, options: Mapping[str, Any] | None) -> tuple[SamplingParams, bool]:

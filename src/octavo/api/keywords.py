@@ -18,11 +18,11 @@ _NEUTRAL_VALUES: Mapping[str, Mapping[str, tuple[Any, ...]]] = {
         "pipeline_parallel_size": (1,),
         "data_parallel_size": (1,),
         "enable_expert_parallel": (False,),
+        "fully_sharded_loras": (False, True),
         "disable_custom_all_reduce": (False, True),
         "distributed_executor_backend": ("uni", "mp"),
     },
     "Octavo does not quantise weights": {"quantization": ()},
-    "Octavo loads no adapters": {"enable_lora": (False,)},
     "Octavo does not speculate": {"speculative_config": ()},
     "Octavo serves only models that generate text": {
         "runner": ("auto", "generate"),

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
@@ -10,12 +11,13 @@ from typing import Any
 
 from octavo.api.frontend import Frontend
 from octavo.api.inputs import PromptType
-from octavo.api.intake import refuse_lora
 from octavo.api.keywords import engine_args_from_keywords
 from octavo.api.outputs import RequestOutput
 from octavo.api.request import Request
+from octavo.core.adapter import Adapter
 from octavo.core.checks import wrong
 from octavo.core.errors import ValidationError
+from octavo.core.lora_request import LoRARequest
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.text.chat_template import ContentFormat, load_chat_template
 from octavo.text.tokenizer import Tokenizer
@@ -36,20 +38,21 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """One output a prompt, in the prompts' order. If any prompt is wrong, none is run.
 
         Give one `SamplingParams` for all prompts or one for each; without any, the model's defaults apply.
+        Likewise give one `lora_request` or one for each, where None stands for the base model.
         """
-        refuse_lora(lora_request)
         batch = _as_batch(prompts)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         all_params = _one_each("sampling_params", sampling_params, len(batch))
         priorities = _one_each("priority", 0 if priority is None else priority, len(batch))
+        loras = _one_each("lora_request", lora_request, len(batch))
 
         checked = []
         for index, arguments in enumerate(zip(batch, all_params, priorities, strict=True)):
@@ -60,7 +63,9 @@ class LLM:
                 raise
         due: SimpleQueue[int] = SimpleQueue()
         requests = []
-        for index, one in enumerate(checked):
+        for index, (one, lora, adapter) in enumerate(zip(checked, loras, self._adapters(loras), strict=True)):
+            if lora is not None:
+                one = replace(one, lora_request=lora, adapter=adapter)
             one.params.output_kind = RequestOutputKind.FINAL_ONLY
             requests.append(self.llm_engine.create(next(self._request_ids), one, partial(due.put, index)))
         return self._run(requests, due, use_tqdm)
@@ -70,7 +75,7 @@ class LLM:
         messages: Sequence[Any],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: ContentFormat = "auto",
         add_generation_prompt: bool = True,
@@ -111,6 +116,12 @@ class LLM:
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. False means that another thread's requests still hold blocks."""
         return self.llm_engine.reset_prefix_cache().result()
+
+    def _adapters(self, loras: Sequence[LoRARequest | None]) -> list[Adapter | None]:
+        """A request that stands for many prompts is read once, even with `load_inplace`."""
+        distinct = {id(lora): lora for lora in loras if lora is not None}
+        adapters = {key: self.llm_engine.adapters.add(lora) for key, lora in distinct.items()}
+        return [adapters.get(id(lora)) for lora in loras]
 
     def _run(self, requests: list[Request], due: SimpleQueue[int], with_progress: bool) -> list[RequestOutput]:
         try:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from octavo.core.lora_request import LoRARequest
 from octavo.core.sequence import FinishReason
 
 
@@ -61,4 +62,4 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics
     num_cached_tokens: int = 0
-    lora_request: None = None
+    lora_request: LoRARequest | None = None

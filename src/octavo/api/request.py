@@ -117,6 +117,7 @@ class Request:
                 metrics.num_generation_tokens,
             ),
             self._num_cached_tokens,
+            self._checked.lora_request,
         )
         if self._delta:
             self._prompt_logprobs = None
@@ -137,6 +138,7 @@ class Request:
             priority=checked.priority,
             cache_salt=checked.cache_salt,
             family_id=sequence_ids[0] if len(sequence_ids) > 1 else None,
+            adapter=checked.adapter,
         )
 
     def _output_text(self) -> OutputText | None:

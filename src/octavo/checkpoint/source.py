@@ -55,7 +55,11 @@ class ModelSource:
 
     def metadata_folder(self) -> Path:
         """A folder with whichever config, tokenizer, template and generation files the model has."""
-        self._files.fetch_metadata(METADATA_FILES)
+        return self.folder_with(METADATA_FILES)
+
+    def folder_with(self, patterns: Sequence[str]) -> Path:
+        """A folder with whichever files match. Use one source for one set of patterns."""
+        self._files.fetch_metadata(patterns)
         return self._files.folder()
 
     def weight_files(self, is_spare: Callable[[str], bool] = lambda name: False) -> list[Path]:

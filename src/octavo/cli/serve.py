@@ -15,10 +15,12 @@ from typing import NoReturn, TypeVar
 
 from octavo.cli.flags import Flag, build, flags_of, format_help
 from octavo.cli.grammar import parse, wants_help
+from octavo.cli.lora_modules import parse_lora_modules
 from octavo.cli.summary import format_summary
 from octavo.cli.unsupported import refuse_unsupported, unsupported_flags
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import EngineDeadError, ValidationError
+from octavo.core.lora_request import LoRARequest
 from octavo.server.args import ServerArgs
 from octavo.server.listener import Listener
 
@@ -40,10 +42,11 @@ def run(argv: Sequence[str]) -> int:
     for number in STOP_SIGNALS:
         signal.signal(number, _abandon_start)
     engine_args, args = parse_args(argv)
+    loras = parse_lora_modules(args.lora_modules, engine_args)
     listener = Listener(args.host, args.port)
     if engine_args.backend != "portable":
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin beside the kernels'.
-    _serve(engine_args, args, listener)
+    _serve(engine_args, args, loras, listener)
     return 0
 
 
@@ -74,13 +77,18 @@ def _sections() -> dict[str, list[Flag]]:
     return {"server": [CONFIG_FLAG, *flags_of(ServerArgs)], "engine": flags_of(EngineArgs, ALIASES)}
 
 
-def _serve(engine_args: EngineArgs, args: ServerArgs, listener: Listener) -> None:
+def _serve(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRARequest], listener: Listener) -> None:
     gc.disable()  # Start-up makes objects that last, so collecting among them is wasted time.
+    import asyncio
+
     from octavo.api.async_llm import AsyncLLM
+    from octavo.checkpoint.adapter_file import check_adapter
     from octavo.text.chat_template import load_chat_template
 
     if args.chat_template is not None:
         args = replace(args, chat_template=load_chat_template(args.chat_template))
+    for lora in loras:
+        check_adapter(lora, engine_args)
 
     # The load is mostly native code, so the web stack is imported meanwhile. The loader needs the GIL back after
     # each tensor, and would wait 5 ms for it each time.
@@ -94,12 +102,13 @@ def _serve(engine_args: EngineArgs, args: ServerArgs, listener: Listener) -> Non
     gc.freeze()
     gc.enable()
     llm = loading.result()
+    service = Service(llm, engine_args, args, [asyncio.run(llm.prepare_lora(lora)) for lora in loras])
 
     def on_ready() -> None:
         gc.freeze()
-        print(format_summary(llm.info, engine_args, args, listener), end="", file=sys.stderr, flush=True)
+        print(format_summary(llm.info, engine_args, args, loras, listener), end="", file=sys.stderr, flush=True)
 
-    serve(Service(llm, engine_args, args), listener, on_ready)
+    serve(service, listener, on_ready)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     failed = llm.errored

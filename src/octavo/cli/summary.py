@@ -1,18 +1,24 @@
 """The lines that end a start-up."""
 
+from collections.abc import Sequence
+
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo
+from octavo.core.lora_request import LoRARequest
 from octavo.core.memory import format_bytes
 from octavo.core.version import __version__
 from octavo.server.args import ServerArgs
 from octavo.server.listener import Listener
 
 
-def format_summary(info: EngineInfo, engine_args: EngineArgs, args: ServerArgs, listener: Listener) -> str:
+def format_summary(
+    info: EngineInfo, engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRARequest], listener: Listener
+) -> str:
     model, device = info.model, info.device
     features = {
         "prefix caching": info.enable_prefix_caching,
         "chunked prefill": info.enable_chunked_prefill,
+        "LoRA": engine_args.enable_lora,
         "priority scheduling": engine_args.scheduling_policy == "priority",
         "random weights": engine_args.load_format == "dummy",
         "metrics": not engine_args.disable_log_stats,
@@ -32,9 +38,18 @@ def format_summary(info: EngineInfo, engine_args: EngineArgs, args: ServerArgs, 
         "Context": f"{info.max_model_len} tokens; a step takes up to {info.max_num_batched_tokens} tokens "
         f"and {info.max_num_seqs} sequences",
         "Features": ", ".join(name for name, is_on in features.items() if is_on) or "none",
+        **({"Adapters": _adapters(info, engine_args, args, loras)} if engine_args.enable_lora else {}),
         "URL": f"{listener.url} ({reach})",
     }
     return f"Octavo {__version__} is ready.\n" + "".join(f"  {label:10}{text}\n" for label, text in rows.items())
+
+
+def _adapters(info: EngineInfo, engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRARequest]) -> str:
+    return (
+        f"{', '.join(lora.name for lora in loras) or 'none'}; a step takes up to {engine_args.max_loras} of rank "
+        f"{engine_args.max_lora_rank} or less, in {format_bytes(info.model.adapter_bytes)}"
+        + ("; clients may load and unload them" if args.allows_lora_updates else "")
+    )
 
 
 def _count(number: int) -> str:

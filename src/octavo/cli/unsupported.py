@@ -16,6 +16,7 @@ _TABLE = {
         "--decode-context-parallel-size,-dcp =1",
         "--enable-expert-parallel,-ep switch",
         "--disable-custom-all-reduce switch =True",
+        "--fully-sharded-loras switch =True",
         "--distributed-executor-backend =uni|mp",
         "--nnodes,-n =1",
         "--node-rank,-r =0",
@@ -32,6 +33,7 @@ _TABLE = {
     "Octavo takes no images or audio": (
         "--limit-mm-per-prompt json",
         "--mm-processor-kwargs json",
+        "--default-mm-loras json",
         "--language-model-only switch =True",
         "--allowed-local-media-path =",
     ),
@@ -59,13 +61,7 @@ _TABLE = {
         "--spec-model",
         "--spec-tokens",
     ),
-    "Octavo does not load LoRA adapters yet": (
-        "--enable-lora switch",
-        "--lora-modules list",
-        "--max-loras =1",
-        "--max-lora-rank =16",
-        "--max-cpu-loras",
-    ),
+    "Octavo applies the whole of an adapter, or refuses it": ("--lora-target-modules list",),
     "Octavo does not parse tool calls or reasoning yet": (
         "--enable-auto-tool-choice switch",
         "--tool-call-parser",

@@ -64,4 +64,13 @@ class EngineArgs:
     max_num_batched_tokens: int | None = option(None, "The most tokens in a step.", size=True)
     scheduling_policy: Literal["fcfs", "priority"] = option("fcfs", "Under priority, lower values go first.")
 
+    enable_lora: bool = option(False, "Let requests use LoRA adapters.")
+    max_loras: int = option(1, "The most adapters in a step; requests for others wait their turn.")
+    max_lora_rank: int = option(16, "The highest rank of an adapter, which sizes the memory set aside for them.")
+    max_cpu_loras: int | None = option(None, "The most adapters to hold in memory; more go to temporary files.")
+    lora_dtype: Literal["auto", "float16", "bfloat16"] = option(
+        "auto", "The type that adapters are rounded to when read; auto keeps the file's."
+    )
+    enable_mixed_moe_lora_format: bool = option(False, "Accepted for vLLM's sake: layouts of experts always mix.")
+
     disable_log_stats: bool = option(False, "Keep no statistics.")

@@ -1,6 +1,7 @@
 """Facts about a model and a running engine, for the layers above them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from octavo.core.cache_layout import LayerState
 
@@ -22,6 +23,10 @@ class ModelInfo:
     weight_dtype: str
     cache_dtype: str
     states: tuple[LayerState, ...]
+    adapter_targets: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False, kw_only=True)
+    """The [outputs, inputs] of each module that an adapter may change. Without --enable-lora there are none."""
+    adapter_bytes: int = field(default=0, kw_only=True)
+    """The most that the adapters' slots will take on the device."""
 
 
 @dataclass(frozen=True)
@@ -67,3 +72,5 @@ class EngineStats:
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
     num_preemptions: int = 0
+    running_adapters: frozenset[str] = frozenset()
+    waiting_adapters: frozenset[str] = frozenset()

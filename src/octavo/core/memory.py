@@ -191,6 +191,12 @@ def _size_cache(
             f"The model needs {format_bytes(model.weight_bytes)} for its weights and {format_bytes(OVERHEAD_BYTES)} "
             f"to run, but {limit_text}: {remedy} or choose a smaller model."
         )
+    if model.adapter_bytes >= room:
+        raise SettingError(
+            f"The adapters' slots need {format_bytes(model.adapter_bytes)}, but {limit_text}, which leaves "
+            f"{format_bytes(room)} beside the model: lower --max-loras or --max-lora-rank, or {remedy}."
+        )
+    room -= model.adapter_bytes
     asked = _asked_cache(args, environ, page_bytes)
     if asked is None:
         return min(max(DEFAULT_CACHE_BYTES, context_bytes), room), remedy

@@ -7,6 +7,8 @@ land before any read, so one chunk may read blocks that another chunk of the sam
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from octavo.core.adapter import Adapter
+
 
 @dataclass(frozen=True)
 class SamplingRule:
@@ -51,6 +53,8 @@ class Chunk:
     """Whether to draw the token at position `end` from the last row."""
     scored: range = range(0)
     """Prompt positions whose logprobs are wanted, within `start + 1` to `end`. Row p - 1 scores position p."""
+    adapter: Adapter | None = None
+    """A plan has at most --max-loras different ones."""
 
 
 @dataclass(slots=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from octavo.core.adapter import Adapter
 from octavo.core.plan import SamplingRule, TokenLogprobs
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -32,6 +33,7 @@ class SequenceRequest:
     cache_salt: str | None = None
     family_id: int | None = None
     """Equal for the samples of one request, which share their prompt's blocks even without prefix caching."""
+    adapter: Adapter | None = None
 
 
 @dataclass(slots=True)

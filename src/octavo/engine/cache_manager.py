@@ -49,7 +49,7 @@ class CacheManager:
 
     def new_lease(self, request: SequenceRequest, token_ids: list[int]) -> Lease:
         """An empty lease for a sequence whose tokens, now and later, are in `token_ids`."""
-        namespace = {"salt": request.cache_salt}
+        namespace = {"salt": request.cache_salt, "adapter": request.adapter.digest if request.adapter else None}
         if not self.prefix_caching:
             if request.family_id is None:
                 return Lease(None, len(self._groups))

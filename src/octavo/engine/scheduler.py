@@ -8,6 +8,8 @@ the running and the waiting alike. It follows that:
   common prefix is computed once, and the free blocks that it counts on are owed to nobody better.
 - The best sequence always advances, since the pool holds at least one full context.
 
+A sequence that waits for its adapter's turn (see adapter_turns.py) counts as absent in all of this.
+
 Several steps may be planned before the first result arrives, provided that they run, and are reported, in order.
 """
 
@@ -18,6 +20,7 @@ from operator import attrgetter
 from octavo.core.engine_info import EngineStats
 from octavo.core.plan import StepPlan, StepResult
 from octavo.core.sequence import SequenceRequest, SequenceUpdate
+from octavo.engine.adapter_turns import AdapterTurns, adapter_names
 from octavo.engine.cache_manager import CacheManager
 from octavo.engine.sequence_state import SequenceState
 
@@ -31,6 +34,7 @@ class SchedulerConfig:
     """At least `max_num_seqs`; without chunked prefill, at least the context too."""
     chunked_prefill: bool
     by_priority: bool
+    max_adapters: int = 0
 
 
 @dataclass(slots=True)
@@ -56,6 +60,7 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig, cache: CacheManager) -> None:
         self._config = config
         self._cache = cache
+        self._turns = AdapterTurns(config.max_adapters)
         self._sequences: dict[int, SequenceState] = {}
         self._running: list[SequenceState] = []
         self._waiting: list[SequenceState] = []
@@ -87,10 +92,15 @@ class Scheduler:
     def schedule(self) -> Step:
         running, waiting = self._running, self._waiting
         step = Step(self._config.max_num_batched_tokens - _count_single_tokens(running))
-        admitting, index = True, 0
+        self._turns.begin_step()
+        admitting, index, place = True, 0, 0  # The waiting before `place` were passed over.
         while True:
-            if admitting and waiting and (index == len(running) or waiting[0].rank < running[index].rank):
-                admitting = self._admit(step, index)
+            candidate = waiting[place] if admitting and place < len(waiting) else None
+            if candidate and (index == len(running) or candidate.rank < running[index].rank):
+                if (min_victims := self._turns.count_victims(candidate, running)) is None:
+                    place += 1
+                    continue
+                admitting = self._admit(step, place, index, min_victims)
             if index == len(running):
                 return step
             if not self._advance(step, running[index]):
@@ -126,7 +136,7 @@ class Scheduler:
         return True
 
     def stats(self) -> EngineStats:
-        pool, totals = self._cache.pool, self._totals
+        pool, totals, has_adapters = self._cache.pool, self._totals, self._config.max_adapters > 0
         return EngineStats(
             num_running=len(self._running),
             num_waiting=len(self._waiting),
@@ -137,11 +147,13 @@ class Scheduler:
             prefix_cache_queries=totals.prefix_cache_queries,
             prefix_cache_hits=totals.prefix_cache_hits,
             num_preemptions=totals.num_preemptions,
+            running_adapters=adapter_names(self._running if has_adapters else ()),
+            waiting_adapters=adapter_names(self._waiting if has_adapters else ()),
         )
 
-    def _admit(self, step: Step, index: int) -> bool:
-        """Move the best waiting sequence to `running[index]`, if need be at the cost of those from there on."""
-        config, cache, sequence = self._config, self._cache, self._waiting[0]
+    def _admit(self, step: Step, place: int, index: int, min_victims: int) -> bool:
+        """Move `waiting[place]` to `running[index]`, if need be at the cost of those from there on."""
+        config, cache, sequence = self._config, self._cache, self._waiting[place]
         if sequence.preempted_in == self._round and self._running:
             return False  # Until someone leaves, whatever room it finds would soon be taken back.
         worse = self._running[index:][::-1]
@@ -153,13 +165,14 @@ class Scheduler:
         num_victims = cache.count_victims(sequence.lease, cached, num_tokens, [other.lease for other in worse])
         if num_victims is None:
             return False
-        victims = worse[: max(num_victims, seats_short)]
+        victims = worse[: max(num_victims, seats_short, min_victims)]
         if step.spare_tokens + _count_single_tokens(victims) < (1 if config.chunked_prefill else num_tokens - cached):
             return False
 
         for _ in victims:
             self._preempt_worst(step)
-        self._running.insert(index, self._waiting.pop(0))
+        self._running.insert(index, self._waiting.pop(place))
+        self._turns.start(sequence, self._num_arrivals)
         self._resume_at(sequence, cached)
         step.spare_tokens -= sequence.gap == 1
         if sequence.num_cached_tokens is None:
@@ -204,6 +217,7 @@ class Scheduler:
 
     def _requeue_worst(self) -> SequenceState:
         sequence = self._running.pop()
+        self._turns.stop(sequence)
         self._cache.release(sequence.lease)
         sequence.num_computed = 0
         insort(self._waiting, sequence, key=_rank)
@@ -216,6 +230,8 @@ class Scheduler:
             index = bisect_left(queue, sequence.rank, key=_rank)
             if index < len(queue) and queue[index] is sequence:
                 del queue[index]
+                if queue is self._running:
+                    self._turns.stop(sequence)
         self._cache.release(sequence.lease)
         self._round += 1
 

@@ -53,6 +53,7 @@ class SequenceState:
         request, start = self.request, self.num_computed
         samples = end == len(self.token_ids) and request.max_tokens > 0
         chunk = Chunk(self.token_ids, self.num_prompt_tokens, start, end, self.lease.tables, request.rule, samples)
+        chunk.adapter = request.adapter
         self.num_computed = end
         if self.next_scored < self.num_prompt_tokens and self.next_scored <= end:
             chunk.scored = range(self.next_scored, min(end + 1, self.num_prompt_tokens))

@@ -9,7 +9,10 @@ from octavo.core.memory import MAX_COUNT
 _WHOLE_NUMBERS = {
     "block_size": range(1, MAX_COUNT + 1),
     "kv_cache_memory_bytes": range(1, 2**63),
+    "max_cpu_loras": range(1, MAX_COUNT + 1),
     "max_logprobs": range(-1, MAX_COUNT + 1),
+    "max_lora_rank": range(1, 513),
+    "max_loras": range(1, MAX_COUNT + 1),
     "max_model_len": range(1, MAX_COUNT + 1),
     "max_num_batched_tokens": range(1, MAX_COUNT + 1),
     "max_num_seqs": range(1, MAX_COUNT + 1),

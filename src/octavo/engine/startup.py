@@ -61,6 +61,7 @@ def build_scheduler(args: EngineArgs, plan: MemoryPlan) -> Scheduler:
         max_num_batched_tokens=budget,
         chunked_prefill=args.enable_chunked_prefill,
         by_priority=args.scheduling_policy == "priority",
+        max_adapters=args.max_loras if args.enable_lora else 0,
     )
     return Scheduler(config, CacheManager(plan.layout, max_chunk=budget, prefix_caching=args.enable_prefix_caching))
 

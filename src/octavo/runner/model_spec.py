@@ -21,6 +21,7 @@ from octavo.models.inventory import Inventory
 from octavo.models.loader import Loader
 from octavo.models.registry import find_family
 from octavo.models.storage import Storage, mtp_prefixes
+from octavo.runner.adapter_map import AdapterMap
 from octavo.runner.weight_sizes import matrix_bytes_by_format, vector_bytes
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class ModelSpec:
         self.config: FamilyConfig = self.family.read_config(settings)
         self._storage = Storage(settings, self.family.conventions, self.config.dtype)
         self._mtp_prefixes = mtp_prefixes(settings)
+        self._args = args
         self._is_dummy = args.load_format == "dummy"
         self._conversion = WEIGHT_DTYPES[CONVERSIONS[args.dtype]] if args.dtype in CONVERSIONS else None
 
@@ -56,6 +58,9 @@ class ModelSpec:
             return headers.format(name) if name in headers.stored else inventory.weights[name].format
 
         sizes = matrix_bytes_by_format(inventory, format_of, self._conversion)
+        adapters = AdapterMap(Inventory(self._storage, cache_dtype))
+        if self._args.enable_lora:
+            self.family.build(adapters.as_builder(), self.config)
         return ModelInfo(
             family=self.family.model_type,
             vocab_size=self.config.vocab_size,
@@ -67,9 +72,12 @@ class ModelSpec:
             weight_dtype=max(sizes, key=sizes.__getitem__),
             cache_dtype=cache_dtype.name,
             states=tuple(inventory.states),
+            adapter_targets=adapters.targets,
+            adapter_bytes=self._args.max_loras * adapters.slot_bytes(self._args.max_lora_rank),
         )
 
-    def load(self, backend: Backend) -> Model:
+    def load(self, backend: Backend) -> tuple[Model, AdapterMap | None]:
+        """The model and, under --enable-lora, where adapters go in it."""
         inventory, is_spare = self._outline(backend.cache_dtype)
         tensors: Tensors
         if self._is_dummy:
@@ -78,7 +86,9 @@ class ModelSpec:
             tensors = checkpoint = self._open(self._source.weight_files(is_spare))
             checkpoint.check(inventory.weights, is_spare)
         with progress_bar("Loading weights", inventory.num_parameters) as advance:
-            return self.family.build(Loader(backend, tensors, self._conversion, advance), self.config)
+            loader = Loader(backend, tensors, self._conversion, advance)
+            adapters = AdapterMap(loader) if self._args.enable_lora else None
+            return self.family.build(adapters.as_builder() if adapters else loader, self.config), adapters
 
     def _outline(self, cache_dtype: np.dtype[Any]) -> tuple[Inventory, Callable[[str], bool]]:
         """The inventory, and a test for the tensors that a checkpoint may hold beyond it, in any spelling."""

@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from octavo.backends.base import Array, Backend, Batch, StepLimits
 from octavo.backends.select import create_backend
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import StartupError
 from octavo.core.plan import StepPlan, StepResult
+from octavo.models.base import Model
+from octavo.runner.adapter_slots import AdapterSlots, forward_with_adapters, with_slots
 from octavo.runner.batching import build_batch
 from octavo.runner.model_spec import ModelSpec
 from octavo.runner.sampler import Sampler
@@ -21,7 +25,9 @@ class Runner:
         self._spec = ModelSpec(args)
         self._backend = backend or create_backend(args)
         self._forward: Callable[[Batch], Array] | None = None
-        self._sampler: Sampler | None = None
+        self._model: Model | None = None
+        self._adapters: AdapterSlots | None = None
+        self._sampler = Sampler(self._backend, args.logprobs_mode)
         try:
             self.model_info = self._spec.describe(self._backend.cache_dtype)
             self.device_info = self._backend.describe()
@@ -33,8 +39,9 @@ class Runner:
         """Load the weights, reserve the cache and prepare the step. Returns the bytes that the weights take."""
         backend = self._backend
         try:
-            model = self._spec.load(backend)
-            forward = partial(model.forward, backend, backend.allocate_cache(layout))
+            model, adapter_map = self._spec.load(backend)
+            run = model.forward if adapter_map is None else partial(forward_with_adapters, model)
+            forward = partial(run, backend, backend.allocate_cache(layout))
             if self._args.enforce_eager:
                 self._forward = lambda batch: forward(backend.upload(batch))
             else:
@@ -43,17 +50,29 @@ class Runner:
             raise StartupError(
                 "Memory ran out while loading; free some, lower --kv-cache-memory-bytes or use a smaller model."
             ) from error
-        self._sampler = Sampler(backend, model, self._args.logprobs_mode)
+        self._model = model
+        if adapter_map:
+            self._adapters = AdapterSlots(backend, adapter_map, self._args.max_loras)
         return backend.loaded_bytes()
 
     def execute(self, plan: StepPlan) -> StepResult:
-        assert self._forward is not None and self._sampler is not None, "the runner is not loaded"
+        assert self._forward is not None, "the runner is not loaded"
         if not plan.chunks:
             return StepResult([])
-        hidden = self._forward(build_batch(plan.chunks))
-        return StepResult(self._sampler(plan.chunks, hidden))
+        batch = build_batch(plan.chunks)
+        if self._adapters:
+            batch = self._adapters.prepare(plan.chunks, batch)
+        return StepResult(self._sampler(plan.chunks, partial(self._logits, batch, self._forward(batch))))
 
     def close(self) -> None:
         """End the back end's threads and let go of the weights and the cache."""
-        self._forward = self._sampler = None
+        self._forward = self._model = self._adapters = None
         self._backend.close()
+
+    def _logits(self, batch: Batch, hidden: Array, start: int, stop: int) -> Array:
+        assert self._model is not None
+        ops = self._backend
+        if batch.adapter_slots is not None:
+            slots = batch.adapter_slots[batch.output_rows[start:stop], None]
+            ops = with_slots(ops, ops.from_host(slots.astype(np.float32)))
+        return self._model.logits(ops, ops.slice_rows(hidden, start, stop))

@@ -1,32 +1,33 @@
 """From a step's final hidden rows to its tokens and logprobs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from octavo.backends.base import Array, Backend, Draw
 from octavo.core.engine_args import LogprobsMode
 from octavo.core.plan import Chunk, ChunkResult, TokenLogprobs
-from octavo.models.base import Model
 from octavo.runner.logit_edits import logit_edits
 
 MAX_LOGIT_ROWS = 64
 """Logits are made for this many rows at a time: a whole prompt's would take gigabytes with a large vocabulary."""
 
+Head: TypeAlias = Callable[[int, int], Array]
+"""Makes the logits of a run of a step's outputs, which are in the order that `build_batch` gives them."""
+
 
 class Sampler:
-    def __init__(self, backend: Backend, model: Model, mode: LogprobsMode) -> None:
+    def __init__(self, backend: Backend, mode: LogprobsMode) -> None:
         self._backend = backend
-        self._model = model
         self._reports_processed = mode.startswith("processed")
         self._reports_logprobs = mode.endswith("logprobs")
 
-    def __call__(self, chunks: Sequence[Chunk], hidden: Array) -> list[ChunkResult]:
-        """`hidden` has its rows in the order that `build_batch` gives them."""
+    def __call__(self, chunks: Sequence[Chunk], head: Head) -> list[ChunkResult]:
         sampling = [chunk for chunk in chunks if chunk.samples]
         sampled: list[ChunkResult] = []
         for start, stop in _slices(len(sampling)):
-            sampled += self._sample(sampling[start:stop], self._logits(hidden, start, stop))
+            sampled += self._sample(sampling[start:stop], head(start, stop))
         if len(sampling) == len(chunks):
             results = sampled
         else:
@@ -35,12 +36,9 @@ class Sampler:
         row = len(sampling)
         for chunk, result in zip(chunks, results, strict=True):
             if chunk.scored:
-                result.prompt_logprobs = self._score_prompt(chunk, hidden, row)
+                result.prompt_logprobs = self._score_prompt(chunk, head, row)
                 row += len(chunk.scored)
         return results
-
-    def _logits(self, hidden: Array, start: int, stop: int) -> Array:
-        return self._model.logits(self._backend, self._backend.slice_rows(hidden, start, stop))
 
     def _sample(self, chunks: Sequence[Chunk], logits: Array) -> list[ChunkResult]:
         draws = []
@@ -62,12 +60,12 @@ class Sampler:
                 results[row].logprobs = report
         return results
 
-    def _score_prompt(self, chunk: Chunk, hidden: Array, first_row: int) -> list[TokenLogprobs]:
+    def _score_prompt(self, chunk: Chunk, head: Head, first_row: int) -> list[TokenLogprobs]:
         token_ids = chunk.token_ids[chunk.scored.start : chunk.scored.stop]
         count = chunk.rule.num_prompt_logprobs or 0
         reports: list[TokenLogprobs] = []
         for start, stop in _slices(len(token_ids)):
-            logits = self._logits(hidden, first_row + start, first_row + stop)
+            logits = head(first_row + start, first_row + stop)
             reports += self._report(logits, range(stop - start), token_ids[start:stop], count, normalise=True)
         return reports
 

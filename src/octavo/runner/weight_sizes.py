@@ -32,6 +32,12 @@ def vector_bytes(inventory: Inventory) -> int:
     return sum(_round_up(size, TILE_OUTPUTS) for size in inventory.vector_sizes) * FLOAT32.itemsize
 
 
+def adapter_bytes(outputs: int, inputs: int, rank: int) -> int:
+    """The two factors that one adapter adds to a matrix."""
+    factors = Product([], rank, inputs), Product([], outputs, rank)
+    return sum(_round_up(factor.outputs, TILE_OUTPUTS) * _row_bytes(factor, FLOAT32) for factor in factors)
+
+
 def _row_bytes(product: Product, kind: Format) -> int:
     inputs = product.inputs
     if isinstance(kind, Packing):

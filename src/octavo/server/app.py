@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from octavo.core.errors import OctavoError
-from octavo.server import operations
+from octavo.server import lora, operations
 from octavo.server.auth import RequireApiKey
 from octavo.server.errors import as_api_error
 from octavo.server.openai.chat import create_chat_completion
@@ -27,11 +27,15 @@ ROUTES: tuple[tuple[str, str, Callable[[Service, Request], Awaitable[Response]]]
     ("GET", "/version", operations.version),
     ("GET", "/metrics", operations.metrics),
 )
+LORA_ROUTES = (
+    ("POST", "/v1/load_lora_adapter", lora.load_adapter),
+    ("POST", "/v1/unload_lora_adapter", lora.unload_adapter),
+)
 
 
 def build_app(service: Service) -> FastAPI:
     app = FastAPI(openapi_url=None)
-    for method, path, handler in ROUTES:
+    for method, path, handler in ROUTES + (LORA_ROUTES if service.args.allows_lora_updates else ()):
         app.add_route(path, partial(handler, service), [method], name=handler.__name__)
     for kind in (OctavoError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)

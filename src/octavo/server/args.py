@@ -14,6 +14,8 @@ class ServerArgs:
     port: int = option(8000, "The port to listen on; 0 picks a free one.")
     api_key: list[str] = option([], "Bearer tokens to accept, in place of VLLM_API_KEY.")
 
+    lora_modules: list[str] = option([], "Adapters to serve, each as name=path or as JSON.")
+
     chat_template: str | None = option(None, "A Jinja file, or the template itself, in place of the model's.")
     chat_template_content_format: Literal["auto", "string", "openai"] = option(
         "auto", "Whether the template gets a message's content as a string or as a list of parts."
@@ -31,6 +33,10 @@ class ServerArgs:
     disable_uvicorn_access_log: bool = option(False, "Log no line for each HTTP request.")
     enable_log_requests: bool = option(False, "Log each request's prompt and sampling parameters.")
     max_log_len: int | None = option(None, "The most characters or token ids of a prompt to log.")
+
+    @property
+    def allows_lora_updates(self) -> bool:
+        return os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:

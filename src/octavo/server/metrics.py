@@ -1,5 +1,6 @@
 """Prometheus metrics under vLLM's names, which dashboards, routers and autoscalers read."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import get_args
 
@@ -111,6 +112,25 @@ class RequestTracker:
             metrics.decode_time.observe(decode_seconds := times.last_token_time - times.first_token_time)
             if longest > 1:
                 metrics.per_token.observe(decode_seconds / (longest - 1))
+
+
+class AdapterCollector(Collector):
+    """Routers read the labels of the series with the highest value, which is a time. There is only ever one here."""
+
+    def __init__(self, max_loras: int, read_stats: Callable[[], EngineStats]) -> None:
+        self._max_loras = max_loras
+        self._read_stats = read_stats
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._read_stats()
+        labels = {
+            "max_lora": str(self._max_loras),
+            "running_lora_adapters": ",".join(sorted(stats.running_adapters)),
+            "waiting_lora_adapters": ",".join(sorted(stats.waiting_adapters)),
+        }
+        family = GaugeMetricFamily("vllm:lora_requests_info", "The adapters of open requests.", labels=list(labels))
+        family.add_metric(list(labels.values()), time.time())
+        yield family
 
 
 class _EngineCollector(Collector):

@@ -16,11 +16,12 @@ from octavo.api.inputs import PromptType, TokensPrompt
 from octavo.api.outputs import RequestOutput
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import EngineDeadError, ValidationError
+from octavo.core.lora_request import LoRARequest
 from octavo.core.sampling_params import MAX_SAMPLES, SamplingParams
 from octavo.server.args import ServerArgs
 from octavo.server.body import UnknownFields
 from octavo.server.errors import ApiError
-from octavo.server.metrics import Metrics, RequestTracker
+from octavo.server.metrics import AdapterCollector, Metrics, RequestTracker
 
 logger = logging.getLogger(__name__)
 
@@ -37,27 +38,40 @@ class Job:
     prompts: Sequence[TokensPrompt]
     params: SamplingParams
     priority: int
+    lora: LoRARequest | None
 
 
 class Service:
-    def __init__(self, llm: AsyncLLM, engine_args: EngineArgs, args: ServerArgs) -> None:
+    def __init__(
+        self, llm: AsyncLLM, engine_args: EngineArgs, args: ServerArgs, adapters: Sequence[LoRARequest]
+    ) -> None:
+        """`adapters` come from `llm.prepare_lora`."""
         self.llm = llm
         self.args = args
         self.model = engine_args.model
         names = engine_args.served_model_name or engine_args.model
         self.model_names = [names] if isinstance(names, str) else names
+        self.adapters = {adapter.name: adapter for adapter in adapters}
+        self.changing_adapters = asyncio.Lock()
         self.tokenizer = None if engine_args.skip_tokenizer_init else llm.get_tokenizer()
         self.metrics = None if engine_args.disable_log_stats else Metrics(self.model_names[0], llm.info, llm.stats)
+        if self.metrics and engine_args.enable_lora:
+            self.metrics.registry.register(AdapterCollector(engine_args.max_loras, llm.stats))
         self.unknown_fields = UnknownFields()
         self.created = int(time.time())
         self.stopping = asyncio.Event()
         """Set by a signal, or by the first request or health check to find the engine dead."""
         self._running: set[str] = set()
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            message = f"The model {reprlib.repr(name)} does not exist; this server has {', '.join(self.model_names)}."
+    def find_model(self, name: str | None) -> LoRARequest | None:
+        """The adapter that has this name now, or None for the base model."""
+        if not name or name in self.model_names:
+            return None
+        if name not in self.adapters:
+            known = ", ".join(self.model_names) + (" and the adapters that /v1/models lists" if self.adapters else "")
+            message = f"The model {reprlib.repr(name)} does not exist; this server has {known}."
             raise ApiError(404, "NotFoundError", message, "model")
+        return self.adapters[name]
 
     def is_healthy(self) -> bool:
         if self.llm.errored:
@@ -91,6 +105,7 @@ class Service:
         *,
         priority: int,
         add_special_tokens: bool,
+        lora: LoRARequest | None,
     ) -> Job:
         self._check_open()
         if len(prompts) * params.n > MAX_SAMPLES:
@@ -105,7 +120,7 @@ class Service:
             for ready in prepared:
                 shown = (ready.get("prompt") or ready["prompt_token_ids"])[: self.args.max_log_len]
                 logger.info("Received request %r: prompt %r, %r", job_id, shown, params)
-        return Job(job_id, prepared, params, priority)
+        return Job(job_id, prepared, params, priority, lora)
 
     def run(self, job: Job) -> Outputs:
         """Closing the generator aborts the job."""
@@ -127,7 +142,9 @@ class Service:
         tracker = self.metrics and RequestTracker(self.metrics, job.params)
         self._running.add(request_id)
         try:
-            outputs = self.llm.generate(job.prompts[index], job.params, request_id, priority=job.priority)
+            outputs = self.llm.generate(
+                job.prompts[index], job.params, request_id, lora_request=job.lora, priority=job.priority
+            )
             async with aclosing(outputs):
                 async for output in outputs:
                     if self.stopping.is_set():

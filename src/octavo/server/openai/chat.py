@@ -50,6 +50,7 @@ async def create_chat_completion(service: Service, request: Request) -> Response
             params,
             priority=options.priority,
             add_special_tokens=add_special_tokens,
+            lora=options.lora,
         )
     except ValidationError as error:
         raise ValidationError(str(error), _CHAT_NAMES.get(error.param or "", error.param)) from None

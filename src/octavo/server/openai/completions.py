@@ -39,7 +39,12 @@ async def create_completion(service: Service, request: Request) -> Response:
     add_special_tokens = body.flag("add_special_tokens", True)
     service.unknown_fields.note(body)
     job = await service.admit(
-        f"cmpl-{options.request_id}", prompts, params, priority=options.priority, add_special_tokens=add_special_tokens
+        f"cmpl-{options.request_id}",
+        prompts,
+        params,
+        priority=options.priority,
+        add_special_tokens=add_special_tokens,
+        lora=options.lora,
     )
     return JobResponse(service, job, CompletionReply(service, job, options))
 

@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 
 from octavo.core.checks import check_flag, check_text, wrong
 from octavo.core.errors import ValidationError
+from octavo.core.lora_request import LoRARequest
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.server.body import Body
 from octavo.server.service import Service
@@ -63,6 +64,7 @@ _UNSUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
 class Options:
     """What a request asks of its reply's form and of the queue."""
 
+    lora: LoRARequest | None
     request_id: str
     priority: int
     cache_salt: str | None
@@ -75,7 +77,7 @@ class Options:
 
 
 def read_options(service: Service, body: Body, headers: Headers) -> Options:
-    service.check_model(body.text("model"))
+    lora = service.find_model(body.text("model"))
     _refuse_unsupported(body)
     body.skip("user", "length_penalty")
 
@@ -91,6 +93,7 @@ def read_options(service: Service, body: Body, headers: Headers) -> Options:
     body_id = body.text("request_id")
     request_id = headers.get("x-request-id") or body_id or secrets.token_hex(8)
     return Options(
+        lora=lora,
         request_id=check_text("request_id", request_id, MAX_REQUEST_ID_LENGTH),
         priority=_read_priority(body, headers),
         cache_salt=body.text("cache_salt"),

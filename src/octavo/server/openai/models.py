@@ -17,4 +17,7 @@ async def list_models(service: Service, request: Request) -> Response:
         "max_model_len": service.llm.info.max_model_len,
         "permission": [],
     }
-    return json_response({"object": "list", "data": [{"id": name, **card} for name in service.model_names]})
+    cards = [{"id": name, **card} for name in service.model_names]
+    for name, lora in service.adapters.items():
+        cards.append({"id": name, **card, "root": lora.path, "parent": lora.base_model_name or service.model_names[0]})
+    return json_response({"object": "list", "data": cards})

@@ -54,7 +54,7 @@ class OpenAIReply(ABC):
             "id": job.id,
             "object": self.chunk_object if options.stream else self.whole_object,
             "created": int(time.time()),
-            "model": service.model_names[0],
+            "model": job.lora.name if job.lora else service.model_names[0],
             "system_fingerprint": f"octavo-{__version__}",
         }
         self._chunk_start = f"data: {to_json(self._envelope)[:-1]},"

@@ -1,0 +1,72 @@
+"""PEFT's adapter_config.json. It gives ranks and scales; which modules are adapted is told from the tensors."""
+
+import math
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from octavo.core.checks import check_flag, check_integer, check_number, wrong
+from octavo.core.errors import ValidationError
+
+# Settings that make an adapter more than a sum of low-rank products, when they are on.
+_VARIANTS = (
+    "use_dora",
+    "lora_bias",
+    "modules_to_save",
+    "trainable_token_indices",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+    "kasa_config",
+)
+# These subtract their starting point from the base weights, so the adapter alone is not the whole change.
+_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "lora_ga")
+_PEFT_DEFAULT = 8
+
+
+class AdapterConfig:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        """Raises `ValidationError` for whatever is not plain LoRA."""
+        _refuse_variants(settings)
+        self._rank = check_integer("r", settings.get("r", _PEFT_DEFAULT), 1)
+        self._alpha = check_number("lora_alpha", settings.get("lora_alpha", _PEFT_DEFAULT))
+        self._is_rank_stabilised = check_flag("use_rslora", settings.get("use_rslora") or False)
+        self._ranks = [(key, check_integer("rank_pattern", v, 1)) for key, v in _patterns(settings, "rank_pattern")]
+        self._alphas = [(key, check_number("alpha_pattern", v)) for key, v in _patterns(settings, "alpha_pattern")]
+        self.peft_version = tuple(map(int, re.findall(r"\d{1,9}", str(settings.get("peft_version")))[:3]))
+        """Empty in files from before PEFT wrote it."""
+
+    def rank(self, names: Sequence[str]) -> int:
+        """`names` are those under which PEFT may have looked one weight up: as a module, or as a parameter."""
+        return next((rank for key, rank in self._ranks if any(map(key.fullmatch, names))), self._rank)
+
+    def scale(self, names: Sequence[str]) -> float:
+        alpha = next((alpha for key, alpha in self._alphas if any(map(key.fullmatch, names))), self._alpha)
+        return alpha / (math.sqrt(self.rank(names)) if self._is_rank_stabilised else self.rank(names))
+
+
+def _refuse_variants(settings: Mapping[str, Any]) -> None:
+    if settings.get("peft_type") not in (None, "LORA"):
+        raise wrong("peft_type", "LORA", settings["peft_type"])
+    if settings.get("bias") not in (None, "none"):
+        raise wrong("bias", "none, as adapters may not change biases", settings["bias"])
+    for name in _VARIANTS:
+        if settings.get(name):
+            raise ValidationError(f"its config sets {name}, and Octavo applies only plain LoRA; merge it instead.")
+    if str(init := settings.get("init_lora_weights")).lower().startswith(_INITS_THAT_CHANGE_THE_BASE):
+        raise ValidationError(
+            f"init_lora_weights is {reprlib.repr(init)}, which changes the base weights too; "
+            "save it with PEFT's path_initial_model_for_weight_conversion."
+        )
+
+
+def _patterns(settings: Mapping[str, Any], name: str) -> list[tuple[re.Pattern[str], Any]]:
+    """A key matches the end of a name, from a dot on. The first that does wins."""
+    patterns = settings.get(name) or {}
+    try:
+        return [(re.compile(rf"(?:.*\.)?(?:{key})"), value) for key, value in patterns.items()]
+    except (AttributeError, re.error, RecursionError, OverflowError):
+        raise wrong(name, "an object whose keys are regular expressions", patterns) from None

@@ -1,0 +1,151 @@
+"""Which of a model's modules each pair of an adapter's tensors changes. It needs only the names and shapes.
+
+Routed experts come in three layouts. Each may have a pair of its own, as any module does. Or one pair holds all of a
+layer's, with A's rows grouped by expert and B's columns strided; older PEFT wrote that pair for the transposed weight.
+"""
+
+import re
+import reprlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count, takewhile
+
+from octavo.backends.base import HostTensor
+from octavo.checkpoint.adapter_config import AdapterConfig
+from octavo.checkpoint.adapter_names import module_spellings
+from octavo.checkpoint.formats import Shape
+from octavo.core.adapter import WeightUpdate
+from octavo.core.errors import ValidationError
+
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
+# PEFT nests its wrappers under `base_layer`. The other two are Granite's parameters before transformers 5.
+_FUSED = re.compile(r"(.+)\.(?:experts(?:\.base_layer)?|input_linear|output_linear)")
+_FUSED_PARAMETERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_FROZEN_HEAD = "lm_head.base_layer.weight"
+"""PEFT saves a copy of the base model's head beside an adapter of it."""
+_FIRST_UNTRANSPOSED_PEFT = (0, 19, 1)
+_NAMES_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Factors:
+    """A pair of tensors, by their names."""
+
+    a: str
+    b: str
+    scale: float
+    modules: Sequence[Sequence[str]]
+    """For each expert, or just once, the modules that share its outputs equally."""
+    transposed: bool = False
+
+    def updates(self, all_a: HostTensor, all_b: HostTensor) -> Iterator[tuple[str, WeightUpdate]]:
+        """Views of the pair. A gate and its `up` get the same `a` object."""
+        num_experts = len(self.modules)
+        rank = len(all_a) // num_experts
+        for expert, modules in enumerate(self.modules):
+            a, b = all_a[expert * rank : (expert + 1) * rank], all_b[:, expert::num_experts]
+            if self.transposed:
+                a, b = b.T, a.T
+            outputs = len(b) // len(modules)
+            for index, module in enumerate(modules):
+                yield module, WeightUpdate(a, b[index * outputs : (index + 1) * outputs], self.scale)
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """One thing that a pair's name may stand for."""
+
+    modules: Sequence[Sequence[str]]
+    shape: tuple[int, int]
+    """The outputs of B and the inputs of A."""
+    config_names: Sequence[str]
+    transposed: bool = False
+
+
+def match_modules(
+    shapes: Mapping[str, Shape], config: AdapterConfig, targets: Mapping[str, tuple[int, int]], max_rank: int
+) -> list[Factors]:
+    """Account for every tensor, or raise `ValidationError`."""
+    spellings = module_spellings(targets)
+    pairs, unmatched = _pair_up(shapes, targets[spellings["lm_head"]])
+    readings = {module: _readings(module, spellings, targets) for module in pairs}
+    unmatched += [name for module, pair in pairs.items() if not readings[module] for name in pair.values()]
+    if unmatched:
+        raise ValidationError(_explain_unmatched(unmatched))
+    if not pairs:
+        raise ValidationError("it holds no LoRA tensors, and so matches no module.")
+
+    fitting = {module: _fitting(pairs[module], shapes, readings[module]) for module in pairs}
+    # Shapes cannot tell the orientation of a square weight, but all the experts in one file have the same.
+    evidence = [fits[0].transposed for module, fits in fitting.items() if len(fits) == 1 and _FUSED.fullmatch(module)]
+    transposed = evidence[0] if evidence else config.peft_version < _FIRST_UNTRANSPOSED_PEFT
+
+    matches, changed = [], set[str]()
+    for module, fits in fitting.items():
+        reading = next((fit for fit in fits if fit.transposed == transposed), fits[0])
+        a, b = pairs[module]["A"], pairs[module]["B"]
+        _check_rank(a, shapes[a][0] // len(reading.modules), config.rank(reading.config_names), max_rank)
+        if not changed.isdisjoint(names := [name for modules in reading.modules for name in modules]):
+            raise ValidationError(f"{a!r} changes a module that another of its tensors changes too.")
+        changed.update(names)
+        matches.append(Factors(a, b, config.scale(reading.config_names), reading.modules, reading.transposed))
+    return matches
+
+
+def _pair_up(shapes: Mapping[str, Shape], head_shape: Shape) -> tuple[dict[str, dict[str, str]], list[str]]:
+    """The names of each module's A and B, and the names of the tensors that are neither."""
+    pairs: dict[str, dict[str, str]] = {}
+    others = []
+    for name in sorted(shapes):
+        short_name = name.removeprefix(_PREFIX)
+        if (match := _FACTOR.fullmatch(short_name)) and match[2] not in pairs.get(match[1], ()):
+            pairs.setdefault(match[1], {})[match[2]] = name
+        elif (short_name, shapes[name]) != (_FROZEN_HEAD, head_shape):
+            others.append(name)
+    return pairs, others
+
+
+def _readings(module: str, spellings: Mapping[str, str], targets: Mapping[str, tuple[int, int]]) -> list[_Reading]:
+    as_parameter = f"{module}.weight"
+    if not (fused := _FUSED.fullmatch(module)):
+        target = spellings.get(module)
+        return [] if target is None else [_Reading([[target]], targets[target], (module, as_parameter))]
+    experts, readings = f"{fused[1]}.experts", []
+    for parameter, projections in _FUSED_PARAMETERS.items():
+        names = ([f"{experts}.{expert}.{projection}" for projection in projections] for expert in count())
+        if modules := [[spellings[n] for n in some] for some in takewhile(lambda some: some[0] in spellings, names)]:
+            outputs, inputs = targets[modules[0][0]]
+            shape, config_names = (outputs * len(projections), inputs), (f"{experts}.{parameter}", as_parameter)
+            readings += [_Reading(modules, shape, config_names), _Reading(modules, shape[::-1], config_names, True)]
+    return readings
+
+
+def _fitting(pair: Mapping[str, str], shapes: Mapping[str, Shape], readings: Sequence[_Reading]) -> list[_Reading]:
+    if len(pair) == 1:
+        raise ValidationError(f"{next(iter(pair.values()))!r} lacks its lora_{'B' if 'A' in pair else 'A'}.")
+    a, b = shapes[pair["A"]], shapes[pair["B"]]
+    num_experts = len(readings[0].modules)
+    are_factors = len(a) == len(b) == 2 and a[0] == b[1] and a[0] % num_experts == 0
+    if fits := [reading for reading in readings if are_factors and reading.shape == (b[0], a[1])]:
+        return fits
+    weights = " or ".join(str(list(reading.shape)) for reading in readings if not reading.transposed)
+    raise ValidationError(
+        f"{pair['A']!r} and its lora_B have the shapes {reprlib.repr(list(a))} and {reprlib.repr(list(b))}, which do "
+        f"not fit {f'{num_experts} weights' if num_experts > 1 else 'a weight'} of {weights}; is it for another model?"
+    )
+
+
+def _check_rank(name: str, rank: int, configured: int, max_rank: int) -> None:
+    if rank > max_rank:
+        raise ValidationError(f"{name!r} has rank {rank}, and --max-lora-rank is {max_rank}; raise that.")
+    if rank != configured:
+        raise ValidationError(f"{name!r} has rank {rank}, but its config says {configured}, so its scale is unknown.")
+
+
+def _explain_unmatched(names: Sequence[str]) -> str:
+    if embedding := next((name for name in names if ".lora_embedding_" in name), None):
+        return f"{embedding[:200]!r} adapts the input embedding, which Octavo does not do; merge the adapter instead."
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    shown = ", ".join(repr(name[:200]) for name in names[:_NAMES_SHOWN])
+    return f"the model has no module that matches {shown}{more}; is it for another model?"

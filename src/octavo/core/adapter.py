@@ -1,0 +1,26 @@
+"""A LoRA adapter once it is read. It never changes, and lasts as long as a name, a request or a plan refers to it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class WeightUpdate:
+    """Adds `scale * b @ a` to a module's [outputs, inputs] weight. The arrays are on the host, of any float type."""
+
+    a: Any
+    """[rank, inputs]"""
+    b: Any
+    """[outputs, rank]"""
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    name: str
+    """For people only."""
+    digest: str
+    """A hash of the content. Adapters share cache blocks and a slot exactly when they share this."""
+    updates: Mapping[str, WeightUpdate] = field(repr=False)
+    """By the names in `ModelInfo.adapter_targets`."""
