@@ -13,6 +13,7 @@ import pytest
 
 from octavo import LLM, AsyncEngineArgs, AsyncLLM, StartupError, ValidationError
 from octavo.api import adapters
+from octavo.backends.cpu.memory import Arena
 from octavo.lora.request import LoRARequest
 from tests.support.generation import answer, ask, greedy
 from tests.support.runner_rig import random_tokens
@@ -133,6 +134,18 @@ def test_adapters_need_their_flag_and_room(model, pets):
         ask(LLM(model, skip_tokenizer_init=True), PROMPT, lora_request=LoRARequest("pet", 1, pets[0][0]))
     with pytest.raises(StartupError, match=r"slots need .* lower --max-loras"):
         LLM(model, max_loras=2**30, **SETTINGS)
+
+
+def test_a_file_in_place_of_the_folder(llm, pets):
+    with pytest.raises(ValidationError, match=f"is a file; pass the folder that holds {CONFIG}"):
+        llm.llm_engine.add_lora(LoRARequest("pet", 1, pets[0][0] / WEIGHTS))
+
+
+def test_the_memory_plan_covers_a_full_slot(model, tmp_path, monkeypatch):
+    llm, taken, take = LLM(model, max_loras=3, **SETTINGS), [], Arena.take
+    monkeypatch.setattr(Arena, "take", lambda arena, size: taken.append(size) or take(arena, size))
+    ask(llm, PROMPT, PARAMS, lora_request=LoRARequest("full", 1, random_adapter(tmp_path, model, 0, rank=16)))
+    assert 3 * sum(taken) <= llm.llm_engine.info.model.adapter_bytes < 9 * sum(taken)
 
 
 @pytest.mark.parametrize("max_cpu_loras", [None, 1])

@@ -69,6 +69,8 @@ def _refusing(request: LoRARequest) -> Iterator[None]:
 
 
 def _fetch(request: LoRARequest, args: EngineArgs) -> Path:
+    if Path(request.path).is_file():
+        raise ValidationError(f"{request.path} is a file; pass the folder that holds {CONFIG_FILE}.")
     source = ModelSource(request.path, None, args.download_dir, args.hf_token)
     folder = source.folder_with((CONFIG_FILE, WEIGHTS_FILE))
     if not (folder / CONFIG_FILE).is_file():
