@@ -14,7 +14,7 @@ from octavo import LLM, SamplingParams, StartupError
 from octavo.runner.runner import Runner
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen2_windows"]
-FAMILIES += ["deepseek_v3", "deepseek_v32", "deepseek_v4"]
+FAMILIES += ["qwen2_moe", "qwen3_moe", "granitemoe", "deepseek_v3", "deepseek_v32", "deepseek_v4"]
 BLOCK = 8
 CONTEXT = 96
 PLAIN = {"enable_prefix_caching": False, "enable_chunked_prefill": False}
@@ -95,6 +95,14 @@ def test_from_the_prefix_cache(trial, reference):
     hits_when_cold = cached.stats.prefix_cache_hits
     assert cached.crowded() == reference
     assert cached.stats.prefix_cache_hits > 2 * hits_when_cold > 0
+
+
+def test_a_long_prompt_is_mostly_cached_the_second_time(trial):
+    llm = trial(max_model_len=768, block_size=16).llm
+    prompt, params = random.Random(1).choices(range(20, 49000), k=700), SamplingParams(temperature=0, logprobs=3)
+    [cold], [warm] = (llm.generate([prompt], params, use_tqdm=False) for _ in range(2))
+    assert cold.num_cached_tokens == 0 and warm.num_cached_tokens >= 512
+    assert warm.outputs == cold.outputs
 
 
 @pytest.mark.parametrize("budget", [1, 5, 16, 37])

@@ -40,7 +40,7 @@ def dialect(request):
     return lambda config: config if request.param == "published" else their_config(config).to_dict()
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "granitemoe"])
 def test_defaults_are_those_of_transformers(spec, family):
     bare = {"model_type": family}
     assert spec(bare).config == spec(their_config(bare).to_dict()).config

@@ -103,13 +103,13 @@ def write_tiny_model(folder, name, **changes):
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     tensors = {
         tensor: _random_values(name, tensor, shape).astype(config["torch_dtype"])
-        for tensor, shape in _tensor_shapes(config).items()
+        for tensor, shape in tensor_shapes(config).items()
     }
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
 
 
-def _tensor_shapes(config):
+def tensor_shapes(config):
     hidden, family = config["hidden_size"], config["model_type"]
     head_dim = config.get("head_dim", hidden // config["num_attention_heads"])
     queries, keys = config["num_attention_heads"] * head_dim, config["num_key_value_heads"] * head_dim

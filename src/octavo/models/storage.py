@@ -16,6 +16,7 @@ from octavo.core.errors import StartupError
 from octavo.models.config_file import Settings
 
 BLOCK_WIDTH_UNIT = 8
+LAYER_NAME = re.compile(r"model\.layers\.([0-9]{1,9})\.")
 
 
 @dataclass(frozen=True)
@@ -58,13 +59,15 @@ class Storage:
         return self._experts if is_expert else self._linears
 
 
-def mtp_prefixes(settings: Settings) -> tuple[str, ...]:
-    """How the names of multi-token prediction tensors begin. V3 numbers their layers on from the model's own."""
-    prefixes = ("mtp.", "model.mtp.")
-    if not settings.has("num_hidden_layers"):
-        return prefixes
-    first, count = settings.size("num_hidden_layers"), settings.size("num_nextn_predict_layers", 0, minimum=0)
-    return (*prefixes, *(f"model.layers.{first + index}." for index in range(min(count, first))))
+def mtp_layers(settings: Settings) -> range:
+    """V3 numbers its multi-token prediction layers on from the model's own."""
+    first = settings.size("num_hidden_layers", 0, minimum=0)
+    return range(first, first + settings.size("num_nextn_predict_layers", 0, minimum=0)) if first else range(0)
+
+
+def is_mtp(tensor_name: str, layers: range) -> bool:
+    match = LAYER_NAME.match(tensor_name)
+    return int(match[1]) in layers if match else tensor_name.startswith(("mtp.", "model.mtp."))
 
 
 def _read_block(quantisation: Settings) -> tuple[int, int]:

@@ -20,7 +20,7 @@ from octavo.models.config_file import read_settings
 from octavo.models.inventory import Inventory
 from octavo.models.loader import Loader
 from octavo.models.registry import find_family
-from octavo.models.storage import Storage, mtp_prefixes
+from octavo.models.storage import Storage, is_mtp, mtp_layers
 from octavo.runner.adapter_map import AdapterMap
 from octavo.runner.weight_sizes import matrix_bytes_by_format, vector_bytes
 
@@ -39,8 +39,8 @@ class ModelSpec:
         self.family = find_family(settings)
         self.config: FamilyConfig = self.family.read_config(settings)
         self._storage = Storage(settings, self.family.conventions, self.config.dtype)
-        self._mtp_prefixes = mtp_prefixes(settings)
         self._args = args
+        self._mtp_layers = mtp_layers(settings)
         self._is_dummy = args.load_format == "dummy"
         self._conversion = WEIGHT_DTYPES[CONVERSIONS[args.dtype]] if args.dtype in CONVERSIONS else None
 
@@ -94,7 +94,7 @@ class ModelSpec:
         """The inventory, and a test for the tensors that a checkpoint may hold beyond it, in any spelling."""
         inventory = Inventory(self._storage, cache_dtype)
         model, rename = self.family.build(inventory, self.config), self.family.conventions.rename
-        return inventory, lambda name: name.startswith(self._mtp_prefixes) or model.is_spare(rename(name))
+        return inventory, lambda name: is_mtp(name, self._mtp_layers) or model.is_spare(rename(name))
 
     def _open(self, paths: Sequence[Path]) -> Checkpoint:
         return Checkpoint(paths, self.family.conventions.rename, self._storage.fp8_block)
