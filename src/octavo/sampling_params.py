@@ -1,5 +1,6 @@
 """The import path that scripts written for vLLM use."""
 
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
+from octavo.core.structured_outputs import GuidedDecodingParams, StructuredOutputsParams
 
-__all__ = ["RequestOutputKind", "SamplingParams"]
+__all__ = ["GuidedDecodingParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]

@@ -5,6 +5,7 @@ import pytest
 
 from octavo.backends.base import Draw, LogitEdits
 from octavo.backends.portable.backend import PortableBackend
+from octavo.runner.logit_edits import mask_edits
 
 PORTABLE = PortableBackend(exact=True)
 each_vocabulary = pytest.mark.parametrize("vocabulary", [1, 5, 257, 3001])
@@ -21,12 +22,18 @@ def awkward_logits(rows, vocabulary):
     return logits
 
 
+def random_mask(rng, vocabulary):
+    """Stretches that are all forbidden, all allowed and mixed."""
+    return rng.random(vocabulary) < np.repeat(rng.choice([0, 0.02, 0.5, 1], vocabulary // 150 + 1), 150)[:vocabulary]
+
+
 def random_edits(rng, vocabulary):
     token_ids = rng.permutation(vocabulary)[: 1 + vocabulary // 3].astype(np.int32)
     bias, repetition, penalty = rng.uniform(0.5, 3, (3, len(token_ids))).astype(np.float32)
     bias[::4] = -np.inf
     allowed = rng.integers(vocabulary, size=vocabulary).astype(np.int32) if rng.random() < 0.5 else None
-    return LogitEdits(allowed, token_ids, bias, repetition, penalty)
+    mask = np.packbits(random_mask(rng, vocabulary), bitorder="little").tobytes() if rng.random() < 0.5 else None
+    return LogitEdits(mask, allowed, token_ids, bias, repetition, penalty)
 
 
 @each_vocabulary
@@ -53,6 +60,20 @@ def test_sampling_matches_the_portable_op(make_backend, vocabulary):
 
     for actual, expected in zip(run(make_backend()), run(PORTABLE), strict=True):
         np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("vocabulary", [1, 63, 64, 65, 3001])
+def test_a_mask_forbids_its_clear_bits_and_nothing_else(make_backend, vocabulary):
+    rng = np.random.default_rng(1)
+    logits = rng.standard_normal((8, vocabulary)).astype(np.float32)
+    allowed = np.array([random_mask(rng, vocabulary) for _ in logits])
+    masks = [np.packbits(row, bitorder="little").tobytes() for row in allowed]
+    draws = [Draw(row, 0, 0, 1, 0, 0, 0, mask_edits(mask)) for row, mask in enumerate(masks)]
+    expected = np.where(allowed, logits, -np.inf)
+    for backend in (make_backend(), PORTABLE):
+        processed = backend.from_host(logits)
+        np.testing.assert_array_equal(backend.sample(processed, draws, keep_processed=True), expected.argmax(axis=1))
+        np.testing.assert_array_equal(backend.to_host(processed), expected)
 
 
 @each_vocabulary

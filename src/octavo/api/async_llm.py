@@ -142,7 +142,8 @@ class AsyncLLM:
     ) -> CheckedRequest:
         check = self._frontend.intake.check
         text = prompt.get("prompt") if isinstance(prompt, dict) and "prompt_token_ids" not in prompt else prompt
-        if (isinstance(text, str) and len(text) > _INLINE_CHARACTERS) or getattr(params, "bad_words", None):
+        is_slow = any(getattr(params, name, None) for name in ("bad_words", "structured_outputs", "guided_decoding"))
+        if is_slow or (isinstance(text, str) and len(text) > _INLINE_CHARACTERS):
             return await asyncio.to_thread(check, prompt, params, priority, tokenization_kwargs)
         return check(prompt, params, priority, tokenization_kwargs)
 

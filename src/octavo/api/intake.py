@@ -1,10 +1,11 @@
 """Checking and tokenising a request. What passes here cannot hurt the engine, and checking changes nothing."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from octavo.api.constraints import Constraints
 from octavo.api.generation_defaults import GenerationDefaults
 from octavo.api.inputs import PromptType
 from octavo.api.sampling_rule import build_rule, check_in_vocabulary
@@ -16,6 +17,8 @@ from octavo.core.errors import ValidationError
 from octavo.core.lora_request import LoRARequest
 from octavo.core.plan import SamplingRule
 from octavo.core.sampling_params import SamplingParams
+from octavo.core.sequence import Guide
+from octavo.core.structured_outputs import StructuredOutputsConfig
 from octavo.text.tokenizer import Tokenizer
 
 MAX_CACHE_SALT_LENGTH = 128
@@ -33,6 +36,7 @@ class CheckedRequest:
     eos_token_id: int | None
     priority: int
     arrival_time: float
+    make_guide: Callable[[], Guide] | None
     lora_request: LoRARequest | None = None
     adapter: Adapter | None = None
 
@@ -53,6 +57,8 @@ class Intake:
         eos_ids = [i for i in (*named, *info.model.eos_token_ids) if i is not None and 0 <= i < self._vocab_size]
         self._eos_token_ids = frozenset(eos_ids)
         self._main_eos_token_id = eos_ids[0] if eos_ids else None
+        config = StructuredOutputsConfig.read(args.structured_outputs_config)
+        self._constraints = None if tokenizer is None else Constraints(config, tokenizer, self._vocab_size, eos_ids)
 
     def require_tokenizer(self, param: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -64,8 +70,8 @@ class Intake:
     ) -> CheckedRequest:
         arrival_time = time.time()
         params, add_special_tokens = _merge_tokenization(params, tokenization_kwargs)
-        for name in ("stop", "bad_words"):
-            if getattr(params, name):
+        for name in ("stop", "bad_words", "structured_outputs", "thinking_token_budget"):
+            if getattr(params, name) not in (None, []):
                 self.require_tokenizer(name)
         priority = check_integer("priority", priority)
         if priority != 0 and self._args.scheduling_policy != "priority":
@@ -82,8 +88,9 @@ class Intake:
         limits = (params.max_tokens, self._max_tokens_cap, self._max_model_len - len(token_ids))
         max_tokens = min(limit for limit in limits if limit is not None)
         eos_token_id = None if params.ignore_eos else self._main_eos_token_id
+        make_guide = None if self._constraints is None else self._constraints.guide_maker(params, rule)
         return CheckedRequest(
-            text, token_ids, cache_salt, params, rule, max_tokens, eos_token_id, priority, arrival_time
+            text, token_ids, cache_salt, params, rule, max_tokens, eos_token_id, priority, arrival_time, make_guide
         )
 
     def _prompt_token_ids(

@@ -84,6 +84,8 @@ class AttentionLayer:
 class LogitEdits:
     """Changes to one row of logits, made in the order of these fields."""
 
+    mask: bytes | None
+    """Token i becomes -inf unless bit `i % 8` of byte `i // 8` is set. It has a bit for every token."""
     allowed: Ints | None
     """Every other token becomes -inf."""
     token_ids: Ints

@@ -68,7 +68,6 @@ _TABLE = {
         "--tool-parser-plugin =",
         "--reasoning-parser =",
     ),
-    "Octavo does not constrain output yet": ("--structured-outputs-config json",),
     "Octavo speaks plain HTTP on a TCP port, and leaves TLS, CORS, prefixes and middleware to a proxy": (
         "--uds",
         "--ssl-keyfile",

@@ -48,6 +48,9 @@ class EngineArgs:
     seed: int = option(0, "Seeds the requests that bring no seed of their own.")
     max_logprobs: int = option(20, "The most logprobs a request may ask for at a position; -1 lifts the limit.")
     logprobs_mode: LogprobsMode = option("raw_logprobs", "Report values before (raw) or after penalties and filters.")
+    structured_outputs_config: dict[str, Any] = option(
+        {}, "Defaults for constrained output: disable_any_whitespace, disable_additional_properties, and others."
+    )
 
     backend: Literal["auto", "cpu", "portable"] = option("auto", "cpu runs C kernels; portable runs plain array code.")
     enforce_eager: bool = option(False, "Run each op as it is called, without capturing the step.")

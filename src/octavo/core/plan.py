@@ -53,6 +53,8 @@ class Chunk:
     """Whether to draw the token at position `end` from the last row."""
     scored: range = range(0)
     """Prompt positions whose logprobs are wanted, within `start + 1` to `end`. Row p - 1 scores position p."""
+    mask: bytes | None = None
+    """The tokens that may be drawn: bit `i % 8` of byte `i // 8` stands for token i. None allows all."""
     adapter: Adapter | None = None
     """A plan has at most --max-loras different ones."""
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, Self
 
 from octavo.core.checks import check_flag, check_integer, check_list, check_number, check_text, wrong
 from octavo.core.errors import ValidationError
+from octavo.core.structured_outputs import Reasoning, StructuredOutputsParams
 
 MAX_SAMPLES = 16384
 MAX_STOP_STRINGS = 1024
@@ -25,8 +26,6 @@ _FLAGS = (
     "include_stop_str_in_output",
 )
 _REFUSED = {
-    "structured_outputs": "Octavo cannot constrain output to a grammar",
-    "guided_decoding": "Octavo cannot constrain output to a grammar",
     "use_beam_search": "Octavo has no beam search",
     "logits_processors": "no Python code runs inside a step; use logit_bias, allowed_token_ids or bad_words",
 }
@@ -80,11 +79,16 @@ class SamplingParams:
     """The end that loses tokens, by default the left."""
     extra_args: dict[str, Any] | None = None
     """The caller's own notes, which Octavo never reads."""
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None
+    """The old name. Its value moves to `structured_outputs`."""
+    thinking_token_budget: int | None = None
+    """The most tokens of reasoning; -1 means no limit."""
+    reasoning: Reasoning | None = None
+    """Where the output's reasoning lies, if it has any."""
 
     # Scripts written for vLLM pass these. They may only hold values that ask for nothing.
     best_of: int | None = None
-    structured_outputs: Any = None
-    guided_decoding: Any = None
     use_beam_search: bool = False
     logits_processors: Any = None
 
@@ -93,6 +97,7 @@ class SamplingParams:
         self._check_token_lists()
         self._check_ending()
         self._check_reporting()
+        self._check_constraints()
         for name, reason in _REFUSED.items():
             if getattr(self, name):
                 raise ValidationError(f"{name} is not supported: {reason}.", name)
@@ -146,6 +151,20 @@ class SamplingParams:
                 raise wrong("truncate_prompt_tokens", "-1 or at least 1", 0)
         if self.truncation_side not in (None, "left", "right"):
             raise wrong("truncation_side", "left or right", self.truncation_side)
+
+    def _check_constraints(self) -> None:
+        for name in ("structured_outputs", "guided_decoding"):
+            if not isinstance(value := getattr(self, name), StructuredOutputsParams | None):
+                raise wrong(name, "a StructuredOutputsParams", value)
+        if self.structured_outputs and self.guided_decoding:
+            raise ValidationError("guided_decoding is the old name of structured_outputs; give one.", "guided_decoding")
+        if wanted := self.structured_outputs or self.guided_decoding:
+            self.structured_outputs, self.guided_decoding = replace(wanted), None
+        if self.thinking_token_budget is not None:
+            budget = check_integer("thinking_token_budget", self.thinking_token_budget, -1)
+            self.thinking_token_budget = None if budget == -1 else budget
+        if not isinstance(self.reasoning, Reasoning | None):
+            raise wrong("reasoning", "a Reasoning", self.reasoning)
 
     def _check_reporting(self) -> None:
         for name in ("logprobs", "prompt_logprobs"):

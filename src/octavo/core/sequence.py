@@ -1,13 +1,13 @@
 """What goes into the engine and what comes out. A request for n samples is n sequences."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from octavo.core.adapter import Adapter
 from octavo.core.plan import SamplingRule, TokenLogprobs
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 class StopMatcher(Protocol):
@@ -15,6 +15,17 @@ class StopMatcher(Protocol):
 
     def push(self, token_id: int) -> str | None:
         """Take the next output token, whatever it is, and return the stop string that it completes, if any."""
+
+
+class Guide(Protocol):
+    """How the engine meets grammars. One follows one sequence's output, on the engine's thread."""
+
+    @property
+    def mask(self) -> bytes | None:
+        """The tokens that may come next, packed as in `Chunk.mask`."""
+
+    def advance(self, token_id: int) -> bool:
+        """Take the next output token, and say whether it completes the output. A dead end is a `ValidationError`."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +40,7 @@ class SequenceRequest:
     eos_token_id: int | None = None
     """The one of the rule's stop ids that is not reported as a `stop_reason`."""
     stop_matcher: StopMatcher | None = None
+    make_guide: Callable[[], Guide] | None = None
     priority: int = 0
     cache_salt: str | None = None
     family_id: int | None = None
@@ -49,3 +61,4 @@ class SequenceUpdate:
     """Prompt tokens that came from the prefix cache when the sequence was first admitted."""
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
+    """The stop token or string, or what the error was."""

@@ -1,5 +1,6 @@
 """One sequence inside the engine: its tokens, how many of them are computed, and when it ends."""
 
+from octavo.core.errors import ValidationError
 from octavo.core.plan import Chunk, ChunkResult, TokenLogprobs
 from octavo.core.sequence import SequenceRequest, SequenceUpdate
 from octavo.engine.cache_manager import Lease
@@ -10,6 +11,7 @@ class SequenceState:
 
     __slots__ = (
         "finished",
+        "guide",
         "lease",
         "next_scored",
         "num_cached_tokens",
@@ -35,6 +37,7 @@ class SequenceState:
         self.preempted_in: int | None = None
         """The scheduler's round in which it last lost its blocks."""
         self.finished = False
+        self.guide = None if request.make_guide is None else request.make_guide()
         self.prompt_logprobs: list[TokenLogprobs] | None = None if request.rule.num_prompt_logprobs is None else []
         """Those gathered so far; None if none are wanted, or once they are delivered."""
         self.next_scored = self._first_unscored()
@@ -55,6 +58,8 @@ class SequenceState:
         chunk = Chunk(self.token_ids, self.num_prompt_tokens, start, end, self.lease.tables, request.rule, samples)
         chunk.adapter = request.adapter
         self.num_computed = end
+        if samples and self.guide is not None:
+            chunk.mask = self.guide.mask
         if self.next_scored < self.num_prompt_tokens and self.next_scored <= end:
             chunk.scored = range(self.next_scored, min(end + 1, self.num_prompt_tokens))
             self.next_scored = chunk.scored.stop
@@ -75,14 +80,19 @@ class SequenceState:
             update.finish_reason = "length"
             return update
         assert result.token_id is not None
+        try:
+            is_complete = self.guide is not None and self.guide.advance(result.token_id)
+        except ValidationError as error:
+            update.finish_reason, update.stop_reason = "error", f"The output cannot go on, as {error}"
+            return update
         self.token_ids.append(result.token_id)
         update.token_ids = [result.token_id]
         if result.logprobs is not None:
             update.logprobs = [result.logprobs]
-        self._check_stops(result.token_id, update)
+        self._check_stops(result.token_id, is_complete, update)
         return update
 
-    def _check_stops(self, token_id: int, update: SequenceUpdate) -> None:
+    def _check_stops(self, token_id: int, is_complete: bool, update: SequenceUpdate) -> None:
         request = self.request
         num_output = len(self.token_ids) - self.num_prompt_tokens
         stop_string = None if request.stop_matcher is None else request.stop_matcher.push(token_id)
@@ -93,6 +103,8 @@ class SequenceState:
         elif stop_string is not None:
             update.finish_reason = "stop"
             update.stop_reason = stop_string
+        elif is_complete:
+            update.finish_reason = "stop"
         elif num_output >= request.max_tokens:
             update.finish_reason = "length"
 

@@ -5,6 +5,7 @@ from typing import Literal, NoReturn, get_args, get_origin, get_type_hints
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError
 from octavo.core.memory import MAX_COUNT
+from octavo.core.structured_outputs import StructuredOutputsConfig
 
 _WHOLE_NUMBERS = {
     "block_size": range(1, MAX_COUNT + 1),
@@ -33,6 +34,7 @@ def check_settings(args: EngineArgs) -> None:
         if (allowed := _WHOLE_NUMBERS.get(name)) and not (type(value) is int and value in allowed):
             _refuse(name, value, f"a whole number from {allowed.start} to {allowed.stop - 1}")
 
+    StructuredOutputsConfig.read(args.structured_outputs_config)
     share = args.gpu_memory_utilization
     if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
         _refuse("gpu_memory_utilization", share, "above 0 and at most 1")

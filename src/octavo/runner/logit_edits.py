@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from octavo.backends.base import Ints, LogitEdits
+from octavo.backends.base import Floats, Ints, LogitEdits
 from octavo.core.plan import Chunk
 
 NO_TOKENS: Ints = np.empty(0, np.int32)
+NO_VALUES: Floats = np.empty(0, np.float32)
 
 
 def logit_edits(chunk: Chunk) -> LogitEdits | None:
@@ -24,7 +25,7 @@ def logit_edits(chunk: Chunk) -> LogitEdits | None:
     penalises_repeats = rule.repetition_penalty != 1
     penalises_output = num_outputs > 0 and (rule.frequency_penalty != 0 or rule.presence_penalty != 0)
     if not (banned or rule.logit_bias or penalises_repeats or penalises_output or rule.allowed_token_ids is not None):
-        return None
+        return None if chunk.mask is None else mask_edits(chunk.mask)
 
     biased = np.fromiter(rule.logit_bias, np.int32, len(rule.logit_bias))
     seen = _history(chunk, 0) if penalises_repeats else NO_TOKENS
@@ -39,7 +40,11 @@ def logit_edits(chunk: Chunk) -> LogitEdits | None:
     counts = np.bincount(token_ids.searchsorted(output), minlength=len(token_ids))
     penalty = (rule.frequency_penalty * counts + rule.presence_penalty * (counts > 0)).astype(np.float32)
     allowed = None if rule.allowed_token_ids is None else np.array(rule.allowed_token_ids, np.int32)
-    return LogitEdits(allowed, token_ids, bias, repetition, penalty)
+    return LogitEdits(chunk.mask, allowed, token_ids, bias, repetition, penalty)
+
+
+def mask_edits(mask: bytes) -> LogitEdits:
+    return LogitEdits(mask, None, NO_TOKENS, NO_VALUES, NO_VALUES, NO_VALUES)
 
 
 def _output_ends_with(chunk: Chunk, tokens: Sequence[int]) -> bool:

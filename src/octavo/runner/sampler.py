@@ -8,7 +8,7 @@ import numpy as np
 from octavo.backends.base import Array, Backend, Draw
 from octavo.core.engine_args import LogprobsMode
 from octavo.core.plan import Chunk, ChunkResult, TokenLogprobs
-from octavo.runner.logit_edits import logit_edits
+from octavo.runner.logit_edits import logit_edits, mask_edits
 
 MAX_LOGIT_ROWS = 64
 """Logits are made for this many rows at a time: a whole prompt's would take gigabytes with a large vocabulary."""
@@ -51,7 +51,7 @@ class Sampler:
                 rows_by_count.setdefault(rule.num_logprobs, []).append(row)
 
         keep_processed = bool(rows_by_count) and self._reports_processed
-        reported = self._backend.copy(logits) if rows_by_count and not keep_processed else logits
+        reported = self._raw_copy(chunks, logits) if rows_by_count and not keep_processed else logits
         token_ids = self._backend.sample(logits, draws, keep_processed=keep_processed).tolist()
         results = [ChunkResult(token_id) for token_id in token_ids]
         for count, rows in rows_by_count.items():
@@ -59,6 +59,18 @@ class Sampler:
             for row, report in zip(rows, reports, strict=True):
                 results[row].logprobs = report
         return results
+
+    def _raw_copy(self, chunks: Sequence[Chunk], logits: Array) -> Array:
+        """As in vLLM, raw values come after a grammar's mask. A greedy draw that keeps its edits applies that."""
+        copy = self._backend.copy(logits)
+        masked = [
+            Draw(row, 0, 0, 1, 0, 0, 0, mask_edits(chunk.mask))
+            for row, chunk in enumerate(chunks)
+            if chunk.mask is not None and chunk.rule.num_logprobs is not None
+        ]
+        if masked:
+            self._backend.sample(copy, masked, keep_processed=True)
+        return copy
 
     def _score_prompt(self, chunk: Chunk, head: Head, first_row: int) -> list[TokenLogprobs]:
         token_ids = chunk.token_ids[chunk.scored.start : chunk.scored.stop]

@@ -64,7 +64,7 @@ class Metrics:
         self.max_tokens = histogram("request_params_max_tokens", "A request's max_tokens.", sizes)
         self.num_samples = histogram("request_params_n", "A request's n.", (1, 2, 5, 10, 20))
         ended = Counter("vllm:request_success", "Ended samples.", [*labels, "finished_reason"], registry=self.registry)
-        reasons = (*get_args(FinishReason), "error")
+        reasons = get_args(FinishReason)
         self.ended = {reason: ended.labels(**labels, finished_reason=reason) for reason in reasons}
 
 

@@ -151,6 +151,10 @@ class Service:
                         self._check_open()
                     if tracker:
                         tracker.observe(output)
+                    for sample in output.outputs:
+                        if sample.finish_reason == "error":
+                            wanted = job.params.structured_outputs
+                            raise ValidationError(str(sample.stop_reason), wanted.param if wanted else None)
                     yield index, output
         except EngineDeadError:
             self.stopping.set()

@@ -55,6 +55,10 @@ class Tokenizer:
         """The model's default template."""
         return self._templates.named.get("default")
 
+    def to_json(self) -> str:
+        """The text of tokenizer.json."""
+        return str(self._backend.to_str())
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(text, str):
             raise wrong("prompt", "a string", text)

@@ -114,7 +114,9 @@ class AttentionArguments(Structure):
 
 
 class LogitEdits(Structure):
-    _fields_ = fields(c_void_p, "allowed token_ids bias repetition penalty") + fields(c_int32, "allowed_count count")
+    _fields_ = fields(c_void_p, "mask allowed token_ids bias repetition penalty") + fields(
+        c_int32, "allowed_count count"
+    )
 
 
 class Draw(Structure):

@@ -13,6 +13,7 @@ from octavo.backends.cpu.memory import Activations
 
 def sample(library: Library, logits: Activations, draws: Sequence[Draw], keep_processed: bool) -> Ints:
     width = logits.width
+    assert all(8 * len(d.edits.mask) >= width for d in draws if d.edits and d.edits.mask is not None)
     edits = {draw.row: _NativeEdits(draw.edits) for draw in draws if draw.edits}
     native = (abi.Draw * len(draws))()
     for index, d in enumerate(draws):
@@ -44,6 +45,7 @@ class _NativeEdits:
     def __init__(self, edits: LogitEdits) -> None:
         allowed = None if edits.allowed is None else np.ascontiguousarray(edits.allowed, np.int32)
         self._arrays = (
+            None if edits.mask is None else np.frombuffer(edits.mask, np.uint8),
             allowed,
             np.ascontiguousarray(edits.token_ids, np.int32),
             *(np.ascontiguousarray(values, np.float32) for values in (edits.bias, edits.repetition, edits.penalty)),

@@ -50,6 +50,9 @@ def score_row(xp: Any, logits: Array, token_id: int, count: int, normalise: bool
 
 def _edited(library: ArrayLibrary, logits: Array, edits: LogitEdits) -> Array:
     xp = library.xp
+    if edits.mask is not None:
+        bits = np.unpackbits(np.frombuffer(edits.mask, np.uint8), count=logits.shape[0], bitorder="little")
+        logits = xp.where(library.wrap(bits.astype(bool)), logits, -math.inf)
     if edits.allowed is None:
         result = xp.asarray(logits, copy=True)
     else:

@@ -11,12 +11,13 @@ from octavo.core.errors import ValidationError
 from octavo.core.lora_request import LoRARequest
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.server.body import Body
+from octavo.server.openai.structured import read_structured_outputs
 from octavo.server.service import Service
 
 MAX_REQUEST_ID_LENGTH = 256
 
 # These go to SamplingParams under their own names, and it checks them.
-_INTEGER_FIELDS = ("n", "top_k", "seed", "min_tokens", "truncate_prompt_tokens")
+_INTEGER_FIELDS = ("n", "top_k", "seed", "min_tokens", "truncate_prompt_tokens", "thinking_token_budget")
 _OTHER_FIELDS = (
     *("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("logit_bias", "allowed_token_ids", "bad_words", "stop", "stop_token_ids", "ignore_eos", "truncation_side"),
@@ -25,22 +26,10 @@ _OTHER_FIELDS = (
 
 # By reason: each field that can't be honoured, with the values besides null that ask for nothing.
 _UNSUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
-    "Octavo does not constrain output yet": {
-        "response_format": ({"type": "text"},),
-        "structured_outputs": ({},),
-        "structural_tag": (),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_whitespace_pattern": (),
-        "guided_decoding_backend": (),
-    },
     "Octavo does not parse tool calls or reasoning yet": {
         "tool_choice": ("none",),
         "functions": ([],),
         "function_call": ("none",),
-        "thinking_token_budget": (-1,),
     },
     "Octavo has no beam search": {"use_beam_search": (False,)},
     "Octavo does not fill in the middle": {"suffix": ("",)},
@@ -132,6 +121,7 @@ def read_sampling(
         "max_tokens": max_tokens,
         "logprobs": logprobs,
         "prompt_logprobs": default_prompt_logprobs if prompt_logprobs is None else prompt_logprobs,
+        "structured_outputs": read_structured_outputs(body),
         "output_kind": RequestOutputKind.DELTA if options.stream else RequestOutputKind.FINAL_ONLY,
     }
     defaults: dict[str, Any] = {"max_tokens": None, **service.llm.generation_defaults.sampling}

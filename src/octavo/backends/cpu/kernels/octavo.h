@@ -114,6 +114,7 @@ typedef struct {
 } AttentionArguments;
 
 typedef struct {
+  const uint8_t *mask;     // a bit for each token, lowest first; NULL allows all
   const int32_t *allowed;  // NULL allows all
   const int32_t *token_ids;
   const float *bias, *repetition, *penalty;

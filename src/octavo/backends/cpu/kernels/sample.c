@@ -15,7 +15,23 @@ typedef struct {
   float peak, temperature, least_logit, least_weight;
 } Filter;
 
+// Most of a grammar's mask is all ones, as inside a string, or all zeros, so it is read 64 tokens at a time.
+static void apply_mask(float *logits, int count, const uint8_t *mask) {
+  int token = 0;
+  for (; token + 64 <= count; token += 64) {
+    uint64_t allowed;
+    memcpy(&allowed, mask + token / 8, sizeof allowed);  // little-endian
+    if (!allowed)
+      for (int i = 0; i < 64; i += LANES) v_store(logits + token + i, v_splat(-INFINITY));
+    else
+      for (uint64_t rest = ~allowed; rest; rest &= rest - 1) logits[token + __builtin_ctzll(rest)] = -INFINITY;
+  }
+  for (; token < count; token++)
+    if (!(mask[token / 8] >> token % 8 & 1)) logits[token] = -INFINITY;
+}
+
 static void edit_logits(float *logits, int count, const LogitEdits *edits, Candidate *spare) {
+  if (edits->mask) apply_mask(logits, count, edits->mask);
   if (edits->allowed) {
     for (int i = 0; i < edits->allowed_count; i++) spare[edits->allowed[i]].logit = logits[edits->allowed[i]];
     for (int token = 0; token < count; token++) logits[token] = -INFINITY;

@@ -1,0 +1,71 @@
+"""From a request's structured output and thinking budget to the guide that each of its samples gets."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from octavo.core.errors import ValidationError
+from octavo.core.plan import SamplingRule
+from octavo.core.sampling_params import SamplingParams
+from octavo.core.sequence import Guide
+from octavo.core.structured_outputs import Reasoning, StructuredOutputsConfig, StructuredOutputsParams
+from octavo.text.grammar.guide import GrammarGuide
+from octavo.text.grammar.thinking_budget import BudgetGuide, ThinkingBudget
+from octavo.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from octavo.text.grammar.compiler import GrammarCompiler
+
+logger = logging.getLogger(__name__)
+
+
+class Constraints:
+    """Any thread may use it. A request with a grammar blocks the caller while it compiles."""
+
+    def __init__(
+        self, config: StructuredOutputsConfig, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: Sequence[int]
+    ) -> None:
+        if config.backend not in ("auto", "guidance"):
+            logger.warning("Structured output runs on llguidance, in place of %s.", config.backend)
+        self._config = config
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_token_ids = eos_token_ids
+        self._lock = threading.Lock()
+        self._compiler: GrammarCompiler | None = None
+
+    def guide_maker(self, params: SamplingParams, rule: SamplingRule) -> Callable[[], Guide] | None:
+        wanted = params.structured_outputs
+        follow_grammar = None if wanted is None else self._grammar_guide_maker(wanted, params.reasoning, rule)
+        if params.thinking_token_budget is None:
+            return follow_grammar
+        if params.reasoning is None:
+            message = "thinking_token_budget needs a model that reasons; name its format with --reasoning-parser."
+            raise ValidationError(message, "thinking_token_budget")
+        closing = self._tokenizer.encode(params.reasoning.end, add_special_tokens=False)
+        budget = ThinkingBudget(
+            params.thinking_token_budget, params.reasoning, closing, self._tokenizer, self._vocab_size
+        )
+        return lambda: BudgetGuide(budget, None if follow_grammar is None else follow_grammar())
+
+    def _grammar_guide_maker(
+        self, wanted: StructuredOutputsParams, reasoning: Reasoning | None, rule: SamplingRule
+    ) -> Callable[[], Guide]:
+        try:
+            # The tokenizer's own spelling of a fixed text might use a token that the request bans.
+            any_spelling = rule.allowed_token_ids is not None or bool(rule.bad_words)
+            grammar = self._get_compiler().compile(wanted, reasoning, any_spelling=any_spelling)
+            GrammarGuide(grammar, rule)  # One that has no first token is refused now.
+        except ValidationError as error:
+            raise ValidationError(f"{wanted.param} cannot be followed: {error}", wanted.param) from None
+        return partial(GrammarGuide, grammar, rule)
+
+    def _get_compiler(self) -> "GrammarCompiler":
+        with self._lock:
+            if self._compiler is None:
+                from octavo.text.grammar.compiler import GrammarCompiler  # Start-up does not pay for llguidance.
+
+                self._compiler = GrammarCompiler(self._tokenizer, self._vocab_size, self._eos_token_ids, self._config)
+            return self._compiler
