@@ -12,6 +12,9 @@ from octavo.core.version import __version__
 COMMANDS = {
     "serve": "Serve a model over an OpenAI-compatible API.",
     "bench": "Measure the throughput and latency of any OpenAI-compatible server.",
+    "plan": "Work out whether a model fits, and for how many users, from its config alone.",
+    "doctor": "Find out why an environment, a report or a log is broken.",
+    "collect-env": "Describe this environment, for a bug report.",
 }
 
 
@@ -29,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: list[str]) -> int:
     name = argv[0] if argv else "--help"
     if name in ("-h", "--help"):
-        commands = "".join(f"  {command:8}{summary}\n" for command, summary in COMMANDS.items())
+        commands = "".join(f"  {command:13}{summary}\n" for command, summary in COMMANDS.items())
         print(f"usage: octavo [--version] COMMAND ...\n\n{commands}\n`octavo COMMAND --help` lists a command's flags.")
         return 0
     if name in ("-v", "--version"):
@@ -42,5 +45,5 @@ def _dispatch(argv: list[str]) -> int:
     from octavo.core.log import configure_logging
 
     configure_logging()
-    status: int = importlib.import_module(f"octavo.cli.{name}").run(argv[1:])
+    status: int = importlib.import_module(f"octavo.cli.{name.replace('-', '_')}").run(argv[1:])
     return status

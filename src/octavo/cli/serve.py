@@ -6,12 +6,13 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from octavo.cli.flags import Flag, build, flags_of, format_help
 from octavo.cli.grammar import parse, wants_help
@@ -19,7 +20,7 @@ from octavo.cli.lora_modules import parse_lora_modules
 from octavo.cli.summary import format_summary
 from octavo.cli.unsupported import refuse_unsupported, unsupported_flags
 from octavo.core.engine_args import EngineArgs
-from octavo.core.errors import EngineDeadError, ValidationError
+from octavo.core.errors import EngineDeadError, OctavoError, StartupError, ValidationError
 from octavo.core.lora_request import LoRARequest
 from octavo.server.args import ServerArgs
 from octavo.server.listener import Listener
@@ -46,12 +47,24 @@ def run(argv: Sequence[str]) -> int:
     listener = Listener(args.host, args.port)
     if engine_args.backend != "portable":
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin beside the kernels'.
-    _serve(engine_args, args, loras, listener)
+    try:
+        _serve(engine_args, args, loras, listener)
+    except Exception as error:
+        if findings := _examine(error):
+            raise StartupError(findings) from error
+        raise
     return 0
 
 
 def parse_args(argv: Sequence[str]) -> tuple[EngineArgs, ServerArgs]:
-    flags = [flag for section in _sections().values() for flag in section] + unsupported_flags()
+    values = read_values(argv)
+    refuse_unsupported(values)
+    return build(EngineArgs, values), build(ServerArgs, values)
+
+
+def read_values(argv: Sequence[str], other_flags: Sequence[Flag] = ()) -> dict[str, Any]:
+    """What the command line and its --config file set. `other_flags` add to serve's, and replace those so named."""
+    flags = [*(flag for section in _sections().values() for flag in section), *unsupported_flags(), *other_flags]
     values, models = parse(argv, flags)
     if "model" in values:
         logger.warning("--model still works, but the model belongs first: octavo serve MODEL.")
@@ -69,8 +82,7 @@ def parse_args(argv: Sequence[str]) -> tuple[EngineArgs, ServerArgs]:
         values["model"] = models[0]
     if not values.get("model"):
         raise ValidationError("Name a model before the flags, as in: octavo serve HuggingFaceTB/SmolLM2-360M-Instruct")
-    refuse_unsupported(values)
-    return build(EngineArgs, values), build(ServerArgs, values)
+    return values
 
 
 def _sections() -> dict[str, list[Flag]]:
@@ -116,6 +128,21 @@ def _serve(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRAReques
         os._exit(int(failed))  # Nobody waits for that step's tokens any more.
     if failed:
         raise EngineDeadError("The engine failed, so the server has stopped; the log above has the cause.")
+
+
+def _examine(error: Exception) -> str | None:
+    """A message with the doctor's findings, if it has any. A plain cause keeps its one sentence."""
+    is_ours = isinstance(error, OctavoError)
+    if is_ours and error.__cause__ is None:
+        return None
+    from octavo.doctor.startup import explain
+
+    if not (findings := explain(error)):
+        error.add_note("`octavo doctor` checks this installation.")
+        return None
+    if not is_ours:
+        traceback.print_exception(error)
+    return f"{error if is_ours else 'The server cannot run in this environment.'}\n\n{findings}"
 
 
 def _in_background(function: Callable[[], T]) -> Future[T]:

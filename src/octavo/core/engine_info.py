@@ -39,6 +39,12 @@ class DeviceInfo:
     free_memory_bytes: int
     flops: float
     """A rough rate of arithmetic, which sizes the default token budget."""
+    bfloat16_bits: int = 16
+    """What a bfloat16 weight takes once it is loaded."""
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.backend == "gpu"
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,9 @@ GIB = 1 << 30
 DEFAULT_CACHE_BYTES = 4 * GIB
 OVERHEAD_BYTES = 256 << 20
 """Set aside for the interpreter, the tokenizer and a step's activations."""
+GPU_OVERHEAD_BYTES = 2 * GIB
+"""An allowance for a GPU's context, captured graphs, collectives and activations."""
+DEFAULT_GPU_SHARE = 0.92
 MAX_COUNT = 2**31 - 1
 """Positions and block numbers are 32-bit integers on the device."""
 
@@ -111,6 +114,16 @@ def longest_context(layout: CacheLayout, limit: int, chunk: int) -> int:
     return bisect_right(contexts, layout.num_blocks, key=lambda context: blocks_for_context(layout, context, chunk))
 
 
+def bytes_per_token(states: Sequence[LayerState]) -> int:
+    """What each further token costs for as long as its sequence lives."""
+    return round(sum(state.entry_bytes / state.tokens_per_entry for state in states if state.window is None))
+
+
+def bytes_per_sequence(states: Sequence[LayerState]) -> int:
+    """What windows and carries cost at most, however long the sequence."""
+    return sum(state.entry_bytes * state.window // state.tokens_per_entry for state in states if state.window)
+
+
 def _ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
@@ -180,15 +193,16 @@ def _size_cache(
     """The cache's bytes, and what a user would do to get more."""
     limit, remedy = device.free_memory_bytes, "free some memory"
     limit_text = f"only {format_bytes(limit)} of memory is free"
-    share = args.gpu_memory_utilization
+    share = args.gpu_memory_utilization or (DEFAULT_GPU_SHARE if device.is_gpu else None)
     if share is not None and share * device.total_memory_bytes < limit:
         limit, remedy = int(share * device.total_memory_bytes), "raise --gpu-memory-utilization"
         limit_text = f"--gpu-memory-utilization {share} allows only {format_bytes(limit)}"
 
-    room = limit - model.weight_bytes - OVERHEAD_BYTES
+    overhead = GPU_OVERHEAD_BYTES if device.is_gpu else OVERHEAD_BYTES
+    room = limit - model.weight_bytes - overhead
     if room <= 0:
         raise SettingError(
-            f"The model needs {format_bytes(model.weight_bytes)} for its weights and {format_bytes(OVERHEAD_BYTES)} "
+            f"The model needs {format_bytes(model.weight_bytes)} for its weights and {format_bytes(overhead)} "
             f"to run, but {limit_text}: {remedy} or choose a smaller model."
         )
     if model.adapter_bytes >= room:
@@ -197,9 +211,9 @@ def _size_cache(
             f"{format_bytes(room)} beside the model: lower --max-loras or --max-lora-rank, or {remedy}."
         )
     room -= model.adapter_bytes
-    asked = _asked_cache(args, environ, page_bytes)
-    if asked is None:
-        return min(max(DEFAULT_CACHE_BYTES, context_bytes), room), remedy
+    asked = _asked_cache(args, {} if device.is_gpu else environ, page_bytes)
+    if asked is None:  # A CPU's memory is shared with other programs; a GPU is ours.
+        return room if device.is_gpu else min(max(DEFAULT_CACHE_BYTES, context_bytes), room), remedy
     cache_bytes, setting = asked
     if cache_bytes > room:
         raise SettingError(

@@ -24,6 +24,12 @@ class Product:
     inputs: int
     count: int = 1
     unpacked: bool = False
+    name: str = ""
+    """The tensor that it holds, where it has no sources."""
+
+    @property
+    def label(self) -> str:
+        return self.name or self.sources[0]
 
 
 class Inventory:
@@ -34,6 +40,8 @@ class Inventory:
         self.products: list[Product] = []
         self.vector_sizes: list[int] = []
         self.states: list[LayerState] = []
+        self.state_owners: list[str] = []
+        """For each state, the weight that was declared last before it, whose name tells its layer and its role."""
         self._storage = storage
         self._cache_dtype = cache_dtype
         self._num_idle_parameters = 0
@@ -105,11 +113,11 @@ class Inventory:
 
     def named_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
         self.weights[name] = Weight((outputs, inputs), FLOAT32)
-        self.products.append(Product([], outputs, inputs))
+        self.products.append(Product([], outputs, inputs, name=name))
 
     def id_table(self, name: str, rows: int, columns: int, bound: int) -> Matrix:
         self.weights[name] = Weight((rows, columns), IDS)
-        self.products.append(Product([], rows, columns))
+        self.products.append(Product([], rows, columns, name=name))
 
     def constant(self, values: Floats) -> Vector:
         self.vector_sizes.append(values.size)
@@ -122,6 +130,7 @@ class Inventory:
     ) -> int:
         dtype = FLOAT32 if float32 else self._cache_dtype
         self.states.append(LayerState(values_per_entry * dtype.itemsize, tokens_per_entry, window))
+        self.state_owners.append(next(reversed(self.weights), ""))
         return len(self.states) - 1
 
     def _linear(self, module: str, shape: Shape, *, plain: bool = False, is_expert: bool = False) -> str:

@@ -1,6 +1,7 @@
 """A model between its config and its weights: it can be described at once, and loaded later."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -48,8 +49,10 @@ class ModelSpec:
         """Every tensor and cache state of the model."""
         return self._outline(cache_dtype)[0]
 
-    def describe(self, cache_dtype: np.dtype[Any]) -> ModelInfo:
-        """Reads no weight and downloads none."""
+    def measure(
+        self, cache_dtype: np.dtype[Any], bfloat16_bits: int
+    ) -> tuple[Inventory, Callable[[Inventory], Counter[str]]]:
+        """The inventory, and a function that gives the bytes in each format of its matrices, or of a part of them."""
         inventory, is_spare = self._outline(cache_dtype)
         # Configs often misstate the weights' type, so ask the files' headers if they are at hand.
         headers = self._open([] if self._is_dummy else self._source.present_weight_files(is_spare))
@@ -57,7 +60,12 @@ class ModelSpec:
         def format_of(name: str) -> Format:
             return headers.format(name) if name in headers.stored else inventory.weights[name].format
 
-        sizes = matrix_bytes_by_format(inventory, format_of, self._conversion)
+        return inventory, lambda part: matrix_bytes_by_format(part, format_of, self._conversion, bfloat16_bits)
+
+    def describe(self, cache_dtype: np.dtype[Any], bfloat16_bits: int = 16) -> ModelInfo:
+        """Reads no weight and downloads none."""
+        inventory, matrix_bytes = self.measure(cache_dtype, bfloat16_bits)
+        sizes = matrix_bytes(inventory)
         adapters = AdapterMap(Inventory(self._storage, cache_dtype))
         if self._args.enable_lora:
             self.family.build(adapters.as_builder(), self.config)

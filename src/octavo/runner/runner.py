@@ -29,8 +29,8 @@ class Runner:
         self._adapters: AdapterSlots | None = None
         self._sampler = Sampler(self._backend, args.logprobs_mode)
         try:
-            self.model_info = self._spec.describe(self._backend.cache_dtype)
             self.device_info = self._backend.describe()
+            self.model_info = self._spec.describe(self._backend.cache_dtype, self.device_info.bfloat16_bits)
         except BaseException:
             self.close()
             raise

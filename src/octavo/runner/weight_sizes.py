@@ -1,4 +1,4 @@
-"""An upper bound on the memory that a model's weights take on any back end."""
+"""An upper bound on the memory that a model's weights take on a back end."""
 
 import math
 from collections import Counter
@@ -17,14 +17,17 @@ CODE_BITS, SCALE_BYTES = {"fp8": 8, "fp4": 4}, {"fp8": 4, "fp4": 1}
 
 
 def matrix_bytes_by_format(
-    inventory: Inventory, format_of: Callable[[str], Format], conversion: np.dtype[Any] | None
+    inventory: Inventory, format_of: Callable[[str], Format], conversion: np.dtype[Any] | None, bfloat16_bits: int
 ) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for product in inventory.products:
         kind: Format = FLOAT32
         if product.sources:
             kind = common_format(map(format_of, product.sources), conversion, unpack=product.unpacked)
-        sizes[kind.name] += product.count * _round_up(product.outputs, TILE_OUTPUTS) * _row_bytes(product, kind)
+        row_bytes = _row_bytes(product, kind)
+        if kind.name == "bfloat16":
+            row_bytes -= _round_up(product.inputs, TILE_INPUTS) * (16 - bfloat16_bits) // 8
+        sizes[kind.name] += product.count * _round_up(product.outputs, TILE_OUTPUTS) * row_bytes
     return sizes
 
 

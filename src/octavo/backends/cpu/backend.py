@@ -54,6 +54,7 @@ class CpuBackend:
             total_memory_bytes=host.total_memory_bytes(),
             free_memory_bytes=host.free_memory_bytes(),
             flops=variant.flops_per_core * threads,
+            bfloat16_bits=12 if self._integer_products else 16,
         )
 
     def close(self) -> None:

@@ -1,0 +1,148 @@
+"""`octavo plan`: whether a model fits, before any weight is downloaded."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+from octavo.cli.doctor import read_paste
+from octavo.cli.flags import build, flags_of, format_help
+from octavo.cli.grammar import wants_help
+from octavo.cli.serve import read_values
+from octavo.cli.unsupported import refuse_unsupported
+from octavo.core.engine_args import EngineArgs, option
+from octavo.core.engine_info import DeviceInfo
+from octavo.core.errors import OctavoError, ValidationError
+from octavo.core.parallelism import Parallelism
+from octavo.doctor.environment import Gpu
+from octavo.doctor.paste import Paste
+from octavo.doctor.reading import read_environment
+from octavo.doctor.tables import identify_gpu
+from octavo.engine.settings import check_settings
+
+if TYPE_CHECKING:
+    from octavo.runner.capacity import Setup
+
+USAGE = """usage: octavo plan MODEL [FLAG ...] [--gpu NAME | --report FILE]
+
+Work out from config.json whether a model fits, with what context and for how many users. It also takes every flag of
+`octavo serve`. The exit status is 0 if it fits and 1 if not."""
+ALIASES = {
+    "--tensor-parallel-size": ("-tp",),
+    "--pipeline-parallel-size": ("-pp",),
+    "--enable-expert-parallel": ("-ep",),
+}
+UNPLANNED = (
+    "quantization",
+    "data_parallel_size",
+    "decode_context_parallel_size",
+    "cpu_offload_gb",
+    "speculative_config",
+    "spec_method",
+    "spec_model",
+    "spec_tokens",
+)
+"""Flags that would change the memory in ways that the arithmetic lacks."""
+MAX_RANKS = 1024
+FAST_DEVICE_FLOPS = 1e15
+"""For a device that is not at hand. It gives the largest default token budget, so errs towards more memory."""
+
+
+@dataclass(frozen=True)
+class PlanArgs:
+    gpu: str | None = option(None, "Plan for a GPU: H100, '2x RTX 5090', or any name with a size, as in 'X1 48GB'.")
+    report: str | None = option(None, "Plan for the machine in a report from collect-env, Octavo's or vLLM's.")
+    tensor_parallel_size: int = option(1, "The devices that share each layer.")
+    pipeline_parallel_size: int = option(1, "The stages that the layers are dealt to.")
+    enable_expert_parallel: bool = option(False, "Give each device whole experts, not a slice of every one.")
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla"] = option("auto", "The cache's type.")
+    json: bool = option(False, "Print JSON.")
+
+    def __post_init__(self) -> None:
+        if self.gpu is not None and self.report is not None:
+            raise ValidationError("Give --gpu or --report, not both.")
+        for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+            if not 1 <= (size := getattr(self, name)) <= MAX_RANKS:
+                raise ValidationError(f"--{name.replace('_', '-')} must be from 1 to {MAX_RANKS}, not {size}.")
+
+
+def run(argv: Sequence[str]) -> int:
+    flags = flags_of(PlanArgs, ALIASES)
+    if wants_help(argv):
+        print(format_help(USAGE, {"flags": flags}))
+        return 0
+    values = read_values(argv, flags)
+    args = build(PlanArgs, values)
+    refuse_unsupported({key: values[key] for key in UNPLANNED if key in values})
+    engine_args = replace(build(EngineArgs, values), kv_cache_dtype="auto")
+    check_settings(engine_args)
+    elsewhere = _other_machine(args, engine_args)
+
+    import numpy as np
+
+    from octavo.cli.plan_report import describe, format_plan
+    from octavo.runner.capacity import Planner
+    from octavo.runner.model_spec import ModelSpec
+    from octavo.runner.sharding import Sharding
+
+    spec, setup = ModelSpec(engine_args), _setup(engine_args, args, elsewhere)
+    cache_dtype = np.dtype(np.float32 if _is_exact(engine_args) else np.float16)
+    sharding = Sharding(spec, cache_dtype, setup.device.bfloat16_bits)
+    if args.enable_expert_parallel and not sharding.has_experts:
+        raise ValidationError("--enable-expert-parallel needs a model with routed experts; remove it.")
+    plan = describe(Planner(sharding, os.environ), sharding.whole, setup)
+    plan["serve_cannot_run"] = _refusals(values, setup)
+    print(json.dumps(plan, indent=2) if args.json else format_plan(plan))
+    return int(not plan["fits"])
+
+
+def _setup(engine_args: EngineArgs, args: PlanArgs, elsewhere: tuple[DeviceInfo, int | None] | None) -> "Setup":
+    from octavo.backends.select import create_backend
+    from octavo.runner.capacity import Setup
+
+    if elsewhere is None:
+        backend = create_backend(engine_args)
+        elsewhere = backend.describe(), None
+        backend.close()
+    parallel = Parallelism(args.tensor_parallel_size, args.pipeline_parallel_size, args.enable_expert_parallel)
+    return Setup(engine_args, elsewhere[0], parallel, args.kv_cache_dtype != "auto", num_devices=elsewhere[1])
+
+
+def _is_exact(engine_args: EngineArgs) -> bool:
+    return engine_args.dtype in ("float", "float32")
+
+
+def _other_machine(args: PlanArgs, engine_args: EngineArgs) -> tuple[DeviceInfo, int | None] | None:
+    """The device that --gpu or --report names, and how many there are, if that is known."""
+    if args.gpu is not None:
+        counted = re.fullmatch(r"([1-9]\d{0,3}) ?[x*] ?(.+)", args.gpu.strip(), re.ASCII)
+        return _device(identify_gpu(counted[2] if counted else args.gpu)), int(counted[1]) if counted else None
+    if args.report is None:
+        return None
+    env = read_environment(Paste(read_paste(args.report)))
+    if env.gpus:
+        return min(map(_device, env.gpus), key=lambda device: device.total_memory_bytes), len(env.gpus)
+    if env.memory_bytes is None:
+        raise ValidationError(f"{args.report!r} gives neither a GPU nor the machine's memory; use --gpu.")
+    is_packed = "avx2" in env.cpu_flags and engine_args.backend != "portable" and not _is_exact(engine_args)
+    memory, bits = env.memory_bytes, 12 if is_packed else 16
+    return DeviceInfo("cpu", env.cpu or "CPU", "", memory, memory, FAST_DEVICE_FLOPS, bits), None
+
+
+def _device(gpu: Gpu) -> DeviceInfo:
+    if not gpu.memory_bytes:
+        raise ValidationError(f"The memory of {gpu.name!r} is not known; give it, as in --gpu {gpu.name + ' 48GB'!r}.")
+    return DeviceInfo("gpu", gpu.name, "", gpu.memory_bytes, gpu.memory_bytes, FAST_DEVICE_FLOPS)
+
+
+def _refusals(values: Mapping[str, Any], setup: "Setup") -> list[str]:
+    """What keeps this version's `serve` from running the plan."""
+    refusals = ["It runs only on a CPU."] * setup.device.is_gpu + ["It has no FP8 cache."] * setup.fp8_cache
+    for key, value in values.items():
+        try:
+            refuse_unsupported({key: value})
+        except OctavoError as error:
+            refusals.append(str(error).partition(";")[0] + ".")
+    return refusals

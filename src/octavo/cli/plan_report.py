@@ -1,0 +1,120 @@
+"""What `octavo plan` prints: one record of figures, as JSON or as a few lines."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from octavo.core.engine_info import ModelInfo
+from octavo.core.memory import bytes_per_sequence, bytes_per_token, format_bytes
+from octavo.runner.capacity import USUAL_CONTEXT, Planner, Setup
+
+
+def describe(planner: Planner, model: ModelInfo, setup: Setup) -> dict[str, Any]:
+    """Sizes are those of the fullest device, unless their names say otherwise."""
+    capacity = planner.capacity(setup)
+    asked = None if setup.args.max_model_len == -1 else setup.args.max_model_len
+    goal = asked or (model.max_context if capacity.plans else min(model.max_context, USUAL_CONTEXT))
+    remedies = [] if capacity.context >= goal else list(planner.remedies(setup, goal))
+    lengths = sorted({capacity.context, min(capacity.context, USUAL_CONTEXT)} - {0})
+
+    def most(sizes: Iterable[int]) -> int | None:
+        return max(sizes, default=None)
+
+    return {
+        "model": setup.args.model,
+        "family": model.family,
+        "num_parameters": model.num_parameters,
+        "weight_dtype": model.weight_dtype,
+        "cache_dtype": "fp8" if setup.fp8_cache else model.cache_dtype,
+        "model_weight_bytes": model.weight_bytes,
+        "model_context": model.max_context,
+        "device": setup.device.name,
+        "device_memory_bytes": setup.device.total_memory_bytes,
+        "num_devices": setup.parallel.num_devices,
+        "weight_bytes": most(stage.weight_bytes for stage in capacity.stages),
+        "adapter_bytes": most(stage.adapter_bytes for stage in capacity.stages),
+        "cache_bytes_per_token": most(bytes_per_token(stage.states) for stage in capacity.stages),
+        "cache_bytes_per_sequence": most(bytes_per_sequence(stage.states) for stage in capacity.stages),
+        "cache_bytes": min((plan.cache_bytes for plan in capacity.plans), default=None),
+        "fits": capacity.refusal is None,
+        "reason": capacity.refusal,
+        "context": capacity.context,
+        "longest_context": planner.longest_context(setup),
+        "users": [{"tokens": tokens, "users": capacity.users(tokens)} for tokens in lengths],
+        "max_num_seqs": setup.args.max_num_seqs,
+        "remedies": [_remedy(setup, remedy, planner) for remedy in remedies],
+    }
+
+
+def _remedy(old: Setup, new: Setup, planner: Planner) -> dict[str, Any]:
+    def flags(setup: Setup) -> dict[str, object]:
+        return {
+            "--tensor-parallel-size": setup.parallel.tensor,
+            "--pipeline-parallel-size": setup.parallel.pipeline,
+            "--enable-expert-parallel": setup.parallel.experts,
+            "--kv-cache-dtype": "fp8" if setup.fp8_cache else "auto",
+            "--gpu-memory-utilization": setup.args.gpu_memory_utilization,
+            "--max-model-len": setup.args.max_model_len,
+            "--kv-cache-memory-bytes": setup.args.kv_cache_memory_bytes,
+            "--num-gpu-blocks-override": setup.args.num_gpu_blocks_override,
+        }
+
+    changed = {name: value for name, value in flags(new).items() if value != flags(old)[name]}
+    return {
+        "flags": " ".join(name if value is True else f"{name} {value}" for name, value in changed.items() if value),
+        "without": [name for name, value in changed.items() if value is None],
+        "num_devices": new.parallel.num_devices,
+        "context": planner.capacity(new).context,
+        "serve_can_run": not (new.device.is_gpu or new.fp8_cache or new.parallel.num_devices > 1),
+    }
+
+
+def format_plan(plan: Mapping[str, Any]) -> str:
+    count, each = plan["num_devices"], " on each device" * (plan["num_devices"] > 1)
+    parameters = plan["num_parameters"]
+    size = f"{parameters / 1e9:.1f}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"
+    rows = {
+        "Model": [f"{plan['model']} ({plan['family']}, {size} parameters, {plan['weight_dtype']})"],
+        "Device": [f"{f'{count} x ' * (count > 1)}{plan['device']} ({format_bytes(plan['device_memory_bytes'])})"],
+    }
+    if plan["weight_bytes"] is not None:
+        whole = f"; {format_bytes(plan['model_weight_bytes'])} unsplit" * (count > 1)
+        adapters = f", and {format_bytes(plan['adapter_bytes'])} for adapters" * bool(plan["adapter_bytes"])
+        rows["Weights"] = [f"{format_bytes(plan['weight_bytes'])}{each}{whole}{adapters}"]
+        rates = [f"{plan['cache_bytes_per_token']:,} bytes a token"] * bool(plan["cache_bytes_per_token"])
+        rates += [f"up to {format_bytes(plan['cache_bytes_per_sequence'])} a sequence"] * bool(
+            plan["cache_bytes_per_sequence"]
+        )
+        pool = f"{format_bytes(plan['cache_bytes'])} of " if plan["fits"] else ""
+        rows["Cache"] = [f"{pool}{plan['cache_dtype']}{each}, at {' and '.join(rates)}"]
+    rows["Fits"] = ["Yes" if plan["fits"] else f"No. {plan['reason']}"]
+    if plan["longest_context"]:
+        chosen = f"{plan['context']:,} tokens; " * (plan["context"] not in (0, plan["longest_context"]))
+        rows["Context"] = [
+            f"{chosen}{plan['longest_context']:,} tokens at most, of the model's {plan['model_context']:,}"
+        ]
+    rows["Users"] = [
+        f"{entry['users']} at once with {entry['tokens']:,} tokens each"
+        + ", the limit of --max-num-seqs" * (entry["users"] == plan["max_num_seqs"])
+        for entry in plan["users"]
+    ]
+    remedies = [_format_remedy(remedy, plan) for remedy in plan["remedies"]]
+    if plan["fits"]:
+        rows["For more"] = remedies
+    else:
+        rows["To fit"] = remedies or ["No flags would do: it takes more memory, or a smaller model."]
+    lines = [f"{label * (index == 0):10}{text}" for label, texts in rows.items() for index, text in enumerate(texts)]
+    if plan["serve_cannot_run"]:
+        lines += [
+            "",
+            "This version's `octavo serve` cannot run this plan:",
+            *(f"  {text}" for text in plan["serve_cannot_run"]),
+        ]
+    return "\n".join(lines)
+
+
+def _format_remedy(remedy: Mapping[str, Any], plan: Mapping[str, Any]) -> str:
+    change = " ".join([remedy["flags"], *(f"drop {name}" for name in remedy["without"])]).strip()
+    notes = [f"{remedy['context']:,} tokens"]
+    notes += [f"{remedy['num_devices']} devices"] * (remedy["num_devices"] > plan["num_devices"])
+    notes += ["this version's serve cannot run it"] * (not remedy["serve_can_run"] and not plan["serve_cannot_run"])
+    return f"{change}  ({'; '.join(notes)})"

@@ -1,0 +1,77 @@
+"""The facts about an environment. None, or an empty collection, means that the report does not say."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from octavo.doctor.versions import Release, release
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: str | None = None
+    """NVIDIA's compute capability, such as 8.9."""
+    gfx: str | None = None
+    """AMD's target, such as gfx942."""
+    memory_bytes: int | None = None
+
+
+@dataclass
+class Environment:
+    os: str | None = None
+    glibc: str | None = None
+    python: str | None = None
+    torch: str | None = None
+    torch_cuda: str | None = None
+    torch_rocm: str | None = None
+    torch_cxx11_abi: bool | None = None
+    torch_architectures: list[str] = field(default_factory=list)
+    cuda_available: bool | None = None
+    nvcc: str | None = None
+    """What reports call the CUDA runtime version. It matters only to what compiles."""
+    driver: str | None = None
+    gpus: list[Gpu] = field(default_factory=list)
+    gpu_links: list[str] = field(default_factory=list)
+    """The kinds of path between GPUs, such as NV18 or PHB."""
+    cpu: str | None = None
+    cpu_flags: list[str] = field(default_factory=list)
+    memory_bytes: int | None = None
+    shared_memory_bytes: int | None = None
+    vllm: str | None = None
+    octavo: str | None = None
+    packages: dict[str, str] = field(default_factory=dict)
+    conda_builds: list[str] = field(default_factory=list)
+    """The packages that conda, not their own project, compiled."""
+    torch_pins: dict[str, str] = field(default_factory=dict)
+    """The torch that each package's own metadata asks for."""
+    variables: dict[str, str] = field(default_factory=dict)
+    lines: dict[str, str] = field(default_factory=dict)
+    """Where each fact was read, by the name of its field, package or variable."""
+
+    @property
+    def platform(self) -> Literal["cuda", "rocm", "cpu"] | None:
+        """What torch was built for."""
+        if self.torch_rocm:
+            return "rocm"
+        if self.torch_cuda:
+            return "cuda"
+        return "cpu" if "torch_cpu" in self.lines else None
+
+    @property
+    def cuda(self) -> Release:
+        return release(self.torch_cuda)[:2]
+
+    @property
+    def nvidia_gpus(self) -> list[Gpu]:
+        """One of each kind, the newest first."""
+        known = dict.fromkeys(gpu for gpu in self.gpus if gpu.capability)
+        return sorted(known, key=lambda gpu: release(gpu.capability), reverse=True)
+
+    def version(self, package: str) -> str | None:
+        return {"torch": self.torch, "vllm": self.vllm}.get(package) or self.packages.get(package)
+
+    def quote(self, *facts: str) -> list[str]:
+        return [self.lines[fact] for fact in facts if fact in self.lines]
+
+    def as_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "lines"}

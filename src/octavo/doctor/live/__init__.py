@@ -1,0 +1,1 @@
+"""Looks at a live environment, from outside: nothing of it is imported into this process."""

@@ -1,0 +1,191 @@
+"""Pasted text: decoded, freed of what terminals and Markdown add, and searchable in linear time.
+
+A search finds its pattern's literal opening with `bytes.find` and runs the pattern on a bounded window there, a
+bounded number of times. So no pattern and no input can make the cost grow faster than the text.
+"""
+
+import codecs
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from octavo.core.errors import ValidationError
+
+_HITS_AT_EACH_END = 300
+_WINDOW_BYTES = 4096
+_LINE_CHARS = 400
+_SAMPLE_BYTES = 1 << 16
+
+_MARKS = (  # UTF-32's begins with UTF-16's.
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_BINARY_OPENINGS = (b"\x7fELF", b"%PDF-", b"PK\x03\x04", b"\x1f\x8b", b"\x89PNG")
+_CONTROLS = bytes({*range(32), 127} - set(b"\t\n\r\x1b\x08\x0c"))
+_RESPELLINGS = {
+    "\r\n": "\n",
+    "\r": "\n",
+    "\t": " ",
+    "\xa0": " ",
+    "\ufeff": "",
+    "\u200b": "",
+    "\ufffd": "",
+    "\u2018": "'",
+    "\u2019": "'",
+    "\u201c": '"',
+    "\u201d": '"',
+    "**": "",
+    "\\_": "_",
+    "\\[": "[",
+    "\\]": "]",
+    "&nbsp;": " ",
+    "&quot;": '"',
+    "&#39;": "'",
+    "&lt;": "<",
+    "&gt;": ">",
+    "\\u001b[": "\x1b[",
+    "^[[": "\x1b[",
+}
+_COLOURS = (re.compile(rb"\x1b\[[0-9;?]{0,24}[A-Za-z]"), re.compile(rb"\[[0-9;]{1,24}m(?![a-z]{0,2}\])"))
+_PREFIXES = re.compile(
+    rb"""\n(?:
+        [ >]                                    # indentation and Markdown quotes
+      | \([\w.:-]{0,60}\ ?pid=[^()\n]{1,60}\)   # (EngineCore_DP0 pid=7), also Ray's
+      | \[(?:rank|default)\d{1,5}\]:            # torchrun
+      | \d{4}-\d\d-\d\dT[\d:.+-]{8,24}Z?(?=\ )  # docker and kubectl with timestamps
+      | [\w.-]{1,60}-\d{1,3}\ \|                # docker compose
+    )++""",
+    re.VERBOSE,
+)
+_LOGGER = re.compile(r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) [\d-]+ [\d:.,]+ \[?[\w./]+:\d+\] ")
+_LITERAL_OPENING = re.compile(r"(?:(?:[^\\.^$*+?{}\[\]|()]|\\\W)(?![*?{]))+")
+
+
+@dataclass(frozen=True)
+class Hit:
+    match: re.Match[str]
+    """Made on text in which line ends are spaces, so that wrapped and flattened pastes read alike."""
+    before: str
+    after: str
+    """From the start of the match, with line ends."""
+
+    def __getitem__(self, group: int) -> str:
+        return self.match[group] or ""
+
+    @property
+    def text(self) -> str:
+        return _printable(self[0])[:_LINE_CHARS]
+
+    @property
+    def line_start(self) -> str:
+        """What comes before the match on its line."""
+        return self.before.rpartition("\n")[2]
+
+    @property
+    def line(self) -> str:
+        """The line to quote. Of a very long one, only the match and the word before it."""
+        start, rest = self.line_start, self[0] + self.after[self.match.end() :].partition("\n")[0]
+        if len(start) > _LINE_CHARS:
+            start, rest = " ".join(start[-_LINE_CHARS:].split(" ")[-2:]), self[0]
+        return _printable(_LOGGER.sub("", start) + rest[:_LINE_CHARS])
+
+    @property
+    def is_passing_remark(self) -> bool:
+        """Whether it was logged below ERROR, by a program that then went on."""
+        return self.line_start.startswith(("WARNING", "INFO", "DEBUG")) and len(self.line_start) <= _LINE_CHARS
+
+
+class Paste:
+    def __init__(self, text: str) -> None:
+        self._lined = _clean(text)
+        self._flat = self._lined.replace(b"\n", b" ")
+        self._found: dict[str, list[Hit]] = {}
+
+    def find_all(self, pattern: str) -> list[Hit]:
+        """The first and last few hundred matches of a pattern that opens with literal text, or with a line end."""
+        if pattern not in self._found:
+            self._found[pattern] = list(self._search(pattern, self._lined if pattern[0] == "\n" else self._flat))
+        return self._found[pattern]
+
+    def find(self, *patterns: str) -> Hit | None:
+        """The first match of the first pattern that has one."""
+        return next((hit for pattern in patterns for hit in self.find_all(pattern)), None)
+
+    def mentions(self, *patterns: str) -> Hit | None:
+        """Like `find`, for lower-case patterns that match in any case."""
+        return next((hit for pattern in patterns for hit in self._search(pattern, self._lower)), None)
+
+    @cached_property
+    def _lower(self) -> bytes:
+        return self._flat.lower()
+
+    def _search(self, pattern: str, text: bytes) -> Iterator[Hit]:
+        opening = _LITERAL_OPENING.match(pattern)
+        assert opening, f"{pattern!r} must open with literal text"
+        needle = re.sub(r"\\(.)", r"\1", opening[0]).encode()
+        for start in _positions(text, needle):
+            end = start + _WINDOW_BYTES
+            if match := re.match(pattern, _decode(text[start:end]), re.ASCII):
+                before = self._lined[max(start - _WINDOW_BYTES, 0) : start]
+                yield Hit(match, _decode(before), _decode(self._lined[start:end]))
+
+
+def decode(data: bytes, name: str) -> str:
+    """The text in a file's bytes, or one sentence on why there is none."""
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _unmarked_encoding(data)
+    text = data.decode(encoding, errors="replace")
+    sample = text[:_SAMPLE_BYTES].encode(errors="replace")
+    num_controls = len(sample) - len(sample.translate(None, _CONTROLS))
+    if data.startswith(_BINARY_OPENINGS) or num_controls > len(sample) / 50:
+        raise ValidationError(f"{name} is binary, not a report, log or traceback; unpack it or paste its text.")
+    if not text.strip("\ufeff \t\r\n"):
+        raise ValidationError(f"{name} is empty; give a report from `octavo collect-env`, a log or a traceback.")
+    return text
+
+
+def _unmarked_encoding(data: bytes) -> str:
+    sample = data[:_SAMPLE_BYTES]
+    for encoding, high_bytes, low_bytes in (
+        ("utf-16-le", sample[1::2], sample[::2]),
+        ("utf-16-be", sample[::2], sample[1::2]),
+    ):
+        if high_bytes.count(0) > len(high_bytes) / 2 and low_bytes.count(0) < len(low_bytes) / 10:
+            return encoding
+    is_western = not sample.isascii() and sample.decode(errors="ignore").isascii()
+    return "cp1252" if is_western else "utf-8"
+
+
+def _clean(text: str) -> bytes:
+    for old, new in _RESPELLINGS.items():
+        if old[0] in text:
+            text = text.replace(old, new)
+    data = b"\n" + text.encode(errors="replace")
+    for colour in _COLOURS:
+        data = colour.sub(b"", data)
+    data = re.sub(rb"  +", b" ", data.translate(None, _CONTROLS + b"\x1b\x08\x0c"))
+    return _PREFIXES.sub(b"\n", data).replace(b" \n", b"\n")
+
+
+def _positions(text: bytes, needle: bytes) -> list[int]:
+    first: list[int] = []
+    last: list[int] = []
+    start, end = 0, len(text)
+    while len(first) < _HITS_AT_EACH_END:
+        if (found := text.find(needle, start)) < 0:
+            return first
+        first.append(found)
+        start = found + len(needle)
+    while len(last) < _HITS_AT_EACH_END and (end := text.rfind(needle, start, end)) >= 0:
+        last.append(end)
+    return first + last[::-1]
+
+
+def _decode(data: bytes) -> str:
+    return data.decode(errors="ignore")
+
+
+def _printable(text: str) -> str:
+    return "".join(filter(str.isprintable, " ".join(text.split())))

@@ -1,0 +1,36 @@
+"""The rules, in the order of causes: a library that cannot load comes before a kernel that cannot run."""
+
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
+
+from octavo.doctor.environment import Environment
+from octavo.doctor.findings import Finding
+from octavo.doctor.paste import Paste
+from octavo.doctor.rules import compilers, hardware, known, libraries, packages, resources, undefined_symbols
+
+Rule: TypeAlias = Callable[[Environment, Paste], Iterator[Finding]]
+
+RULES: tuple[Rule, ...] = (
+    libraries.symbol_versions,
+    libraries.missing_libraries,
+    undefined_symbols.undefined_symbols,
+    hardware.illegal_instruction,
+    packages.numpy_generation,
+    known.regressions,
+    compilers.stale_cache,
+    compilers.toolkit_too_old,
+    compilers.mismatched_headers,
+    hardware.nvidia_architecture,
+    hardware.amd_architecture,
+    known.messages,
+    hardware.driver,
+    resources.memory_taken,
+    resources.cache_too_small,
+    resources.out_of_memory,
+    resources.peer_to_peer_hang,
+    packages.failed_probes,
+    packages.missing_module,
+    packages.torch_pins,
+    libraries.shadowing_path,
+    hardware.unused_gpu,
+)

@@ -1,0 +1,116 @@
+"""What a model could serve on given devices, by the engine's own arithmetic, and which settings would serve more."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from octavo.core.engine_args import EngineArgs
+from octavo.core.engine_info import DeviceInfo, ModelInfo
+from octavo.core.errors import SettingError
+from octavo.core.memory import MemoryPlan, blocks_for_context, plan_memory
+from octavo.core.parallelism import Parallelism
+from octavo.runner.sharding import Sharding
+
+USUAL_CONTEXT = 4096
+_HIGH_UTILIZATION = 0.95
+_LAYOUTS = ((1, 1), (2, 1), (4, 1), (8, 1), (8, 2), (8, 3), (8, 4), (8, 8))
+"""Tensor and pipeline sizes to try. A node has up to 8 GPUs, and ranks that share a layer belong on one node."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    args: EngineArgs
+    device: DeviceInfo
+    parallel: Parallelism = field(default_factory=Parallelism)
+    fp8_cache: bool = False
+    num_devices: int | None = None
+    """How many there are. None means as many as it takes."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    stages: list[ModelInfo]
+    plans: list[MemoryPlan]
+    """One for each stage, or none if the engine would refuse to start."""
+    refusal: str | None = None
+
+    @property
+    def context(self) -> int:
+        return min((plan.max_model_len for plan in self.plans), default=0)
+
+    def users(self, tokens: int) -> int:
+        """The sequences of this length that can decode at once, sharing no prefix."""
+        counts = (
+            min(plan.layout.num_blocks // blocks_for_context(plan.layout, tokens, 1), plan.max_num_seqs)
+            for plan in self.plans
+        )
+        return min(counts, default=0)
+
+
+class Planner:
+    def __init__(self, sharding: Sharding, environ: Mapping[str, str]) -> None:
+        self._sharding = sharding
+        self._environ = environ
+
+    def capacity(self, setup: Setup) -> Capacity:
+        stages: list[ModelInfo] = []
+        needed = setup.parallel.num_devices
+        try:
+            stages = self._sharding.stages(setup.parallel, fp8_cache=setup.fp8_cache)
+            if setup.num_devices is not None and needed > setup.num_devices:
+                raise SettingError(f"These flags need {needed} GPUs, not {setup.num_devices}.")
+            device = setup.device
+            if not device.is_gpu:  # Ranks on a CPU share its memory.
+                total, free = device.total_memory_bytes // needed, device.free_memory_bytes // needed
+                device = replace(device, total_memory_bytes=total, free_memory_bytes=free)
+            return Capacity(stages, [plan_memory(setup.args, stage, device, self._environ) for stage in stages])
+        except SettingError as error:
+            return Capacity(stages, [], str(error))
+
+    def longest_context(self, setup: Setup) -> int:
+        return self.capacity(_with_args(setup, max_model_len=None)).context
+
+    def remedies(self, setup: Setup, context: int) -> Iterator[Setup]:
+        """Changed setups that serve `context` tokens, or as many as they say. Each is checked, and is enough alone."""
+        asked = setup.args.max_model_len not in (None, -1)
+        if asked and (longest := self.longest_context(setup)) and longest < context:
+            yield _with_args(setup, max_model_len=longest)
+        changes = [] if setup.fp8_cache else [replace(setup, fp8_cache=True)]
+        share = setup.args.gpu_memory_utilization
+        if (share or 0) < _HIGH_UTILIZATION and (share or setup.device.is_gpu):
+            changes.append(_with_args(setup, gpu_memory_utilization=_HIGH_UTILIZATION))
+        if setup.args.kv_cache_memory_bytes or setup.args.num_gpu_blocks_override:
+            changes.append(_with_args(setup, kv_cache_memory_bytes=None, num_gpu_blocks_override=None))
+        yield from (change for change in changes if self.capacity(change).context >= context)
+        if setup.device.is_gpu:
+            yield from self._other_layouts(setup, context, may_shorten=asked)
+
+    def _other_layouts(self, setup: Setup, context: int, *, may_shorten: bool) -> Iterator[Setup]:
+        """The fewest devices that suffice, even if there are not so many; before that, the most that these allow."""
+        for tensor, pipeline in _LAYOUTS:
+            for parallel in self._spellings(tensor, pipeline, setup.parallel.experts):
+                change = replace(setup, parallel=parallel, num_devices=None)
+                if parallel == setup.parallel or not self.capacity(change).stages:
+                    continue
+                if self.capacity(change).context >= context:
+                    yield change
+                    return
+                if (
+                    may_shorten
+                    and parallel.num_devices == setup.num_devices
+                    and (longest := self.longest_context(change))
+                ):
+                    yield _with_args(change, max_model_len=min(longest, context))
+                break
+
+    def _spellings(self, tensor: int, pipeline: int, experts: bool) -> Iterator[Parallelism]:
+        """Ways to use that many devices, for a model whose heads or widths do not divide."""
+        yield Parallelism(tensor, pipeline, experts)
+        if self._sharding.has_experts and not experts:
+            yield Parallelism(tensor, pipeline, experts=True)
+        while tensor > 1:
+            tensor, pipeline = tensor // 2, pipeline * 2
+            yield Parallelism(tensor, pipeline, experts)
+
+
+def _with_args(setup: Setup, **changes: object) -> Setup:
+    return replace(setup, args=replace(setup.args, **changes))  # type: ignore[arg-type]
