@@ -6,7 +6,7 @@ The names below are imported on first use, so `import octavo` loads nothing heav
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from octavo.core.errors import EngineDeadError, OctavoError, StartupError, ValidationError
+from octavo.core.errors import EngineDeadError, OctavoError, StartupError, UnsupportedError, ValidationError
 from octavo.core.version import __version__
 
 __all__ = [
@@ -17,25 +17,30 @@ __all__ = [
     "CompletionOutput",
     "EngineArgs",
     "EngineDeadError",
+    "LLMEngine",
     "LoRARequest",
     "OctavoError",
+    "PoolingParams",
     "RequestOutput",
     "SamplingParams",
     "StartupError",
     "TextPrompt",
     "TokensPrompt",
+    "UnsupportedError",
     "ValidationError",
     "__version__",
 ]
 
 _HOMES = {
     "LLM": "octavo.api.llm",
-    "AsyncEngineArgs": "octavo.api.async_llm",
+    "AsyncEngineArgs": "octavo.core.engine_args",
     "AsyncLLM": "octavo.api.async_llm",
     "AsyncLLMEngine": "octavo.api.async_llm",
     "CompletionOutput": "octavo.api.outputs",
     "EngineArgs": "octavo.core.engine_args",
+    "LLMEngine": "octavo.api.llm_engine",
     "LoRARequest": "octavo.core.lora_request",
+    "PoolingParams": "octavo.core.refusals",
     "RequestOutput": "octavo.api.outputs",
     "SamplingParams": "octavo.core.sampling_params",
     "TextPrompt": "octavo.api.inputs",
@@ -43,12 +48,14 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
-    from octavo.api.async_llm import AsyncEngineArgs, AsyncLLM, AsyncLLMEngine
+    from octavo.api.async_llm import AsyncLLM, AsyncLLMEngine
     from octavo.api.inputs import TextPrompt, TokensPrompt
     from octavo.api.llm import LLM
+    from octavo.api.llm_engine import LLMEngine
     from octavo.api.outputs import CompletionOutput, RequestOutput
-    from octavo.core.engine_args import EngineArgs
+    from octavo.core.engine_args import AsyncEngineArgs, EngineArgs
     from octavo.core.lora_request import LoRARequest
+    from octavo.core.refusals import PoolingParams
     from octavo.core.sampling_params import SamplingParams
 else:
 

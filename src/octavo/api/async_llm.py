@@ -3,24 +3,27 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from octavo.api.frontend import Frontend
+from octavo.api.frontend import Frontend, ModelSummary
 from octavo.api.generation_defaults import GenerationDefaults
 from octavo.api.inputs import PromptType, TokensPrompt
 from octavo.api.intake import CheckedRequest
 from octavo.api.outputs import RequestOutput
+from octavo.core.checks import wrong
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, EngineStats
 from octavo.core.lora_request import LoRARequest
+from octavo.core.refusals import RefusedMethods
 from octavo.core.sampling_params import SamplingParams
 from octavo.text.tokenizer import Tokenizer
 
 # Tokenising more characters than this would hold up the event loop for over a millisecond.
 _INLINE_CHARACTERS = 2048
+_DRAIN_POLL_SECONDS = 0.02
 
 
-class AsyncLLM:
+class AsyncLLM(RefusedMethods):
     """Streams the outputs of many requests at once. The engine runs on a thread of its own."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
@@ -34,6 +37,10 @@ class AsyncLLM:
     @property
     def info(self) -> EngineInfo:
         return self._frontend.info
+
+    @property
+    def model_config(self) -> ModelSummary:
+        return self._frontend.model_config
 
     @property
     def generation_defaults(self) -> GenerationDefaults:
@@ -129,6 +136,35 @@ class AsyncLLM:
         """Forget every cached prefix. False means that running requests still hold blocks."""
         return await asyncio.wrap_future(self._frontend.reset_prefix_cache())
 
+    async def pause_generation(
+        self,
+        *,
+        mode: Literal["abort", "wait", "keep"] = "abort",
+        wait_for_inflight_requests: bool = False,
+        clear_cache: bool = True,
+    ) -> None:
+        """Return once no step runs. New requests wait for `resume_generation`.
+
+        Open requests are aborted, waited for, or kept where they are. Those that are kept also keep the prefix cache.
+        """
+        if mode not in ("abort", "wait", "keep"):
+            raise wrong("mode", "abort, wait or keep", mode)
+        waits = mode == "wait" or wait_for_inflight_requests
+        open_ids = await asyncio.wrap_future(self._frontend.pause(freeze=not waits))
+        if waits:
+            while self._frontend.is_paused and await asyncio.wrap_future(self._frontend.has_work()):
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        elif mode == "abort":
+            await self.abort(open_ids)
+        if clear_cache:
+            await self.reset_prefix_cache()
+
+    async def resume_generation(self) -> None:
+        await asyncio.wrap_future(self._frontend.resume())
+
+    async def is_paused(self) -> bool:
+        return self._frontend.is_paused
+
     async def check_health(self) -> None:
         """Raise `EngineDeadError` if the engine has failed or was shut down."""
         self._frontend.check_health()
@@ -148,6 +184,4 @@ class AsyncLLM:
         return check(prompt, params, priority, tokenization_kwargs)
 
 
-# vLLM's other names for them.
 AsyncLLMEngine = AsyncLLM
-AsyncEngineArgs = EngineArgs

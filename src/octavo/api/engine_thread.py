@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from octavo.api.request import Request
 from octavo.core.errors import EngineDeadError, ValidationError
@@ -19,6 +20,7 @@ from octavo.core.sequence import SequenceUpdate
 from octavo.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class EngineThread:
@@ -28,11 +30,14 @@ class EngineThread:
         self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
         self._owners: dict[int, Request] = {}
         """By sequence id, for the engine's thread alone."""
+        self._held: list[Request] | None = None
+        """During a pause, the requests that came since it began."""
+        self._frozen = False
 
         # The garbage collector may close a generator, and so release its request, while its thread holds the lock.
         self._lock = threading.RLock()
         self._live: dict[str, Request] = {}
-        self._answers: set[Future[bool]] = set()
+        self._answers: set[Future[Any]] = set()
         self._death: str | None = None
         self._cause: BaseException | None = None
 
@@ -79,14 +84,26 @@ class EngineThread:
             request.post(SequenceUpdate(sequence.sequence_id, finish_reason="abort"), now)
         self._wake([request])
 
-    def reset_prefix_cache(self) -> Future[bool]:
-        answer: Future[bool] = Future()
+    def pause(self, *, freeze: bool) -> Future[list[str]]:
+        """Hold new requests back until `resume`, and give the ids of the others. `freeze` stops their steps too."""
+        return self.ask(partial(self._pause, freeze))
+
+    def resume(self) -> Future[None]:
+        return self.ask(self._resume)
+
+    @property
+    def is_paused(self) -> bool:
+        return self._held is not None
+
+    def ask(self, question: Callable[[Engine], T]) -> Future[T]:
+        """Call a function between two steps."""
+        answer: Future[T] = Future()
         answer.set_running_or_notify_cancel()  # A future that runs cannot be cancelled under the engine's hands.
         with self._lock:
             if error := self.death():
                 raise error
             self._answers.add(answer)
-            self._inbox.put(partial(self._reset_prefix_cache, answer))
+            self._inbox.put(partial(self._answer, question, answer))
         return answer
 
     def stop(self) -> None:
@@ -109,7 +126,7 @@ class EngineThread:
 
     def _empty_inbox(self, engine: Engine) -> bool:
         """Run every waiting command, sleeping for more while there is nothing to step. False means stop."""
-        while not (engine.has_work and self._inbox.empty()):
+        while self._frozen or not (engine.has_work and self._inbox.empty()):
             if (command := self._inbox.get()) is None:
                 return False
             command(engine)
@@ -119,19 +136,32 @@ class EngineThread:
         return True
 
     def _add(self, requests: Sequence[Request], engine: Engine) -> None:
+        if self._held is not None:
+            self._held += requests
+            return
         for request in requests:
             for sequence in request.sequences:
                 self._owners[sequence.sequence_id] = request
                 engine.add(sequence)
 
     def _remove(self, requests: Sequence[Request], engine: Engine) -> None:
+        if self._held:
+            self._held = [request for request in self._held if request not in requests]
         for request in requests:
             for sequence in request.sequences:
                 if self._owners.pop(sequence.sequence_id, None) is not None:
                     engine.abort(sequence.sequence_id)
 
-    def _reset_prefix_cache(self, answer: Future[bool], engine: Engine) -> None:
-        answer.set_result(engine.reset_prefix_cache())
+    def _pause(self, freeze: bool, engine: Engine) -> list[str]:
+        self._held, self._frozen = self._held or [], freeze
+        return list({request.request_id for request in self._owners.values()})
+
+    def _resume(self, engine: Engine) -> None:
+        held, self._held, self._frozen = self._held or [], None, False
+        self._add(held, engine)
+
+    def _answer(self, question: Callable[[Engine], T], answer: Future[T], engine: Engine) -> None:
+        answer.set_result(question(engine))
         self._answers.remove(answer)
 
     def _step(self, engine: Engine) -> None:

@@ -1,4 +1,4 @@
-"""What `LLM` and `AsyncLLM` share: a loaded model, and the way from a checked request to its outputs."""
+"""What `LLMEngine` and `AsyncLLM` share: a loaded model, and the way from a checked request to its outputs."""
 
 import asyncio
 import itertools
@@ -20,6 +20,7 @@ from octavo.core.checks import wrong
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineStats
 from octavo.core.lora_request import LoRARequest
+from octavo.engine.engine import Engine
 from octavo.engine.settings import check_settings
 from octavo.engine.startup import start_engine
 from octavo.models.config_file import read_settings
@@ -130,7 +131,20 @@ class Frontend:
         self._thread.abort(request_id)
 
     def reset_prefix_cache(self) -> Future[bool]:
-        return self._thread.reset_prefix_cache()
+        return self._thread.ask(Engine.reset_prefix_cache)
+
+    def has_work(self) -> Future[bool]:
+        return self._thread.ask(lambda engine: engine.has_work)
+
+    def pause(self, *, freeze: bool) -> Future[list[str]]:
+        return self._thread.pause(freeze=freeze)
+
+    def resume(self) -> Future[None]:
+        return self._thread.resume()
+
+    @property
+    def is_paused(self) -> bool:
+        return self._thread.is_paused
 
     def shutdown(self) -> None:
         self._finalizer()

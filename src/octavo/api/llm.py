@@ -1,6 +1,7 @@
 """The engine for scripts: give it a batch, and wait for the answers."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,45 +10,48 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from octavo.api.frontend import Frontend
 from octavo.api.inputs import PromptType
 from octavo.api.keywords import engine_args_from_keywords
+from octavo.api.llm_engine import LLMEngine
+from octavo.api.metrics import Metric
 from octavo.api.outputs import RequestOutput
 from octavo.api.request import Request
 from octavo.core.adapter import Adapter
 from octavo.core.checks import wrong
 from octavo.core.errors import ValidationError
 from octavo.core.lora_request import LoRARequest
+from octavo.core.refusals import RefusedMethods
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.text.chat_template import ContentFormat, load_chat_template
 from octavo.text.tokenizer import Tokenizer
 
 
-class LLM:
+class LLM(RefusedMethods):
     """A loaded model. The keywords are the fields of `EngineArgs`. Dropping the object frees the model."""
 
     def __init__(self, model: str | PathLike[str], *, chat_template: str | Path | None = None, **keywords: Any) -> None:
         args = engine_args_from_keywords(fspath(model), keywords)
         self._chat_template = None if chat_template is None else load_chat_template(chat_template)
         self._request_ids = map(str, itertools.count())
-        self.llm_engine = Frontend(args)
+        self.llm_engine = LLMEngine(args)
 
     def generate(
         self,
-        prompts: PromptType | Sequence[PromptType],
+        prompts: PromptType | Sequence[PromptType] | None = None,
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
     ) -> list[RequestOutput]:
         """One output a prompt, in the prompts' order. If any prompt is wrong, none is run.
 
         Give one `SamplingParams` for all prompts or one for each; without any, the model's defaults apply.
         Likewise give one `lora_request` or one for each, where None stands for the base model.
         """
-        batch = _as_batch(prompts)
+        batch = _as_batch(prompts) if prompt_token_ids is None else _from_old_keyword(prompts, prompt_token_ids)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         all_params = _one_each("sampling_params", sampling_params, len(batch))
@@ -117,6 +121,10 @@ class LLM:
         """Forget every cached prefix. False means that another thread's requests still hold blocks."""
         return self.llm_engine.reset_prefix_cache().result()
 
+    def get_metrics(self) -> list[Metric]:
+        """The engine's counters and gauges, under the names that a server's /metrics gives them."""
+        return self.llm_engine.get_metrics()
+
     def _adapters(self, loras: Sequence[LoRARequest | None]) -> list[Adapter | None]:
         """A request that stands for many prompts is read once, even with `load_inplace`."""
         distinct = {id(lora): lora for lora in loras if lora is not None}
@@ -149,6 +157,14 @@ def _as_batch(prompts: Any) -> list[Any]:
         return [prompts]
     batch = list(prompts)
     return [batch] if batch and hasattr(batch[0], "__index__") and getattr(batch[0], "ndim", 0) == 0 else batch
+
+
+def _from_old_keyword(texts: Any, token_ids: Any) -> list[Any]:
+    advice = 'pass {"prompt_token_ids": ids} as each prompt'
+    warnings.warn(f"generate(prompt_token_ids=) is an old spelling; {advice}.", FutureWarning, stacklevel=3)
+    batch = _as_batch(token_ids)
+    all_texts = _one_each("prompts", texts, len(batch))
+    return [{"prompt": text, "prompt_token_ids": ids} for text, ids in zip(all_texts, batch, strict=True)]
 
 
 def _one_each(param: str, value: Any, count: int) -> Sequence[Any]:

@@ -77,3 +77,6 @@ class EngineArgs:
     enable_mixed_moe_lora_format: bool = option(False, "Accepted for vLLM's sake: layouts of experts always mix.")
 
     disable_log_stats: bool = option(False, "Keep no statistics.")
+
+
+AsyncEngineArgs = EngineArgs

@@ -21,5 +21,9 @@ class ValidationError(OctavoError, ValueError):
         self.param = param
 
 
+class UnsupportedError(OctavoError, NotImplementedError):
+    """A part of vLLM's Python API that Octavo lacks was called."""
+
+
 class EngineDeadError(OctavoError):
     """The engine has failed or was shut down, and takes no more requests."""

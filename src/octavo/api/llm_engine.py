@@ -1,0 +1,86 @@
+"""The engine for scripts that run their own loop: add requests, and collect outputs step by step."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Self
+
+from octavo.api.frontend import Frontend
+from octavo.api.inputs import PromptType
+from octavo.api.metrics import Metric, read_metrics
+from octavo.api.outputs import RequestOutput
+from octavo.api.request import Request
+from octavo.core.engine_args import EngineArgs
+from octavo.core.lora_request import LoRARequest
+from octavo.core.refusals import RefusedMethods
+from octavo.core.sampling_params import SamplingParams
+
+
+class LLMEngine(Frontend, RefusedMethods):
+    """The model runs on its own thread, so it does not wait for `step`. One thread at a time may step."""
+
+    def __init__(self, engine_args: EngineArgs) -> None:
+        super().__init__(engine_args)
+        names = engine_args.served_model_name or engine_args.model
+        self._model_name = names if isinstance(names, str) else names[0]
+        self._unfinished: dict[str, Request] = {}
+        self._due: SimpleQueue[str] = SimpleQueue()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(engine_args)
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: PromptType,
+        params: SamplingParams,
+        arrival_time: float | None = None,
+        lora_request: LoRARequest | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        *,
+        priority: int = 0,
+    ) -> str:
+        """Start a request and return its id, or raise `ValidationError`."""
+        checked = self.intake.check(prompt, params, priority, tokenization_kwargs)
+        if arrival_time is not None:
+            checked = replace(checked, arrival_time=arrival_time)
+        if lora_request is not None:
+            checked = replace(checked, lora_request=lora_request, adapter=self.adapters.add(lora_request))
+        request = self.create(request_id, checked, partial(self._due.put, request_id))
+        self.submit([request])
+        self._unfinished[request_id] = request
+        return request_id
+
+    def step(self) -> list[RequestOutput]:
+        """Wait until some request has an output, and return one for each that has. With no request, return []."""
+        while self._unfinished:
+            # What the engine gave before it died is read before the error.
+            died = self.errored
+            due = list(self._unfinished) if died else self._wait_for_news()
+            requests = [self._unfinished[one_id] for one_id in due if one_id in self._unfinished]
+            if outputs := [output for request in requests if (output := request.read()) is not None]:
+                self.release([self._unfinished.pop(output.request_id) for output in outputs if output.finished])
+                return outputs
+            if died:
+                self.check_health()
+        return []
+
+    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+        """Drop requests, which give no further output. Unknown ids are ignored."""
+        ids = [request_ids] if isinstance(request_ids, str) else request_ids
+        self.release([self._unfinished.pop(one_id) for one_id in ids if one_id in self._unfinished])
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._unfinished)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._unfinished)
+
+    def get_metrics(self) -> list[Metric]:
+        return read_metrics(self.stats(), self._model_name)
+
+    def _wait_for_news(self) -> list[str]:
+        first = self._due.get()
+        return list(dict.fromkeys([first, *(self._due.get() for _ in range(self._due.qsize()))]))
