@@ -89,7 +89,7 @@ def test_a_command_line(line, expected):
         ("M --port.a 1", "no dotted keys"),
         ("M -tp 2", "--tensor-parallel-size cannot be honoured, as .*set it to 1"),
         ("M --tensor-parallel 2", "--tensor-parallel-size cannot be honoured"),
-        ("M -cc.mode=3", "--compilation-config cannot be honoured"),
+        ("M -sc.method=ngram", "--speculative-config cannot be honoured"),
         ("M --enable-sleep-mode", "where it computes"),
         ("M --lora-target-modules q_proj k_proj", "whole of an adapter"),
     ],

@@ -139,13 +139,11 @@ def test_a_split_that_the_model_does_not_allow(plan, model, flags, phrase):
 
 def test_the_machine_comes_from_a_report(plan, tmp_path):
     (tmp_path / "report").write_text(report(gpus=["NVIDIA GeForce RTX 3090"] * 2))
-    flags = f"--report {tmp_path / 'report'} --port 80 --enable-auto-tool-choice"
+    flags = f"--report {tmp_path / 'report'} --port 80 --enable-sleep-mode"
     status, output = plan(DISTILL, f"{flags} -tp 2", as_json=False)
     assert status == 0 and "2 x NVIDIA GeForce RTX 3090 (24.00 GiB)" in output
     refusals = output.partition("This version's `octavo serve` cannot run this plan:")[2]
-    assert all(
-        phrase in refusals for phrase in ("only on a CPU", "--tensor-parallel-size", "--enable-auto-tool-choice")
-    )
+    assert all(phrase in refusals for phrase in ("only on a CPU", "--tensor-parallel-size", "--enable-sleep-mode"))
     assert plan(DISTILL, f"{flags} -tp 4")["reason"] == "These flags need 4 GPUs, not 2."
 
 

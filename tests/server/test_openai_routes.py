@@ -215,6 +215,7 @@ def test_metrics_count_what_was_served(server, smollm):
         "num_preemptions_total": 0,
         "time_to_first_token_seconds_count": 2,
         "e2e_request_latency_seconds_count": 2,
+        "inter_token_latency_seconds_count": 2 * 2,
         "request_prompt_tokens_sum": 2 * 40,
         "request_generation_tokens_sum": 2 * 3,
         "request_params_max_tokens_sum": 2 * 3,
@@ -224,11 +225,10 @@ def test_metrics_count_what_was_served(server, smollm):
         values = {name: server.metric(name, model_name=smollm, engine="0") for name in expected}
         return values | {"length": server.metric("request_success_total", finished_reason="length")}
 
-    before, gaps = read(), server.metric("inter_token_latency_seconds_count")
+    before = read()
     server.complete([777] * 40, max_tokens=3, ignore_eos=True)
-    chunks = server.complete([777] * 40, max_tokens=3, ignore_eos=True, stream=True)
+    server.complete([777] * 40, max_tokens=3, ignore_eos=True, stream=True)
     assert {name: value - before[name] for name, value in read().items()} == expected | {"length": 2}
-    assert server.metric("inter_token_latency_seconds_count") - gaps == len(chunks) - 1
     assert server.metric("cache_config_info", block_size="32") == 1
 
 

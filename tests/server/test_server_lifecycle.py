@@ -116,12 +116,11 @@ def test_an_engine_that_fails_in_a_step_ends_the_server(tiny_model):
         assert "ZeroDivisionError" in server.log
 
 
-def test_an_engine_that_fails_with_no_request_open_fails_its_health_check(tiny_model):
+def test_an_engine_that_fails_with_no_request_open_ends_the_server(tiny_model):
     with ServerProcess(tiny_model("llama"), prelude=SLOW_STEPS + "Engine.abort = lambda *_: 1 / 0") as server:
         connection = server.ready().send("/v1/completions", ENDLESS)
         eventually(lambda: load(server) == (1, 0))
         connection.close()
-        eventually(lambda: server.fetch("/health")[0] == 503)
         assert server.wait() == 1
 
 

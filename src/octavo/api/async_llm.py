@@ -10,6 +10,7 @@ from octavo.api.generation_defaults import GenerationDefaults
 from octavo.api.inputs import PromptType, TokensPrompt
 from octavo.api.intake import CheckedRequest
 from octavo.api.outputs import RequestOutput
+from octavo.api.step_log import StepLog
 from octavo.core.checks import wrong
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, EngineStats
@@ -55,6 +56,15 @@ class AsyncLLM(RefusedMethods):
     def stats(self) -> EngineStats:
         """The engine's state at the last boundary between steps. Any thread may ask."""
         return self._frontend.stats()
+
+    @property
+    def step_log(self) -> StepLog:
+        """The sizes and times of steps, the one in progress included."""
+        return self._frontend.step_log
+
+    def count_prefilled_tokens(self) -> int:
+        """The prompt tokens of the open sequences that have had their first token."""
+        return self._frontend.count_prefilled_tokens()
 
     def get_tokenizer(self) -> Tokenizer:
         """The tokenizer. Under `skip_tokenizer_init` this raises `ValidationError`."""
@@ -132,9 +142,9 @@ class AsyncLLM(RefusedMethods):
     async def list_loras(self) -> set[int]:
         return self._frontend.list_loras()
 
-    async def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix. False means that running requests still hold blocks."""
-        return await asyncio.wrap_future(self._frontend.reset_prefix_cache())
+    async def reset_prefix_cache(self, reset_running_requests: bool = False) -> bool:
+        """Forget every cached prefix. False means that requests are running, unless they are to be recomputed."""
+        return await asyncio.wrap_future(self._frontend.reset_prefix_cache(reset_running_requests))
 
     async def pause_generation(
         self,
@@ -168,6 +178,10 @@ class AsyncLLM(RefusedMethods):
     async def check_health(self) -> None:
         """Raise `EngineDeadError` if the engine has failed or was shut down."""
         self._frontend.check_health()
+
+    async def wait_until_stopped(self) -> None:
+        """Return once the engine has failed or was shut down."""
+        await asyncio.wrap_future(self._frontend.stopped)
 
     def shutdown(self) -> None:
         """Wait for the step in progress and free the model. Open requests end with `EngineDeadError`."""

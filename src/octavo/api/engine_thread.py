@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from octavo.api.request import Request
+from octavo.api.step_log import StepLog
 from octavo.core.errors import EngineDeadError, ValidationError
 from octavo.core.sequence import SequenceUpdate
 from octavo.engine.engine import Engine
@@ -27,9 +28,13 @@ class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self.stats = engine.stats()
         """Replaced before any reader hears of the step that changed it."""
+        self.step_log = StepLog()
+        self.stopped: Future[None] = Future()
+        """Done once the engine has failed or was shut down, and its readers have been told."""
+        self.stopped.set_running_or_notify_cancel()
         self._inbox: SimpleQueue[Callable[[Engine], None] | None] = SimpleQueue()
         self._owners: dict[int, Request] = {}
-        """By sequence id, for the engine's thread alone."""
+        """By sequence id. Only the engine's thread changes it."""
         self._held: list[Request] | None = None
         """During a pause, the requests that came since it began."""
         self._frozen = False
@@ -106,6 +111,10 @@ class EngineThread:
             self._inbox.put(partial(self._answer, question, answer))
         return answer
 
+    def count_prefilled_tokens(self) -> int:
+        owners = filter(None, map(self._owners.get, self.step_log.last_token_times.copy()))
+        return sum(len(request.sequences[0].prompt_token_ids) for request in owners)
+
     def stop(self) -> None:
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
@@ -151,6 +160,7 @@ class EngineThread:
             for sequence in request.sequences:
                 if self._owners.pop(sequence.sequence_id, None) is not None:
                     engine.abort(sequence.sequence_id)
+                    self.step_log.forget(sequence.sequence_id)
 
     def _pause(self, freeze: bool, engine: Engine) -> list[str]:
         self._held, self._frozen = self._held or [], freeze
@@ -165,8 +175,13 @@ class EngineThread:
         self._answers.remove(answer)
 
     def _step(self, engine: Engine) -> None:
+        start = time.time()
+        self.step_log.begin_step()
         updates = engine.step()
         now = time.time()
+        self.step_log.end_step(engine.last_step.num_tokens, updates)
+        for sequence_id in engine.last_step.started_ids:
+            self._owners[sequence_id].note_scheduled(start)
         self.stats = engine.stats()
         due = []
         for update in updates:
@@ -199,6 +214,7 @@ class EngineThread:
         for answer in self._answers:
             answer.set_exception(EngineDeadError(message))
         self._wake(stranded)
+        self.stopped.set_result(None)
 
 
 def _notify(requests: Iterable[Request]) -> None:

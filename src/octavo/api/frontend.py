@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from octavo.api.adapters import Adapters
+from octavo.api.affinity import on_chosen_processors
 from octavo.api.engine_thread import EngineThread
 from octavo.api.generation_defaults import load_generation_defaults
 from octavo.api.intake import CheckedRequest, Intake
@@ -19,11 +20,12 @@ from octavo.checkpoint.source import ModelSource
 from octavo.core.checks import wrong
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineStats
+from octavo.core.environment import check_environment
 from octavo.core.lora_request import LoRARequest
-from octavo.engine.engine import Engine
 from octavo.engine.settings import check_settings
 from octavo.engine.startup import start_engine
 from octavo.models.config_file import read_settings
+from octavo.models.plugins import load_plugins
 from octavo.models.registry import find_family
 from octavo.text.tokenizer import Tokenizer
 
@@ -42,6 +44,8 @@ class Frontend:
 
     def __init__(self, args: EngineArgs) -> None:
         check_settings(args)
+        check_environment()
+        load_plugins()
         # The small files come first, so that a fault in one shows before gigabytes of weights are fetched.
         folder = ModelSource(args.model, args.revision, args.download_dir, args.hf_token).metadata_folder()
         # A folder that holds no model must not be blamed for its tokenizer.
@@ -49,15 +53,18 @@ class Frontend:
         self.generation_defaults = load_generation_defaults(args, folder)
         mode = family.model_type if args.tokenizer_mode == "auto" else args.tokenizer_mode
         self._tokenizer = None if args.skip_tokenizer_init else Tokenizer(_tokenizer_folder(args, folder), mode)
-        engine = start_engine(args)
+        with on_chosen_processors():
+            engine = start_engine(args)
+            self._thread = EngineThread(engine)
+        self._finalizer = weakref.finalize(self, self._thread.stop)
+        self.step_log, self.stopped = self._thread.step_log, self._thread.stopped
         self.info = engine.info
         self.model_config = ModelSummary(args.model, self.info.model.weight_dtype, self.info.max_model_len)
         self.intake = Intake(args, self.info, self._tokenizer, self.generation_defaults)
         self.adapters = Adapters(args, self.info.model)
         self._seeds = random.Random(args.seed)
         self._sequence_ids = itertools.count()
-        self._thread = EngineThread(engine)
-        self._finalizer = weakref.finalize(self, self._thread.stop)
+        self._stream_interval = args.stream_interval
 
     @property
     def errored(self) -> bool:
@@ -69,6 +76,9 @@ class Frontend:
 
     def stats(self) -> EngineStats:
         return self._thread.stats
+
+    def count_prefilled_tokens(self) -> int:
+        return self._thread.count_prefilled_tokens()
 
     def get_tokenizer(self) -> Tokenizer:
         return self.intake.require_tokenizer("prompt")
@@ -107,6 +117,7 @@ class Frontend:
             tokenizer=self._tokenizer,
             notify=notify,
             loop=loop,
+            stream_interval=self._stream_interval,
         )
 
     def submit(self, requests: Sequence[Request]) -> None:
@@ -130,8 +141,8 @@ class Frontend:
     def abort(self, request_id: str) -> None:
         self._thread.abort(request_id)
 
-    def reset_prefix_cache(self) -> Future[bool]:
-        return self._thread.ask(Engine.reset_prefix_cache)
+    def reset_prefix_cache(self, recompute_running: bool = False) -> Future[bool]:
+        return self._thread.ask(lambda engine: engine.reset_prefix_cache(recompute_running))
 
     def has_work(self) -> Future[bool]:
         return self._thread.ask(lambda engine: engine.has_work)

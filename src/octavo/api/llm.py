@@ -11,13 +11,13 @@ from queue import SimpleQueue
 from typing import Any
 
 from octavo.api.inputs import PromptType
-from octavo.api.keywords import engine_args_from_keywords
 from octavo.api.llm_engine import LLMEngine
 from octavo.api.metrics import Metric
 from octavo.api.outputs import RequestOutput
 from octavo.api.request import Request
 from octavo.core.adapter import Adapter
 from octavo.core.checks import wrong
+from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import ValidationError
 from octavo.core.lora_request import LoRARequest
 from octavo.core.refusals import RefusedMethods
@@ -30,7 +30,7 @@ class LLM(RefusedMethods):
     """A loaded model. The keywords are the fields of `EngineArgs`. Dropping the object frees the model."""
 
     def __init__(self, model: str | PathLike[str], *, chat_template: str | Path | None = None, **keywords: Any) -> None:
-        args = engine_args_from_keywords(fspath(model), keywords)
+        args = EngineArgs(fspath(model), **keywords)
         self._chat_template = None if chat_template is None else load_chat_template(chat_template)
         self._request_ids = map(str, itertools.count())
         self.llm_engine = LLMEngine(args)

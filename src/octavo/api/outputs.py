@@ -47,6 +47,8 @@ class RequestMetrics:
     finished_time: float | None = None
     num_generation_tokens: int = 0
     """So far, over all samples."""
+    scheduled_time: float | None = None
+    """The start of its first step."""
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ The engine's thread only posts updates. Decoding and building outputs happen whe
 """
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -57,6 +57,7 @@ class Request:
         tokenizer: Tokenizer | None,
         notify: Callable[[], object],
         loop: asyncio.AbstractEventLoop | None,
+        stream_interval: int,
     ) -> None:
         """`notify` tells the reader to read. It is called on `loop`, or without one on any thread."""
         params = checked.params
@@ -64,6 +65,8 @@ class Request:
         self.notify = notify
         self.loop = loop
         self._checked = checked
+        self._stream_interval = stream_interval
+        self._num_posted: Counter[int] = Counter()
         self._prompt = tuple(checked.token_ids)  # Outputs hand the list to the user, who may change it.
         self._tokenizer = tokenizer if params.detokenize else None
         self._stop_strings = StopStrings(params.stop) if params.stop else None
@@ -91,7 +94,17 @@ class Request:
     def post(self, update: SequenceUpdate, now: float) -> bool:
         """Leave an update for the reader, from any thread, and say whether it is worth waking for."""
         self._updates.append((update, now))
-        return not self._final_only or update.finish_reason is not None
+        if update.finish_reason is not None:
+            return True
+        if self._final_only or self._stream_interval == 1:
+            return not self._final_only
+        before = self._num_posted[update.sequence_id]
+        self._num_posted[update.sequence_id] += 1
+        return before % self._stream_interval == 0
+
+    def note_scheduled(self, now: float) -> None:
+        """The engine's thread is running one of the sequences for the first time."""
+        self._metrics.scheduled_time = self._metrics.scheduled_time or now
 
     def read(self) -> RequestOutput | None:
         """One output for all the updates posted so far, if one is due."""
@@ -115,6 +128,7 @@ class Request:
                 metrics.last_token_time,
                 metrics.finished_time,
                 metrics.num_generation_tokens,
+                metrics.scheduled_time,
             ),
             self._num_cached_tokens,
             self._checked.lora_request,

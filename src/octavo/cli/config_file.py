@@ -46,7 +46,8 @@ def _load(path: Path) -> tuple[dict[Any, Any], dict[Any, Any]]:
 
 
 def _assign(settings: Settings, written: str, value: Any, verbatim: Any) -> None:
-    kind = settings.resolve(written).flag.kind
+    flag = settings.resolve(written).flag
+    kind, takes_json = flag.kind, flag.kind == "json" or flag.placeholder == "JSON"
     if value is None or (value == [] and kind == "list"):
         return
     if kind == "switch":
@@ -55,7 +56,7 @@ def _assign(settings: Settings, written: str, value: Any, verbatim: Any) -> None
         if not isinstance(value, bool):
             raise ValidationError(f"{written} must be true or false, not {verbatim!r}.")
         settings.assign(written, [], on=value)
-    elif isinstance(value, dict) or (kind == "json" and not isinstance(value, str)):
+    elif isinstance(value, dict) or (takes_json and not isinstance(value, str)):
         settings.assign(written, [json.dumps(value, default=str)])
     elif isinstance(value, list):
         items = zip(value, verbatim, strict=True)

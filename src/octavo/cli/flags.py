@@ -12,8 +12,9 @@ from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any, Literal, TypeVar
 
+from octavo.core.compatibility import FlagKind, read_value
+
 T = TypeVar("T")
-FlagKind = Literal["switch", "value", "list", "json"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Flag:
     placeholder: str = "TEXT"
     help: str = ""
     default: Any = None
+    adds: bool = False
+    """Whether a repeat extends the list, rather than replacing it."""
 
     @property
     def key(self) -> str:
@@ -34,15 +37,18 @@ class Flag:
 
 
 def flags_of(settings: type, aliases: Mapping[str, tuple[str, ...]] | None = None) -> list[Flag]:
-    """One flag for each field of a dataclass, whose metadata may give `help` and `size`."""
+    """One flag for each field of a dataclass, whose metadata is that of `option`."""
     hints = typing.get_type_hints(settings)
     flags = []
     for field in dataclasses.fields(settings):
         name = "--" + field.name.replace("_", "-")
         kind, convert, placeholder = _reading(hints[field.name], size=field.metadata.get("size", False))
+        if field.metadata.get("json"):
+            kind, convert, placeholder = "value", _json_strings, "JSON"
         default = None if field.default is dataclasses.MISSING else field.default
         other_names = (aliases or {}).get(name, ())
-        flags.append(Flag(name, kind, convert, other_names, placeholder, field.metadata["help"], default))
+        adds = field.metadata.get("adds", False)
+        flags.append(Flag(name, kind, convert, other_names, placeholder, field.metadata["help"], default, adds))
     return flags
 
 
@@ -115,6 +121,13 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def _json_strings(text: str) -> list[str]:
+    value = read_value(text)
+    if not (isinstance(value, list) and all(isinstance(item, str) for item in value)):
+        raise ValueError("""a JSON list of strings, such as '["*"]'""")
+    return value
+
+
 def format_help(usage: str, sections: Mapping[str, Sequence[Flag]]) -> str:
     width = min(shutil.get_terminal_size().columns, 120)
     lines = [usage]
@@ -125,7 +138,7 @@ def format_help(usage: str, sections: Mapping[str, Sequence[Flag]]) -> str:
             if flag.kind == "switch":
                 names.append(f"--no-{flag.name[2:]}")
             default = "on" if flag.default is True else flag.default
-            note = "" if default is None or default is False else f" Default: {default}."
+            note = "" if default in (None, "") or default is False else f" Default: {default}."
             lines.append(f"  {', '.join(names)} {flag.placeholder}".rstrip())
             lines += textwrap.wrap(flag.help + note, width, initial_indent=" " * 6, subsequent_indent=" " * 6)
     return "\n".join(lines)

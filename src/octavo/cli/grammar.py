@@ -72,7 +72,9 @@ class Settings:
             self._set(flag, values if flag.kind == "list" else values[0])
 
     def _set(self, flag: Flag, value: Any) -> None:
-        if flag.key in self._whole:
+        if flag.adds:
+            value = self._whole.get(flag.key, []) + value
+        elif flag.key in self._whole:
             logger.warning("%s is given more than once; the last one counts.", flag.name)
         self._whole[flag.key] = value
 

@@ -4,14 +4,15 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from octavo.cli.doctor import read_paste
 from octavo.cli.flags import build, flags_of, format_help
 from octavo.cli.grammar import wants_help
 from octavo.cli.serve import read_values
-from octavo.cli.unsupported import refuse_unsupported
+from octavo.cli.vllm_flags import reconcile_flags
+from octavo.core.compatibility import is_refused
 from octavo.core.engine_args import EngineArgs, option
 from octavo.core.engine_info import DeviceInfo
 from octavo.core.errors import OctavoError, ValidationError
@@ -36,6 +37,7 @@ ALIASES = {
 }
 UNPLANNED = (
     "quantization",
+    "load_format",
     "data_parallel_size",
     "decode_context_parallel_size",
     "cpu_offload_gb",
@@ -75,8 +77,8 @@ def run(argv: Sequence[str]) -> int:
         return 0
     values = read_values(argv, flags)
     args = build(PlanArgs, values)
-    refuse_unsupported({key: values[key] for key in UNPLANNED if key in values})
-    engine_args = replace(build(EngineArgs, values), kv_cache_dtype="auto")
+    refused = {key: value for key, value in values.items() if key not in UNPLANNED and is_refused(key, value)}
+    engine_args = build(EngineArgs, reconcile_flags({key: values[key] for key in values if key not in refused}))
     check_settings(engine_args)
     elsewhere = _other_machine(args, engine_args)
 
@@ -93,7 +95,7 @@ def run(argv: Sequence[str]) -> int:
     if args.enable_expert_parallel and not sharding.has_experts:
         raise ValidationError("--enable-expert-parallel needs a model with routed experts; remove it.")
     plan = describe(Planner(sharding, os.environ), sharding.whole, setup)
-    plan["serve_cannot_run"] = _refusals(values, setup)
+    plan["serve_cannot_run"] = _refusals(refused, setup)
     print(json.dumps(plan, indent=2) if args.json else format_plan(plan))
     return int(not plan["fits"])
 
@@ -137,12 +139,12 @@ def _device(gpu: Gpu) -> DeviceInfo:
     return DeviceInfo("gpu", gpu.name, "", gpu.memory_bytes, gpu.memory_bytes, FAST_DEVICE_FLOPS)
 
 
-def _refusals(values: Mapping[str, Any], setup: "Setup") -> list[str]:
+def _refusals(refused: Mapping[str, Any], setup: "Setup") -> list[str]:
     """What keeps this version's `serve` from running the plan."""
-    refusals = ["It runs only on a CPU."] * setup.device.is_gpu + ["It has no FP8 cache."] * setup.fp8_cache
-    for key, value in values.items():
+    refusals = ["It runs only on a CPU."] * setup.device.is_gpu
+    for key, value in refused.items():
         try:
-            refuse_unsupported({key: value})
+            reconcile_flags({key: value})
         except OctavoError as error:
             refusals.append(str(error).partition(";")[0] + ".")
     return refusals

@@ -18,12 +18,12 @@ from octavo.cli.flags import Flag, build, flags_of, format_help
 from octavo.cli.grammar import parse, wants_help
 from octavo.cli.lora_modules import parse_lora_modules
 from octavo.cli.summary import format_summary
-from octavo.cli.unsupported import refuse_unsupported, unsupported_flags
+from octavo.cli.vllm_flags import reconcile_flags, with_vllm_flags
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import EngineDeadError, OctavoError, StartupError, ValidationError
 from octavo.core.lora_request import LoRARequest
 from octavo.server.args import ServerArgs
-from octavo.server.listener import Listener
+from octavo.server.listener import Listener, listen
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -44,7 +44,7 @@ def run(argv: Sequence[str]) -> int:
         signal.signal(number, _abandon_start)
     engine_args, args = parse_args(argv)
     loras = parse_lora_modules(args.lora_modules, engine_args)
-    listener = Listener(args.host, args.port)
+    listener = listen(args)
     if engine_args.backend != "portable":
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin beside the kernels'.
     try:
@@ -57,14 +57,13 @@ def run(argv: Sequence[str]) -> int:
 
 
 def parse_args(argv: Sequence[str]) -> tuple[EngineArgs, ServerArgs]:
-    values = read_values(argv)
-    refuse_unsupported(values)
+    values = reconcile_flags(read_values(argv))
     return build(EngineArgs, values), build(ServerArgs, values)
 
 
 def read_values(argv: Sequence[str], other_flags: Sequence[Flag] = ()) -> dict[str, Any]:
     """What the command line and its --config file set. `other_flags` add to serve's, and replace those so named."""
-    flags = [*(flag for section in _sections().values() for flag in section), *unsupported_flags(), *other_flags]
+    flags = [*with_vllm_flags([flag for section in _sections().values() for flag in section]), *other_flags]
     values, models = parse(argv, flags)
     if "model" in values:
         logger.warning("--model still works, but the model belongs first: octavo serve MODEL.")
@@ -99,6 +98,10 @@ def _serve(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRAReques
 
     if args.chat_template is not None:
         args = replace(args, chat_template=load_chat_template(args.chat_template))
+    if args.middleware or args.otlp_traces_endpoint:
+        from octavo.server.extensions import check_extensions
+
+        check_extensions(args)
     for lora in loras:
         check_adapter(lora, engine_args)
 
@@ -123,9 +126,10 @@ def _serve(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRAReques
     serve(service, listener, on_ready)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    failed = llm.errored
-    if wait([_in_background(llm.shutdown)], LAST_STEP_SECONDS).not_done:
-        os._exit(int(failed))  # Nobody waits for that step's tokens any more.
+    listener.close()
+    failed = llm.errored or service.lifecycle.froze
+    if wait([_in_background(llm.shutdown), _in_background(service.close)], LAST_STEP_SECONDS).not_done:
+        os._exit(int(failed))  # Nobody waits for that step's tokens any more, nor for a collector that is away.
     if failed:
         raise EngineDeadError("The engine failed, so the server has stopped; the log above has the cause.")
 

@@ -22,9 +22,13 @@ def format_summary(
         "priority scheduling": engine_args.scheduling_policy == "priority",
         "random weights": engine_args.load_format == "dummy",
         "metrics": not engine_args.disable_log_stats,
+        "traces": bool(args.otlp_traces_endpoint),
+        "CORS": bool(args.allowed_origins),
         "API key": bool(args.api_key),
     }
-    if listener.is_loopback:
+    if args.uds:
+        reach = "a Unix socket"
+    elif listener.is_loopback:
         reach = "loopback only; pass --host 0.0.0.0 to let other machines connect"
     else:
         reach = "open to other machines" + ("" if args.api_key else ", with no --api-key")

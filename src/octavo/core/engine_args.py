@@ -1,21 +1,33 @@
 """The engine's settings: the keywords of `LLM`, and, with dashes, the flags of `octavo serve`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
+
+from octavo.core.compatibility import reconcile_keywords
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
 
-def option(default: Any, description: str, *, size: bool = False) -> Any:
-    """A field with the text that `--help` shows. `size` admits suffixes such as 32k and 4G on the command line."""
-    metadata = {"help": description, "size": size}
+def option(default: Any, description: str, *, size: bool = False, json: bool = False, adds: bool = False) -> Any:
+    """A field with the text that `--help` shows. The rest is about the command line.
+
+    `size` admits suffixes such as 32k and 4G, `json` has a list written as JSON, and `adds` lets a list's flag repeat.
+    """
+    metadata = {"help": description, "size": size, "json": json, "adds": adds}
     if isinstance(default, dict | list):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
 
 
+class _TakesVllmKeywords(type):
+    """Renames, drops or refuses the keywords that vLLM has and the class lacks, just as the command line does."""
+
+    def __call__(cls: Any, *args: Any, **keywords: Any) -> Any:
+        return type.__call__(cls, *args, **reconcile_keywords(keywords, [one.name for one in fields(cls)]))
+
+
 @dataclass
-class EngineArgs:
+class EngineArgs(metaclass=_TakesVllmKeywords):
     """What the user asked for. None leaves the choice to the engine, and `EngineInfo` reports what it chose."""
 
     model: str = field(metadata={"help": "A name on the Hugging Face hub, or a folder."})
@@ -66,6 +78,7 @@ class EngineArgs:
     max_num_seqs: int = option(128, "The most sequences in a step.")
     max_num_batched_tokens: int | None = option(None, "The most tokens in a step.", size=True)
     scheduling_policy: Literal["fcfs", "priority"] = option("fcfs", "Under priority, lower values go first.")
+    stream_interval: int = option(1, "Tokens between a stream's outputs; the first and the last go at once.")
 
     enable_lora: bool = option(False, "Let requests use LoRA adapters.")
     max_loras: int = option(1, "The most adapters in a step; requests for others wait their turn.")

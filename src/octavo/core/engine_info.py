@@ -1,6 +1,6 @@
 """Facts about a model and a running engine, for the layers above them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from octavo.core.cache_layout import LayerState
@@ -64,6 +64,15 @@ class EngineInfo:
     enable_chunked_prefill: bool
 
 
+@dataclass(slots=True)
+class StepSummary:
+    """What a caller with a clock needs to know of a step."""
+
+    num_tokens: int = 0
+    started_ids: Sequence[int] = ()
+    """The sequences that it admitted for the first time."""
+
+
 @dataclass(frozen=True)
 class EngineStats:
     """A snapshot. The counts of tokens and preemptions run from the engine's start."""
@@ -80,3 +89,5 @@ class EngineStats:
     num_preemptions: int = 0
     running_adapters: frozenset[str] = frozenset()
     waiting_adapters: frozenset[str] = frozenset()
+    num_deferred: int = 0
+    """Of the waiting, those that were passed over as it is not their adapter's turn."""

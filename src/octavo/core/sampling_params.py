@@ -5,14 +5,11 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, Literal, Self
 
+from octavo.core import environment
 from octavo.core.checks import check_flag, check_integer, check_list, check_number, check_text, wrong
 from octavo.core.errors import ValidationError
 from octavo.core.structured_outputs import Reasoning, StructuredOutputsParams
 
-MAX_SAMPLES = 16384
-MAX_STOP_STRINGS = 1024
-MAX_STOP_TOKEN_IDS = 128
-MAX_BAD_WORDS = 128
 MAX_BAD_WORD_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024
 MAX_BIAS = 100.0
@@ -109,7 +106,7 @@ class SamplingParams:
         return replace(self)
 
     def _check_distribution(self) -> None:
-        self.n = check_integer("n", self.n, 1, MAX_SAMPLES)
+        self.n = check_integer("n", self.n, 1, environment.count("VLLM_MAX_N_SEQUENCES"))
         self.presence_penalty = check_number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         self.repetition_penalty = check_number("repetition_penalty", self.repetition_penalty, 0, exclude_low=True)
@@ -132,14 +129,16 @@ class SamplingParams:
             self.allowed_token_ids = _check_ids("allowed_token_ids", self.allowed_token_ids, MAX_LISTED_TOKENS)
             if not self.allowed_token_ids:
                 raise ValidationError("allowed_token_ids is empty, which leaves no token.", "allowed_token_ids")
-        words = [] if self.bad_words is None else check_list("bad_words", self.bad_words, MAX_BAD_WORDS)
+        words = [] if self.bad_words is None else self.bad_words
+        words = check_list("bad_words", words, environment.count("VLLM_MAX_NUM_BAD_WORDS"))
         self.bad_words = [check_text("bad_words", word, MAX_BAD_WORD_LENGTH) for word in words]
 
     def _check_ending(self) -> None:
         stop = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
-        self.stop = [check_text("stop", text) for text in check_list("stop", stop, MAX_STOP_STRINGS)]
+        stop = check_list("stop", stop, environment.count("VLLM_MAX_STOP_STRINGS"))
+        self.stop = [check_text("stop", text) for text in stop]
         ids = [] if self.stop_token_ids is None else self.stop_token_ids
-        self.stop_token_ids = _check_ids("stop_token_ids", ids, MAX_STOP_TOKEN_IDS)
+        self.stop_token_ids = _check_ids("stop_token_ids", ids, environment.count("VLLM_MAX_STOP_TOKEN_IDS"))
         self.min_tokens = check_integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None:
             self.max_tokens = check_integer("max_tokens", self.max_tokens, 0)

@@ -1,6 +1,6 @@
 """The engine: sequences go in, and each step is schedule, execute, update. One thread at a time may call it."""
 
-from octavo.core.engine_info import EngineInfo, EngineStats
+from octavo.core.engine_info import EngineInfo, EngineStats, StepSummary
 from octavo.core.errors import EngineDeadError, ValidationError
 from octavo.core.sequence import SequenceRequest, SequenceUpdate
 from octavo.engine.scheduler import Scheduler
@@ -10,6 +10,7 @@ from octavo.executor.base import Executor
 class Engine:
     def __init__(self, info: EngineInfo, scheduler: Scheduler, executor: Executor) -> None:
         self.info = info
+        self.last_step = StepSummary()
         self._scheduler = scheduler
         self._executor = executor
         self._closed = False
@@ -40,6 +41,7 @@ class Engine:
         """If the executor raises, or Ctrl-C interrupts it, the sequences stay queued and are recomputed later."""
         self._check_open()
         step = self._scheduler.schedule()
+        self.last_step = StepSummary(sum(chunk.end - chunk.start for chunk in step.plan.chunks), step.started_ids)
         if not step.sequences:
             return []
         try:
@@ -53,8 +55,10 @@ class Engine:
     def stats(self) -> EngineStats:
         return self._scheduler.stats()
 
-    def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix. While a sequence is running, does nothing and returns False."""
+    def reset_prefix_cache(self, recompute_running: bool = False) -> bool:
+        """Forget every cached prefix. Running sequences make it do nothing and return False, or else start again."""
+        if recompute_running:
+            self._scheduler.discard_plans()
         return self._scheduler.reset_prefix_cache()
 
     def close(self) -> None:

@@ -44,6 +44,7 @@ class Step:
     plan: StepPlan = field(default_factory=lambda: StepPlan([]))
     sequences: list[SequenceState] = field(default_factory=list)
     """The owner of each chunk."""
+    started_ids: list[int] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -66,6 +67,7 @@ class Scheduler:
         self._waiting: list[SequenceState] = []
         """Sorted by rank, as `_running` is."""
         self._num_arrivals = 0
+        self._num_deferred = 0
         self._round = 0
         """A round ends whenever a sequence leaves."""
         self._totals = _Totals()
@@ -102,6 +104,7 @@ class Scheduler:
                     continue
                 admitting = self._admit(step, place, index, min_victims)
             if index == len(running):
+                self._num_deferred = place
                 return step
             if not self._advance(step, running[index]):
                 admitting = False
@@ -149,6 +152,7 @@ class Scheduler:
             num_preemptions=totals.num_preemptions,
             running_adapters=adapter_names(self._running if has_adapters else ()),
             waiting_adapters=adapter_names(self._waiting if has_adapters else ()),
+            num_deferred=min(self._num_deferred, len(self._waiting)),
         )
 
     def _admit(self, step: Step, place: int, index: int, min_victims: int) -> bool:
@@ -176,6 +180,7 @@ class Scheduler:
         self._resume_at(sequence, cached)
         step.spare_tokens -= sequence.gap == 1
         if sequence.num_cached_tokens is None:
+            step.started_ids.append(sequence.request.sequence_id)
             sequence.num_cached_tokens = cached if cache.prefix_caching else 0
             self._totals.prefix_cache_queries += num_tokens if cache.prefix_caching else 0
             self._totals.prefix_cache_hits += sequence.num_cached_tokens

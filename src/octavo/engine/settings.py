@@ -19,6 +19,7 @@ _WHOLE_NUMBERS = {
     "max_num_seqs": range(1, MAX_COUNT + 1),
     "num_gpu_blocks_override": range(1, MAX_COUNT + 1),
     "seed": range(-(2**63), 2**64),
+    "stream_interval": range(1, MAX_COUNT + 1),
 }
 
 

@@ -1,8 +1,6 @@
 """The supported families, and how a config finds its own."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from octavo.core.errors import StartupError
 from octavo.models import (
@@ -17,22 +15,10 @@ from octavo.models import (
     qwen3,
     qwen_moe,
 )
-from octavo.models.base import Builder, FamilyConfig, Model
 from octavo.models.config_file import Settings
 from octavo.models.dense import DenseModel
-from octavo.models.storage import Conventions
-
-Config = TypeVar("Config", bound=FamilyConfig)
-
-
-@dataclass(frozen=True)
-class Family(Generic[Config]):
-    model_type: str
-    architecture: str
-    read_config: Callable[[Settings], Config]
-    build: Callable[[Builder, Config], Model]
-    conventions: Conventions = field(default_factory=Conventions)
-
+from octavo.models.family import Family
+from octavo.models.plugins import load_plugins
 
 FAMILIES: tuple[Family[Any], ...] = (
     Family("llama", "LlamaForCausalLM", llama.read_config, DenseModel),
@@ -63,10 +49,11 @@ FAMILIES: tuple[Family[Any], ...] = (
 def find_family(settings: Settings) -> Family[Any]:
     """`architectures` decides where it is given, since a classifier has the same `model_type` as its generator."""
     architectures, model_type = settings.items("architectures", str), settings.text("model_type", "")
-    for family in FAMILIES:
+    families = (*load_plugins(), *FAMILIES)
+    for family in families:
         if family.architecture in architectures or (not architectures and family.model_type == model_type):
             return family
-    supported = ", ".join(family.architecture for family in FAMILIES)
+    supported = ", ".join(family.architecture for family in families)
     if not (architectures or model_type):
         raise StartupError(f"config.json names no architecture; set architectures to one of {supported}.")
     name = architectures[0] if architectures else model_type

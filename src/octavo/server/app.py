@@ -5,13 +5,18 @@ from functools import partial
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from octavo.core import environment
 from octavo.core.errors import OctavoError
-from octavo.server import lora, operations
+from octavo.server import lora, operations, tokens
 from octavo.server.auth import RequireApiKey
 from octavo.server.errors import as_api_error
+from octavo.server.extensions import load_middleware
+from octavo.server.http_metrics import CountRequests, HttpMetrics
+from octavo.server.middleware import RequestIdHeaders
 from octavo.server.openai.chat import create_chat_completion
 from octavo.server.openai.completions import create_completion
 from octavo.server.openai.models import list_models
@@ -23,7 +28,12 @@ ROUTES: tuple[tuple[str, str, Callable[[Service, Request], Awaitable[Response]]]
     ("POST", "/v1/chat/completions", create_chat_completion),
     ("POST", "/v1/completions", create_completion),
     ("GET", "/v1/models", list_models),
+    ("POST", "/tokenize", tokens.tokenize),
+    ("POST", "/detokenize", tokens.detokenize),
     ("GET", "/health", operations.health),
+    ("GET", "/ping", operations.health),
+    ("POST", "/ping", operations.health),
+    ("GET", "/load", operations.load),
     ("GET", "/version", operations.version),
     ("GET", "/metrics", operations.metrics),
 )
@@ -31,18 +41,46 @@ LORA_ROUTES = (
     ("POST", "/v1/load_lora_adapter", lora.load_adapter),
     ("POST", "/v1/unload_lora_adapter", lora.unload_adapter),
 )
+DEV_ROUTES = (("POST", "/reset_prefix_cache", operations.reset_prefix_cache),)
+SCHEMA_ROUTES = (("GET", "/openapi.json", operations.openapi),)
 
 
 def build_app(service: Service) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    for method, path, handler in ROUTES + (LORA_ROUTES if service.args.allows_lora_updates else ()):
+    args = service.args
+    app = FastAPI(openapi_url=None, root_path=args.root_path)
+    routes = ROUTES + (LORA_ROUTES if args.allows_lora_updates else ())
+    routes += DEV_ROUTES if environment.is_on("VLLM_SERVER_DEV_MODE") else ()
+    routes += () if args.disable_fastapi_docs else SCHEMA_ROUTES
+    for method, path, handler in routes:
         app.add_route(path, partial(handler, service), [method], name=handler.__name__)
     for kind in (OctavoError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
     app.add_exception_handler(ClientDisconnect, _answer_nobody)
-    if service.args.api_key:
-        app.add_middleware(RequireApiKey, keys=service.args.api_key)
+    _add_middleware(app, service, paths={path for _, path, _ in routes})
     return app
+
+
+def _add_middleware(app: FastAPI, service: Service, paths: set[str]) -> None:
+    """From the innermost out: a browser's preflight carries no key, and a refusal deserves its headers too."""
+    args = service.args
+    if service.traces:
+        app.add_middleware(service.traces.middleware)
+    if args.api_key:
+        app.add_middleware(RequireApiKey, keys=args.api_key)
+    if args.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=args.allowed_origins,
+            allow_methods=args.allowed_methods,
+            allow_headers=args.allowed_headers,
+            allow_credentials=args.allow_credentials,
+        )
+    if args.enable_request_id_headers:
+        app.add_middleware(RequestIdHeaders)
+    if service.metrics:
+        app.add_middleware(CountRequests, metrics=HttpMetrics(service.metrics.registry), paths=paths)
+    for path in args.middleware:
+        app.add_middleware(load_middleware(path))
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:

@@ -1,9 +1,11 @@
 """The server's settings: with dashes, the flags of `octavo serve` that are not the engine's."""
 
+import math
 import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from octavo.core import environment
 from octavo.core.engine_args import option
 from octavo.core.errors import ValidationError
 
@@ -12,7 +14,25 @@ from octavo.core.errors import ValidationError
 class ServerArgs:
     host: str = option("127.0.0.1", "The address to listen on; 0.0.0.0 lets other machines connect.")
     port: int = option(8000, "The port to listen on; 0 picks a free one.")
-    api_key: list[str] = option([], "Bearer tokens to accept, in place of VLLM_API_KEY.")
+    uds: str | None = option(None, "A Unix socket to listen on, in place of the host and port.")
+    api_key: list[str] = option([], "Keys to accept, in place of VLLM_API_KEY.")
+    ssl_certfile: str | None = option(None, "A PEM file with the certificate chain; it turns TLS on.")
+    ssl_keyfile: str | None = option(None, "A PEM file with the private key, unless it is in --ssl-certfile.")
+    ssl_ca_certs: str | None = option(None, "A PEM file with the authorities that sign clients' certificates.")
+    ssl_cert_reqs: int = option(0, "Whether clients show a certificate: 0 never, 1 if they like, 2 always.")
+    ssl_ciphers: str | None = option(None, "The ciphers for TLS 1.2, in OpenSSL's notation.")
+    root_path: str = option("", "The prefix under which a proxy serves the routes.")
+    allowed_origins: list[str] = option([], "The origins whose pages may call the server, or *.", json=True)
+    allowed_methods: list[str] = option(["*"], "The methods that those pages may use.", json=True)
+    allowed_headers: list[str] = option(["*"], "The headers that those pages may send.", json=True)
+    allow_credentials: bool = option(False, "Let those pages send cookies.")
+    middleware: list[str] = option([], "Import paths of ASGI middleware classes or async functions.", adds=True)
+
+    max_num_queued_reqs: int = option(16384, "The most open sequences, running or waiting; more get a 503.")
+    max_num_queued_tokens: int = option(
+        16 << 20, "The most prompt tokens of sequences that await their first token; more get a 503.", size=True
+    )
+    shutdown_timeout: float = option(0.0, "The seconds that open requests get to finish after SIGTERM or Ctrl-C.")
 
     lora_modules: list[str] = option([], "Adapters to serve, each as name=path or as JSON.")
 
@@ -33,16 +53,26 @@ class ServerArgs:
     disable_uvicorn_access_log: bool = option(False, "Log no line for each HTTP request.")
     enable_log_requests: bool = option(False, "Log each request's prompt and sampling parameters.")
     max_log_len: int | None = option(None, "The most characters or token ids of a prompt to log.")
+    enable_request_id_headers: bool = option(False, "Put X-Request-Id in every response.")
+    enable_server_load_tracking: bool = option(False, "Count the open requests in /load.")
+    otlp_traces_endpoint: str | None = option(None, "An OpenTelemetry collector, to be sent a span for each prompt.")
+    disable_fastapi_docs: bool = option(False, "Do not publish /openapi.json.")
 
     @property
     def allows_lora_updates(self) -> bool:
-        return os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true")
+        return environment.is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
             raise ValidationError(f"--port must be from 0 to 65535, not {self.port}.", "port")
         if self.max_log_len is not None and self.max_log_len < 0:
             raise ValidationError(f"--max-log-len must be 0 or more, not {self.max_log_len}.", "max_log_len")
+        for name in ("max_num_queued_reqs", "max_num_queued_tokens"):
+            if getattr(self, name) < 1:
+                raise ValidationError(f"--{name.replace('_', '-')} must be 1 or more, not {getattr(self, name)}.", name)
+        if not 0 <= self.shutdown_timeout < math.inf:
+            raise ValidationError(f"--shutdown-timeout must be 0 or more seconds, not {self.shutdown_timeout}.")
+        self.root_path = f"/{self.root_path.strip('/')}".rstrip("/")
         if not all(self.api_key):
             raise ValidationError("--api-key is empty; give a key, or remove the flag to serve without one.", "api_key")
         if not self.api_key and (key := os.environ.get("VLLM_API_KEY")):

@@ -9,7 +9,13 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-OPEN_PATHS = frozenset({"/health", "/version", "/metrics"})
+from octavo.server.middleware import route_path
+
+OPEN_PATHS = frozenset({"/health", "/ping", "/version", "/metrics", "/"})
+
+
+def is_open(path: str) -> bool:
+    return path in OPEN_PATHS or path.startswith("/static/")
 
 
 class RequireApiKey:
@@ -19,13 +25,13 @@ class RequireApiKey:
         self._digests = [hashlib.sha256(os.fsencode(key)).digest() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or scope["path"] in OPEN_PATHS or self._has_key(Headers(scope=scope)):
+        if scope["type"] == "lifespan" or is_open(route_path(scope)) or self._has_key(Headers(scope=scope)):
             await self._app(scope, receive, send)
         else:
             await JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        digest = hashlib.sha256(token.encode("latin-1")).digest()
-        num_matches = sum(hmac.compare_digest(digest, known) for known in self._digests)
-        return num_matches > 0 and scheme.lower() == "bearer"
+        offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        digests = [hashlib.sha256(key.encode("latin-1")).digest() for key in offered]
+        return sum(hmac.compare_digest(digest, known) for digest in digests for known in self._digests) > 0

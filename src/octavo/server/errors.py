@@ -19,6 +19,10 @@ def malformed(message: str, param: str | None = None) -> ApiError:
     return ApiError(400, "Bad Request", message, param)
 
 
+def unavailable(message: str) -> ApiError:
+    return ApiError(503, "Service Unavailable", message)
+
+
 def as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error

@@ -3,12 +3,20 @@
 import errno
 import ipaddress
 import socket
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from octavo.core.errors import StartupError
+from octavo.server.args import ServerArgs
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
 
 
 class Listener:
     """Holds a port from its construction, but refuses connections until `open`."""
+
+    tls: "SSLContext | None" = None
 
     def __init__(self, host: str, port: int) -> None:
         try:
@@ -36,7 +44,8 @@ class Listener:
     @property
     def url(self) -> str:
         host, port = self._socket.getsockname()[:2]
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        scheme = "https" if self.tls else "http"
+        return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
 
     def open(self) -> socket.socket:
         try:
@@ -45,6 +54,9 @@ class Listener:
         except OSError as error:
             raise self._explain(error) from None
         return self._socket
+
+    def close(self) -> None:
+        self._socket.close()
 
     def _allow_reuse(self) -> None:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -57,3 +69,46 @@ class Listener:
         else:
             cause = f"{error.strerror}; give --host an address of this machine"
         return StartupError(f"Cannot listen on {self._asked}: {cause}.")
+
+
+class UnixListener(Listener):
+    """The same for a socket in the file system. It takes over the file of a server that has died, and no other."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            self._socket = socket.socket(socket.AF_UNIX)
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.setblocking(False)
+                if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
+                    path.unlink()
+            self._socket.bind(str(path))
+        except OSError as error:
+            raise self._explain(error) from None
+
+    @property
+    def is_loopback(self) -> bool:
+        return True
+
+    @property
+    def url(self) -> str:
+        return f"unix:{self._path}"
+
+    def close(self) -> None:
+        super().close()
+        self._path.unlink(missing_ok=True)
+
+    def _explain(self, error: OSError) -> StartupError:
+        cause = "another server or a file is there" if error.errno == errno.EADDRINUSE else error.strerror or error
+        return StartupError(f"Cannot listen on {self._path}: {cause}; choose another path with --uds.")
+
+
+def listen(args: ServerArgs) -> Listener:
+    tls = None
+    if args.ssl_certfile or args.ssl_keyfile or args.ssl_ca_certs or args.ssl_cert_reqs or args.ssl_ciphers:
+        from octavo.server.tls import build_context
+
+        tls = build_context(args)
+    listener = UnixListener(Path(args.uds)) if args.uds else Listener(args.host, args.port)
+    listener.tls = tls
+    return listener

@@ -2,13 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
+from octavo.api.async_llm import AsyncLLM
 from octavo.api.outputs import RequestOutput
+from octavo.api.step_log import TOKEN_SECONDS, StepLog
 from octavo.core.engine_info import EngineInfo, EngineStats
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.sequence import FinishReason
@@ -17,7 +21,6 @@ _FIRST_TOKEN_SECONDS = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
     *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
 )
-_TOKEN_SECONDS = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
 _REQUEST_SECONDS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 
 # Each metric's name, its field of EngineStats, and its help.
@@ -38,11 +41,13 @@ _COUNTERS = (
 
 
 class Metrics:
-    def __init__(self, model_name: str, info: EngineInfo, read_stats: Callable[[], EngineStats]) -> None:
+    def __init__(self, model_name: str, llm: AsyncLLM) -> None:
+        info = llm.info
         self.registry = CollectorRegistry()
         self.max_model_len = info.max_model_len
         labels = {"model_name": model_name, "engine": "0"}
-        self.registry.register(_EngineCollector(labels, info, read_stats))
+        self.registry.register(_EngineCollector(labels, info, llm.stats))
+        self.registry.register(_StepCollector(labels, llm.step_log))
         ProcessCollector(registry=self.registry)
 
         def histogram(name: str, description: str, buckets: Sequence[float]) -> Histogram:
@@ -51,12 +56,11 @@ class Metrics:
 
         sizes = [size for power in range(9) for digit in (1, 2, 5) if (size := digit * 10**power) <= info.max_model_len]
         self.first_token = histogram("time_to_first_token_seconds", "Time to the first token.", _FIRST_TOKEN_SECONDS)
-        self.between_tokens = (
-            histogram("inter_token_latency_seconds", "Time between a stream's tokens.", _TOKEN_SECONDS),
-            histogram("time_per_output_token_seconds", "The old name of inter-token latency.", _TOKEN_SECONDS),
-        )
-        self.per_token = histogram("request_time_per_output_token_seconds", "Mean time per token.", _TOKEN_SECONDS)
+        self.per_token = histogram("request_time_per_output_token_seconds", "Mean time per token.", TOKEN_SECONDS)
         self.latency = histogram("e2e_request_latency_seconds", "Time from arrival to the end.", _REQUEST_SECONDS)
+        self.queue_time = histogram("request_queue_time_seconds", "Time until the first step.", _REQUEST_SECONDS)
+        self.inference_time = histogram("request_inference_time_seconds", "Prefill and decode time.", _REQUEST_SECONDS)
+        self.prefill_time = histogram("request_prefill_time_seconds", "Time spent on the prompt.", _REQUEST_SECONDS)
         self.decode_time = histogram("request_decode_time_seconds", "Time from first token to last.", _REQUEST_SECONDS)
         self.prompt_tokens = histogram("request_prompt_tokens", "Tokens in a prompt.", sizes)
         self.sample_tokens = histogram("request_generation_tokens", "Tokens in a sample.", sizes)
@@ -76,17 +80,14 @@ class RequestTracker:
         self._max_tokens = params.max_tokens
         self._lengths = [0] * params.n
         self._num_open = params.n
-        self._last_token_time: float | None = None
+        self._awaits_token = True
 
     def observe(self, output: RequestOutput) -> None:
-        metrics, times, before = self._metrics, output.metrics, self._last_token_time
-        now = self._last_token_time = times.last_token_time
-        if before is None and times.first_token_time is not None:
+        metrics, times = self._metrics, output.metrics
+        if self._awaits_token and times.first_token_time is not None:
+            self._awaits_token = False
             metrics.first_token.observe(times.first_token_time - times.arrival_time)
         for sample in output.outputs:
-            if before is not None and now is not None and sample.token_ids and self._lengths[sample.index]:
-                for histogram in metrics.between_tokens:
-                    histogram.observe((now - before) / len(sample.token_ids))
             self._lengths[sample.index] += len(sample.token_ids)
             if sample.finish_reason is not None:
                 self._num_open -= 1
@@ -108,6 +109,10 @@ class RequestTracker:
         metrics.num_samples.observe(len(self._lengths))
         if times.finished_time is not None:
             metrics.latency.observe(times.finished_time - times.arrival_time)
+            if (scheduled := times.scheduled_time) is not None:
+                metrics.queue_time.observe(scheduled - times.arrival_time)
+                metrics.prefill_time.observe((times.first_token_time or times.finished_time) - scheduled)
+                metrics.inference_time.observe(times.finished_time - scheduled)
         if times.first_token_time is not None and times.last_token_time is not None:
             metrics.decode_time.observe(decode_seconds := times.last_token_time - times.first_token_time)
             if longest > 1:
@@ -133,6 +138,25 @@ class AdapterCollector(Collector):
         yield family
 
 
+class _StepCollector(Collector):
+    """The histograms that the engine's thread keeps."""
+
+    def __init__(self, labels: dict[str, str], log: StepLog) -> None:
+        self._labels = labels
+        self._rows = (
+            ("iteration_tokens_total", log.step_tokens, "Tokens computed in a step."),
+            ("inter_token_latency_seconds", log.token_seconds, "Time between a sample's tokens."),
+            ("time_per_output_token_seconds", log.token_seconds, "The old name of inter-token latency."),
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        for name, tally, description in self._rows:
+            family = HistogramMetricFamily(f"vllm:{name}", description, labels=list(self._labels))
+            buckets = zip([*map(floatToGoString, tally.bounds), "+Inf"], accumulate(tally.counts), strict=True)
+            family.add_metric(list(self._labels.values()), list(buckets), tally.total)
+            yield family
+
+
 class _EngineCollector(Collector):
     """Reads the engine's own counts when scraped, so they cost a step nothing."""
 
@@ -155,6 +179,12 @@ class _EngineCollector(Collector):
                 family = kind(f"vllm:{name}", description, labels=list(self._labels))
                 family.add_metric(list(self._labels.values()), getattr(stats, field))
                 yield family
+        waiting = GaugeMetricFamily(
+            "vllm:num_requests_waiting_by_reason", "Deferred ones await an adapter.", labels=[*self._labels, "reason"]
+        )
+        waiting.add_metric([*self._labels.values(), "capacity"], stats.num_waiting - stats.num_deferred)
+        waiting.add_metric([*self._labels.values(), "deferred"], stats.num_deferred)
+        yield waiting
         config = GaugeMetricFamily(
             "vllm:cache_config_info", "The KV cache's settings.", labels=list(self._cache_config)
         )

@@ -50,6 +50,10 @@ class JobResponse(Response):
         self._service, self._job, self._reply = service, job, reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._service.holding(self._job):
+            await self._send_while_wanted(scope, receive, send)
+
+    async def _send_while_wanted(self, scope: Scope, receive: Receive, send: Send) -> None:
         streamed = self._job.params.output_kind is RequestOutputKind.DELTA
         work = asyncio.create_task(self._stream(send) if streamed else self._send_whole(scope, receive, send))
         # The body has been read, so the only message left is that of the client's leaving.

@@ -6,7 +6,7 @@ import reprlib
 import time
 import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import AbstractContextManager, aclosing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,13 +14,17 @@ from typing import Any
 from octavo.api.async_llm import AsyncLLM
 from octavo.api.inputs import PromptType, TokensPrompt
 from octavo.api.outputs import RequestOutput
+from octavo.core import environment
 from octavo.core.engine_args import EngineArgs
-from octavo.core.errors import EngineDeadError, ValidationError
+from octavo.core.errors import ValidationError
 from octavo.core.lora_request import LoRARequest
-from octavo.core.sampling_params import MAX_SAMPLES, SamplingParams
+from octavo.core.sampling_params import SamplingParams
+from octavo.server.admission import Queue, check_size
 from octavo.server.args import ServerArgs
 from octavo.server.body import UnknownFields
 from octavo.server.errors import ApiError
+from octavo.server.extensions import start_traces
+from octavo.server.lifecycle import Lifecycle
 from octavo.server.metrics import AdapterCollector, Metrics, RequestTracker
 
 logger = logging.getLogger(__name__)
@@ -40,6 +44,12 @@ class Job:
     priority: int
     lora: LoRARequest | None
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """Its sequences, and their prompts' tokens."""
+        n = self.params.n
+        return n * len(self.prompts), n * sum(len(prompt["prompt_token_ids"]) for prompt in self.prompts)
+
 
 class Service:
     def __init__(
@@ -54,29 +64,25 @@ class Service:
         self.adapters = {adapter.name: adapter for adapter in adapters}
         self.changing_adapters = asyncio.Lock()
         self.tokenizer = None if engine_args.skip_tokenizer_init else llm.get_tokenizer()
-        self.metrics = None if engine_args.disable_log_stats else Metrics(self.model_names[0], llm.info, llm.stats)
+        self.metrics = None if engine_args.disable_log_stats else Metrics(self.model_names[0], llm)
         if self.metrics and engine_args.enable_lora:
             self.metrics.registry.register(AdapterCollector(engine_args.max_loras, llm.stats))
         self.unknown_fields = UnknownFields()
         self.created = int(time.time())
-        self.stopping = asyncio.Event()
-        """Set by a signal, or by the first request or health check to find the engine dead."""
+        self.traces = start_traces(args, self.model_names[0])
+        self.queue = Queue(args.max_num_queued_reqs, args.max_num_queued_tokens, llm.count_prefilled_tokens)
+        self.lifecycle = Lifecycle(llm, self.queue, args.shutdown_timeout)
         self._running: set[str] = set()
 
     def find_model(self, name: str | None) -> LoRARequest | None:
         """The adapter that has this name now, or None for the base model."""
         if not name or name in self.model_names:
             return None
-        if name not in self.adapters:
+        if name not in self.adapters and not environment.is_on("VLLM_SKIP_MODEL_NAME_VALIDATION"):
             known = ", ".join(self.model_names) + (" and the adapters that /v1/models lists" if self.adapters else "")
             message = f"The model {reprlib.repr(name)} does not exist; this server has {known}."
             raise ApiError(404, "NotFoundError", message, "model")
-        return self.adapters[name]
-
-    def is_healthy(self) -> bool:
-        if self.llm.errored:
-            self.stopping.set()
-        return not self.stopping.is_set()
+        return self.adapters.get(name)
 
     async def render_chat(
         self, messages: Any, *, template: str | None, variables: Mapping[str, Any], is_large: bool, **options: Any
@@ -107,9 +113,9 @@ class Service:
         add_special_tokens: bool,
         lora: LoRARequest | None,
     ) -> Job:
-        self._check_open()
-        if len(prompts) * params.n > MAX_SAMPLES:
-            raise ValidationError(f"n times the number of prompts must be at most {MAX_SAMPLES}.", "n")
+        self.lifecycle.check_admitting()
+        check_size(len(prompts) * params.n)
+        self.queue.check_room(len(prompts) * params.n)
         tokenization = {"add_special_tokens": add_special_tokens}
         prepared: list[TokensPrompt] = []
         for prompt in prompts:
@@ -120,7 +126,14 @@ class Service:
             for ready in prepared:
                 shown = (ready.get("prompt") or ready["prompt_token_ids"])[: self.args.max_log_len]
                 logger.info("Received request %r: prompt %r, %r", job_id, shown, params)
-        return Job(job_id, prepared, params, priority, lora)
+        job = Job(job_id, prepared, params, priority, lora)
+        check_size(*job.size)
+        self.queue.check_room(*job.size)
+        return job
+
+    def holding(self, job: Job) -> AbstractContextManager[None]:
+        """The job's place in the queue, for as long as its answer is being sent. Others may have taken the room."""
+        return self.queue.holding(*job.size)
 
     def run(self, job: Job) -> Outputs:
         """Closing the generator aborts the job."""
@@ -128,17 +141,16 @@ class Service:
         return streams[0] if len(streams) == 1 else _merge(streams)
 
     async def abort_all(self) -> None:
-        """Once `stopping` is set, end every open job with an error, without waiting for the step in progress."""
+        """Once the server is stopping, end every open job with an error, without waiting for the step in progress."""
         await self.llm.abort(list(self._running))
 
-    def _check_open(self) -> None:
-        if not self.is_healthy():
-            reason = "The engine has failed." if self.llm.errored else "The server is shutting down."
-            raise ApiError(503, "Service Unavailable", reason)
+    def close(self) -> None:
+        if self.traces:
+            self.traces.close()
 
     async def _run_prompt(self, job: Job, index: int) -> Outputs:
-        self._check_open()
-        request_id = uuid.uuid4().hex
+        self.lifecycle.check_running()
+        request_id, start, output = uuid.uuid4().hex, time.time(), None
         tracker = self.metrics and RequestTracker(self.metrics, job.params)
         self._running.add(request_id)
         try:
@@ -147,8 +159,7 @@ class Service:
             )
             async with aclosing(outputs):
                 async for output in outputs:
-                    if self.stopping.is_set():
-                        self._check_open()
+                    self.lifecycle.check_running()
                     if tracker:
                         tracker.observe(output)
                     for sample in output.outputs:
@@ -156,13 +167,12 @@ class Service:
                             wanted = job.params.structured_outputs
                             raise ValidationError(str(sample.stop_reason), wanted.param if wanted else None)
                     yield index, output
-        except EngineDeadError:
-            self.stopping.set()
-            raise
         finally:
             self._running.remove(request_id)
             if tracker:
                 tracker.close(failed=self.llm.errored)
+            if self.traces:
+                self.traces.record(job.id, job.params, start, output, failed=self.llm.errored)
 
 
 async def _merge(streams: Sequence[Outputs]) -> Outputs:

@@ -2,25 +2,31 @@
 
 import asyncio
 import contextlib
+import resource
 import signal
 from collections.abc import Callable, Iterator
 
 import uvicorn
 import uvloop
 
+from octavo.core import environment
 from octavo.server.app import build_app
+from octavo.server.connection import Connection
 from octavo.server.listener import Listener
 from octavo.server.service import Service
+from octavo.server.stats_line import log_stats
 
 # How long clients get to read their error event before their connections are cut.
 GRACE_SECONDS = 1.0
+MAX_OPEN_FILES = 65535
 
 
 def serve(service: Service, listener: Listener, on_ready: Callable[[], None]) -> None:
     """Serve until SIGINT, SIGTERM or the engine's failure. This must run on the main thread."""
     config = uvicorn.Config(
         build_app(service),
-        http="httptools",
+        http=Connection,
+        timeout_keep_alive=environment.count("VLLM_HTTP_TIMEOUT_KEEP_ALIVE"),
         ws="none",
         lifespan="off",
         log_config=None,
@@ -29,7 +35,16 @@ def serve(service: Service, listener: Listener, on_ready: Callable[[], None]) ->
         workers=1,
     )
     config.load()
+    config.ssl = listener.tls
+    _allow_many_connections()
     uvloop.run(_Server(config, service, on_ready).serve([listener.open()]))
+
+
+def _allow_many_connections() -> None:
+    """Each takes a file descriptor, and the usual soft limit of 1,024 is below the queue's."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
 
 
 class _Server(uvicorn.Server):
@@ -41,14 +56,16 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """uvicorn's own handlers need its ticks to be noticed, and raise the signal again at the end."""
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._service.stopping.set)
+            asyncio.get_running_loop().add_signal_handler(number, self._service.lifecycle.ask_to_stop)
         yield
 
     async def main_loop(self) -> None:
         """In place of uvicorn's, which wakes ten times a second."""
+        service = self._service
         self._on_ready()
-        await self._service.stopping.wait()
-        await self._service.abort_all()
+        await service.lifecycle.run(*([log_stats(service.llm, service.queue)] if service.metrics else []))
+        if not service.llm.errored:  # A dead engine has ended them itself.
+            await service.abort_all()
         asyncio.get_running_loop().call_later(GRACE_SECONDS, self._cut_connections)
 
     def _cut_connections(self) -> None:

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from octavo.api.inputs import PromptType, TextPrompt, TokensPrompt
 from octavo.api.outputs import CompletionOutput, PositionLogprobs, RequestOutput
+from octavo.core import environment
 from octavo.core.checks import check_list, wrong
 from octavo.server.body import read_body
 from octavo.server.openai.fields import Options, read_max_tokens, read_options, read_sampling
@@ -17,7 +18,6 @@ from octavo.server.responses import JobResponse
 from octavo.server.service import Job, Service
 
 DEFAULT_MAX_TOKENS = 16
-MAX_PROMPTS = 1024
 
 
 async def create_completion(service: Service, request: Request) -> Response:
@@ -52,7 +52,7 @@ async def create_completion(service: Service, request: Request) -> Response:
 def _read_prompts(prompt: Any, cache_salt: str | None) -> list[PromptType]:
     is_batch = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     prompts: list[PromptType] = []
-    for one in check_list("prompt", prompt, MAX_PROMPTS) if is_batch else [prompt]:
+    for one in check_list("prompt", prompt, environment.count("VLLM_MAX_COMPLETION_PROMPTS")) if is_batch else [prompt]:
         if not isinstance(one, str | list) or not one:
             raise wrong("prompt", "a string, a list of token ids, or a list of either, and not empty", one)
         if isinstance(one, str):
