@@ -110,7 +110,7 @@ FAULTS = {
         ["sm_120", "CUDA 12.8"],
     ),
     "a GPU of the future": (
-        "UserWarning:\nNVIDIA Z900 with CUDA capability sm_140 is not compatible with the current PyTorch installation.\n"
+        "Warning:\nNVIDIA Z900 with CUDA capability sm_140 is not compatible with the current PyTorch installation.\n"
         "The current PyTorch install supports CUDA capabilities sm_75 sm_90 sm_100 sm_120.\n",
         "gpu-too-new",
         ["NVIDIA Z900 (sm_140)"],

@@ -141,7 +141,7 @@ def decode(data: bytes, name: str) -> str:
     num_controls = len(sample) - len(sample.translate(None, _CONTROLS))
     if data.startswith(_BINARY_OPENINGS) or num_controls > len(sample) / 50:
         raise ValidationError(f"{name} is binary, not a report, log or traceback; unpack it or paste its text.")
-    if not text.strip("\ufeff \t\r\n"):
+    if not re.search(r"[^\s\ufeff]", text):
         raise ValidationError(f"{name} is empty; give a report from `octavo collect-env`, a log or a traceback.")
     return text
 
@@ -159,10 +159,10 @@ def _unmarked_encoding(data: bytes) -> str:
 
 
 def _clean(text: str) -> bytes:
+    data = b"\n" + text.encode(errors="replace")  # One emoji makes a str four times as large, and as slow.
     for old, new in _RESPELLINGS.items():
-        if old[0] in text:
-            text = text.replace(old, new)
-    data = b"\n" + text.encode(errors="replace")
+        if old.encode()[:1] in data:
+            data = data.replace(old.encode(), new.encode())
     for colour in _COLOURS:
         data = colour.sub(b"", data)
     data = re.sub(rb"  +", b" ", data.translate(None, _CONTROLS + b"\x1b\x08\x0c"))
