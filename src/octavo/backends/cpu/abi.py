@@ -4,6 +4,8 @@ from ctypes import Structure, c_float, c_int32, c_int64, c_uint64, c_void_p
 from enum import IntEnum
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 from numpy.typing import NDArray
 
 PANEL = 32
@@ -23,7 +25,11 @@ class Format(IntEnum):
     FP4 = 6
 
 
-FLOAT_FORMATS = {"float32": Format.FLOAT32, "float16": Format.FLOAT16, "bfloat16": Format.BFLOAT16}
+FLOAT_FORMATS: dict[type, Format] = {
+    np.float32: Format.FLOAT32,
+    np.float16: Format.FLOAT16,
+    ml_dtypes.bfloat16: Format.BFLOAT16,
+}
 
 
 def address(array: NDArray[Any] | None) -> int | None:

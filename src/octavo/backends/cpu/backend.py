@@ -209,7 +209,7 @@ class CpuBackend:
         return abi.LayerCache(
             data=cache.data.ctypes.data + place.offset_bytes,
             page_bytes=cache.layout.page_bytes,
-            format=abi.FLOAT_FORMATS[self.cache_dtype.name],
+            format=abi.FLOAT_FORMATS[self.cache_dtype.type],
             group=place.group,
             block_size=cache.layout.groups[place.group].block_size,
             kv_heads=layer.num_kv_heads,

@@ -70,7 +70,7 @@ class LatentArguments(Structure):
 class CpuLatent:
     def __init__(self, dispatch: Dispatcher, cache_dtype: np.dtype[Any]) -> None:
         self._dispatch = dispatch
-        self._format = abi.FLOAT_FORMATS[cache_dtype.name]
+        self._format = abi.FLOAT_FORMATS[cache_dtype.type]
 
     def slice_heads(self, x: Activations, head_dim: int, start: int, stop: int) -> Activations:
         assert x.width % head_dim == 0 and 0 <= start < stop <= head_dim

@@ -104,7 +104,7 @@ class _Source:
     def __init__(self, parts: Sequence[HostMatrix]) -> None:
         plain = [part for part in parts if not isinstance(part, QuantisedTensor)]
         scaled = [part for part in parts if isinstance(part, QuantisedTensor)]
-        formats = {abi.FLOAT_FORMATS[part.dtype.name] for part in plain} | {_SCALED_FORMATS[p.kind] for p in scaled}
+        formats = {abi.FLOAT_FORMATS[part.dtype.type] for part in plain} | {_SCALED_FORMATS[p.kind] for p in scaled}
         widths = {round_up(p.block[1], abi.GROUP if p.block[1] >= p.shape[1] else 1) for p in scaled} or {abi.GROUP}
         assert len(formats) == len(widths) == 1, "the parts of a matrix are stored alike"
         self.format, self.block_inputs = formats.pop(), widths.pop()

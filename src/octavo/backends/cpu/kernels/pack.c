@@ -72,15 +72,15 @@ static void pack_floats(const PackArguments *pack, int panel, int start, int cou
 }
 
 // Rounds a column to integers, and returns their scale as a bfloat16.
-static uint16_t fix_column(const uint16_t *source, Format source_format, Format format, int16_t *out) {
+static uint16_t fix_column(const uint16_t *source, int count, Format source_format, Format format, int16_t *out) {
   float values[GROUP];
-  for (int i = 0; i < GROUP; i += LANES) v_store(values + i, load_narrow(source + i, source_format));
-  float factor = fixed_point_factor(values, GROUP, WEIGHT_LENGTH, format == FIXED12 ? FIXED12_LARGEST : FIXED16_LARGEST);
+  for (int i = 0; i < count; i += LANES) v_store(values + i, load_narrow(source + i, source_format));
+  float factor = fixed_point_factor(values, count, WEIGHT_LENGTH, format == FIXED12 ? FIXED12_LARGEST : FIXED16_LARGEST);
   bool usable = factor > 0;
   // The scale is rounded up: to a power of two where that keeps most weights exact, and otherwise just to bfloat16.
   uint32_t dropped_bits = format == FIXED12 && usable ? 0x7fffff : 0xffff;
   Words scale = ((Words)v_splat(usable ? 1 / factor : factor == 0 ? 0 : NAN) + dropped_bits) & ~dropped_bits;
-  to_fixed_point(values, GROUP, usable ? 1 / ((Floats)scale)[0] : 0, out);
+  to_fixed_point(values, count, usable ? 1 / ((Floats)scale)[0] : 0, out);
   return (uint16_t)(scale[0] >> 16);
 }
 
@@ -117,13 +117,13 @@ static void encode_fixed12(Pairs pairs, int quads, uint8_t *out) {
 static void pack_fixed(const PackArguments *pack, int panel, int start, int count, uint8_t *out, Pairs pairs) {
   uint16_t scales[PANEL], source[GROUP];
   int16_t integers[GROUP];
+  int quads = CEIL_DIV(count, QUAD);
   for (int column = 0; column < PANEL; column++) {
     read_source(pack, panel, column, start, count, (uint8_t *)source);
-    scales[bfloat_slot(column)] = fix_column(source, pack->source_format, pack->matrix.format, integers);
-    UNROLL for (int pair = 0; pair < GROUP / 2; pair++) memcpy(&pairs[pair][column], integers + 2 * pair, 4);
+    scales[bfloat_slot(column)] = fix_column(source, quads * QUAD, pack->source_format, pack->matrix.format, integers);
+    UNROLL for (int pair = 0; pair < 2 * quads; pair++) memcpy(&pairs[pair][column], integers + 2 * pair, 4);
   }
   memcpy(out, scales, LINE);
-  int quads = CEIL_DIV(count, QUAD);
   if (pack->matrix.format == FIXED12)
     encode_fixed12(pairs, quads, out + LINE);
   else
