@@ -3,6 +3,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 .PHONY: serve test test-full lint wheel clean
 
@@ -10,11 +11,11 @@ serve: .venv/.serve
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
 
 test: .venv/.develop
-	$(BIN)/pytest -m "not full" $(ARGS)
+	$(PYTEST) -m "not full" $(ARGS)
 
 # The tests that `make test` leaves out. They need the system packages that .ci/run lists.
 test-full: .venv/.develop
-	$(BIN)/pytest -m full $(ARGS)
+	$(PYTEST) -m full $(ARGS)
 
 lint: .venv/.develop
 	$(BIN)/ruff check .

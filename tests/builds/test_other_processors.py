@@ -62,7 +62,7 @@ def test_baseline_kernels_without_avx():
 @pytest.mark.parametrize("variant", build.variants("aarch64"), ids=lambda variant: variant.name)
 def test_arm_kernels(variant, tmp_path):
     build.compile_library(variant, tmp_path / "kernels.so", ["aarch64-linux-gnu-gcc"])
-    python, packages = arm_python(ROOT / "build" / "arm64")
+    python, packages = arm_python(ROOT / "build" / f"arm64-{variant.name}")  # tests may run side by side
     run_kernel_tests(python, variant.name, tmp_path / "kernels.so", PYTHONPATH=f"{packages}:{ROOT / 'src'}")
 
 
