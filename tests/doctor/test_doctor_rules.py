@@ -75,6 +75,12 @@ FAULTS = {
     ),
     "a CUDA 12 wheel": (report(**CU130) + missing("libcudart.so.12"), "cuda-major-mismatch", ["built for CUDA 12"]),
     "a CUDA 14 wheel": (report(**CU130) + missing("libcublasLt.so.14"), "cuda-major-mismatch", ["built for CUDA 14"]),
+    "a wheel for another torch, and so for another CUDA": (
+        report(torch="2.11.0+cu130", vllm="0.7.3")
+        + f"[link] vllm _C.abi3.so lacks library libcudart.so.12\n[link] vllm _C.abi3.so lacks symbol {OLD_STRING}\n",
+        "torch-abi-mismatch",
+        ["pip install torch==2.5.1"],
+    ),
     "a CPU torch": (report(torch="2.8.0+cpu") + missing("libtorch_cuda.so"), "wrong-kind-of-torch", ["CPU-only"]),
     "a shadowed nvJitLink": (
         undefined("__nvJitLinkFrob_12_9, version libnvJitLink.so.12", "nvidia/cusparse/lib/libcusparse.so.12"),

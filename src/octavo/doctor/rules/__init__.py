@@ -12,8 +12,8 @@ Rule: TypeAlias = Callable[[Environment, Paste], Iterator[Finding]]
 
 RULES: tuple[Rule, ...] = (
     libraries.symbol_versions,
-    libraries.missing_libraries,
     undefined_symbols.undefined_symbols,
+    libraries.missing_libraries,
     hardware.illegal_instruction,
     packages.numpy_generation,
     known.regressions,
