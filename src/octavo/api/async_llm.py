@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 from octavo.api.frontend import Frontend, ModelSummary
@@ -22,6 +24,7 @@ from octavo.text.tokenizer import Tokenizer
 # Tokenising more characters than this would hold up the event loop for over a millisecond.
 _INLINE_CHARACTERS = 2048
 _DRAIN_POLL_SECONDS = 0.02
+_GRAMMAR_THREADS = 4
 
 
 class AsyncLLM(RefusedMethods):
@@ -29,6 +32,8 @@ class AsyncLLM(RefusedMethods):
 
     def __init__(self, engine_args: EngineArgs) -> None:
         self._frontend = Frontend(engine_args)
+        # Apart from the loop's own pool, so that slow grammars hold up no request without one.
+        self._grammar_pool = ThreadPoolExecutor(_GRAMMAR_THREADS, "octavo-grammar")
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -190,12 +195,13 @@ class AsyncLLM(RefusedMethods):
     async def _check(
         self, prompt: PromptType, params: SamplingParams, priority: int, tokenization_kwargs: Mapping[str, Any] | None
     ) -> CheckedRequest:
-        check = self._frontend.intake.check
+        check = partial(self._frontend.intake.check, prompt, params, priority, tokenization_kwargs)
+        if getattr(params, "structured_outputs", None) or getattr(params, "guided_decoding", None):
+            return await asyncio.get_running_loop().run_in_executor(self._grammar_pool, check)
         text = prompt.get("prompt") if isinstance(prompt, dict) and "prompt_token_ids" not in prompt else prompt
-        is_slow = any(getattr(params, name, None) for name in ("bad_words", "structured_outputs", "guided_decoding"))
-        if is_slow or (isinstance(text, str) and len(text) > _INLINE_CHARACTERS):
-            return await asyncio.to_thread(check, prompt, params, priority, tokenization_kwargs)
-        return check(prompt, params, priority, tokenization_kwargs)
+        if (isinstance(text, str) and len(text) > _INLINE_CHARACTERS) or getattr(params, "bad_words", None):
+            return await asyncio.to_thread(check)
+        return check()
 
 
 AsyncLLMEngine = AsyncLLM

@@ -19,8 +19,7 @@ class Grammar:
 
     matcher: "LLMatcher"
     first_mask: bytes
-    accepts_nothing: bool
-    """Whether the empty output is valid."""
+    may_be_empty: bool
     eos_token_ids: tuple[int, ...]
     """The tokens that llguidance allows where the output may end."""
 
@@ -34,7 +33,7 @@ class GrammarGuide:
         self._matcher: LLMatcher | None = None
         """Copied at the first token, so that samples in the queue hold none."""
         self._num_tokens = 0
-        self._may_end = grammar.accepts_nothing
+        self._may_end = grammar.may_be_empty
         self.mask = grammar.first_mask
         if not self._set_mask(grammar.first_mask):
             raise ValidationError("it allows only the empty output.")
@@ -50,7 +49,7 @@ class GrammarGuide:
         self._may_end = matcher.is_accepting()
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            raise ValidationError(f"the grammar failed: {brief(matcher.get_error())}")
+            raise ValidationError(f"the grammar failed: {describe_error(matcher)}")
         return not self._set_mask(mask)
 
     def _set_mask(self, grammar_mask: bytes) -> bool:
@@ -76,8 +75,10 @@ class GrammarGuide:
         return goes_on
 
 
-def brief(message: str) -> str:
-    """llguidance quotes the grammar, which may be huge."""
-    message = message.replace("<non-verbose/>", "").strip()
+def describe_error(matcher: "LLMatcher") -> str:
+    """In brief, since llguidance quotes the grammar, which may be huge."""
+    message = matcher.get_error().replace("<non-verbose/>", "").strip()
+    if message == "NoExtensionBias":
+        return "no text can satisfy it."
     half = _MAX_MESSAGE_CHARACTERS // 2
     return message if len(message) <= _MAX_MESSAGE_CHARACTERS else f"{message[:half]} ... {message[-half:]}"

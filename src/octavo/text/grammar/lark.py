@@ -14,10 +14,13 @@ from octavo.core.structured_outputs import Reasoning
 from octavo.text.grammar.schemas import JsonStyle, load_json, styled_schema
 from octavo.text.grammar.structural_tags import Tag, read_tags
 
+MAX_GBNF_RULES = 2000
+"""The converter's time grows with the square of their number."""
+
 _ANY_TEXT = r"TEXT: /(?s:.*)/"
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
-# Strings, comments and regexes are matched only so that a %json inside one is passed over.
-_LARK_PIECE = re.compile(r'"(?:\\.|[^"\\])*+"?|(?://|#).*|/(?:\\.|[^/\\])*+/?|(?P<json>%json\s*)')
+# Strings, comments and regexes are matched only so that a token or a %json inside one is passed over.
+_LARK_PIECE = re.compile(r'"(?:\\.|[^"\\])*+"?|(?://|#).*|/(?:\\.|[^/\\])*+/?|(?P<token><[^<>\s]+>)|(?P<json>%json\s*)')
 
 
 def constraint_grammar(kind: str, source: str, style: JsonStyle, vocabulary: LLTokenizer) -> str:
@@ -46,7 +49,11 @@ def after_reasoning(reasoning: Reasoning, answer: str, vocabulary: LLTokenizer) 
 
 def literal_text(grammar: str) -> str:
     """What the grammar's strings and regexes hold, without their backslashes."""
-    return "".join(piece[0] for piece in _LARK_PIECE.finditer(grammar)).replace("\\", "")
+    return "".join(piece[0] for piece in _LARK_PIECE.finditer(grammar) if not piece["token"]).replace("\\", "")
+
+
+def with_one_special_token(grammar: str, token: str) -> str:
+    return _LARK_PIECE.sub(lambda piece: token if piece["token"] else piece[0], grammar)
 
 
 def _schema(schema: Any, style: JsonStyle) -> str:
@@ -54,6 +61,8 @@ def _schema(schema: Any, style: JsonStyle) -> str:
 
 
 def _from_gbnf(source: str) -> str:
+    if len(_GBNF_RULE.findall(source)) > MAX_GBNF_RULES:
+        raise ValidationError(f"a GBNF grammar may have at most {MAX_GBNF_RULES} rules.")
     try:
         return gbnf_to_lark(source)
     except Exception as error:  # The converter raises nothing narrower.
