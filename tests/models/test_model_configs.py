@@ -78,6 +78,13 @@ def test_either_dialect_overrides_either(spec, dialect, overrides, rope):
     assert spec(dialect(TINY_CONFIGS["llama_llama3"]), **overrides).config.rope == rope
 
 
+def test_an_override_that_nothing_reads_is_named(spec, dialect, caplog):
+    spec(dialect(QWEN2), rope_scaling=YARN, torch_dtype="float16", attention_bias_=True, max_position_embeddings=64)
+    spec(dialect(QWEN2), rope_scaling={**YARN, "beta_fsat": 16, "beta_slow": 1}, rope_theta=5e5, rope_tetha=5e5)
+    spec(dialect(QWEN2), rope_scaling=None, quantization_config=None, architectures=["Qwen2ForCausalLM"])
+    assert [record.args for record in caplog.records] == [("attention_bias_",), ("rope_scaling.beta_fsat, rope_tetha",)]
+
+
 def test_overrides_beat_what_the_file_derived(spec, dialect):
     assert spec(dialect(QWEN2), use_sliding_window=True, sliding_window=5).config.windows == (None, 5)
     windowed = dialect(TINY_CONFIGS["qwen2_windows"])

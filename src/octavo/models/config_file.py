@@ -5,8 +5,9 @@ Published checkpoints say `torch_dtype`, `rope_theta` and `rope_scaling`; transf
 either.
 """
 
+import contextlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -94,6 +95,22 @@ def read_settings(folder: Path, overrides: Mapping[str, Any]) -> Settings:
         changes["rope_parameters"].setdefault("rope_type", "default")
     _drop_outdated(config, changes)
     return Settings(_merged(config, changes))
+
+
+def unread_overrides(folder: Path, overrides: Mapping[str, Any], read: Callable[[Settings], object]) -> Iterator[str]:
+    """The dotted keys that `read` never looks at. Every read is checked, so only these may hold any nonsense."""
+    for key, spoiled in _each_spoiled(overrides):
+        with contextlib.suppress(StartupError):
+            read(read_settings(folder, spoiled))
+            yield key
+
+
+def _each_spoiled(values: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from ((f"{key}.{inner}", {**values, key: spoiled}) for inner, spoiled in _each_spoiled(value))
+        else:
+            yield key, {**values, key: object()}
 
 
 def _modernised(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,10 +17,10 @@ from octavo.checkpoint.tensors import Checkpoint, Tensors
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import ModelInfo
 from octavo.models.base import FamilyConfig, Model
-from octavo.models.config_file import read_settings
+from octavo.models.config_file import Settings, read_settings, unread_overrides
 from octavo.models.inventory import Inventory
 from octavo.models.loader import Loader
-from octavo.models.registry import find_family
+from octavo.models.registry import Family, find_family
 from octavo.models.storage import Storage, is_mtp, mtp_layers
 from octavo.runner.adapter_map import AdapterMap
 from octavo.runner.weight_sizes import matrix_bytes_by_format, vector_bytes
@@ -36,12 +36,11 @@ class ModelSpec:
         self._source = ModelSource(args.model, args.revision, args.download_dir, args.hf_token)
         if args.revision and self._source.is_folder:
             logger.warning("--revision has no effect, since %s is a folder", args.model)
-        settings = read_settings(self._source.metadata_folder(), args.hf_overrides)
-        self.family = find_family(settings)
-        self.config: FamilyConfig = self.family.read_config(settings)
-        self._storage = Storage(settings, self.family.conventions, self.config.dtype)
+        folder = self._source.metadata_folder()
+        self.family, self.config, self._storage, self._mtp_layers = _read(read_settings(folder, args.hf_overrides))
+        if unread := list(unread_overrides(folder, args.hf_overrides, _read)):
+            logger.warning("This model has no use for %s in --hf-overrides; check the spelling", ", ".join(unread))
         self._args = args
-        self._mtp_layers = mtp_layers(settings)
         self._is_dummy = args.load_format == "dummy"
         self._conversion = WEIGHT_DTYPES[CONVERSIONS[args.dtype]] if args.dtype in CONVERSIONS else None
 
@@ -106,3 +105,9 @@ class ModelSpec:
 
     def _open(self, paths: Sequence[Path]) -> Checkpoint:
         return Checkpoint(paths, self.family.conventions.rename, self._storage.fp8_block)
+
+
+def _read(settings: Settings) -> tuple[Family[Any], FamilyConfig, Storage, range]:
+    family = find_family(settings)
+    config = family.read_config(settings)
+    return family, config, Storage(settings, family.conventions, config.dtype), mtp_layers(settings)
