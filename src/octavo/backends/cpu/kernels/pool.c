@@ -86,7 +86,8 @@ static void await_job(Pool *pool, unsigned seen) {
     }
     pthread_mutex_lock(&pool->mutex);
     atomic_fetch_add(&pool->sleepers, 1);
-    while (atomic_load(&pool->generation) == seen) pthread_cond_wait(&pool->wake, &pool->mutex);
+    // Each wait is counted afresh: the announcement of a job that is already seen may come late and clear the count.
+    if (atomic_load(&pool->generation) == seen) pthread_cond_wait(&pool->wake, &pool->mutex);
     pthread_mutex_unlock(&pool->mutex);
   }
 }
