@@ -95,15 +95,23 @@ class Buffers:
     A step thus keeps reusing a few buffers, which stay in the CPU's cache and cost no page faults.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, recording: bool = False) -> None:
+        """A recording points at every buffer that it was ever given, so none may be freed.
+
+        Elsewhere the number of rows keeps changing. Buffers are then kept by width and replaced when outgrown, since
+        a set for every size would more than double the memory of a large vocabulary's logits.
+        """
+        self._recording = recording
         self._free: defaultdict[int, list[Bytes]] = defaultdict(list)
 
     def take(self, capacity: int, width: int, count: c_int32) -> Activations:
         stride = round_up(width, abi.PANEL)
         size = 4 * capacity * stride
         size_class = max(size - 1, mmap.PAGESIZE - 1).bit_length()
-        free = self._free[size_class]
-        buffer = free.pop() if free else reserve(1 << size_class)
+        free = self._free[size_class if self._recording else stride]
+        buffer = free.pop() if free else None
+        if buffer is None or len(buffer) < size:
+            buffer = reserve(1 << size_class)
         return Activations(buffer[:size].view(np.float32).reshape(capacity, stride), width, count, _Lease(buffer, free))
 
 

@@ -91,7 +91,7 @@ class Dispatcher:
     def record(self, forward: Callable[[NativeBatch], Activations], max_tokens: int) -> RecordedStep:
         # A recording has buffers of its own, since each replay writes to them again.
         batch, shared_buffers = NativeBatch(max_tokens), self._buffers
-        self._buffers, self._recorded = Buffers(), []
+        self._buffers, self._recorded = Buffers(recording=True), []
         try:
             return RecordedStep(self._library, self._recorded, batch, forward(batch), (self._buffers, forward))
         finally:
