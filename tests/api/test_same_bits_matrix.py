@@ -4,13 +4,13 @@ The reference answers each request alone and cold. Every other setting must give
 that the feature it is about really came into play.
 """
 
-import contextlib
 import functools
 import random
 
 import pytest
 
-from octavo import LLM, SamplingParams, StartupError
+from octavo import LLM, SamplingParams
+from octavo.core.memory import blocks_for_context, lay_out_cache
 from octavo.runner.runner import Runner
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen2_windows"]
@@ -111,9 +111,12 @@ def test_in_chunks(trial, reference, steps, budget):
     assert max(map(sum, steps)) == budget
 
 
+@pytest.mark.parametrize("chunking", [CHUNKED, {"enable_chunked_prefill": False}], ids=["chunked", "whole"])
 @pytest.mark.parametrize("caching", [False, True], ids=["recomputed", "cached"])
-def test_after_preemption(trial, reference, caching):
-    squeezed = smallest_pool(trial, enable_prefix_caching=caching, **CHUNKED)
+def test_after_preemption(trial, reference, caching, chunking, request):
+    if chunking is not CHUNKED and "deepseek_v4" in request.node.name:
+        pytest.skip("A pool that takes one of its prompts whole has room for the whole crowd to decode.")
+    squeezed = smallest_pool(trial, enable_prefix_caching=caching, **chunking)
     assert squeezed.crowded() == reference
     assert squeezed.stats.num_preemptions > 0
 
@@ -146,8 +149,8 @@ def test_a_real_model_with_everything_at_once(smollm, monkeypatch):
 
 
 def smallest_pool(trial, **settings):
-    """How many blocks one context takes depends on the model's layers, so ask for more until the engine starts."""
-    for blocks in range(CONTEXT // BLOCK, CONTEXT):
-        with contextlib.suppress(StartupError):
-            return trial(num_gpu_blocks_override=blocks, **settings)
-    raise AssertionError("No pool is large enough.")
+    """Room for just one sequence of the full context."""
+    info = trial(**settings).llm.llm_engine.info
+    layout = lay_out_cache(info.model.states, BLOCK)
+    blocks = blocks_for_context(layout, info.max_model_len, info.max_num_batched_tokens)
+    return trial(num_gpu_blocks_override=blocks, **settings)
