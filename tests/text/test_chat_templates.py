@@ -6,7 +6,7 @@ import pytest
 from openai.types.chat import ChatCompletionMessage
 
 from octavo.core.errors import ValidationError
-from octavo.text.chat_template import load_chat_template
+from octavo.text.chat_template import ChatTemplate, load_chat_template
 from octavo.text.tokenizer import Tokenizer
 from tests.support.tiny_tokenizers import BOS, write_tokenizer
 
@@ -191,3 +191,18 @@ def test_bad_chats_are_validation_errors(tokenizer, messages, options, param, ph
     with pytest.raises(ValidationError, match=phrase) as caught:
         tokenizer.render_chat(messages, **options)
     assert caught.value.param == param
+
+
+@pytest.mark.parametrize("content", [None, "", "Let me see."])
+@pytest.mark.parametrize("arguments", ["'' + f.arguments", "f.arguments", "f.arguments | tojson"])
+@pytest.mark.parametrize("needs_null", [False, True])
+def test_tool_calls_take_the_form_that_the_template_prints(content, arguments, needs_null):
+    """DeepSeek-R1's template prints calls only beside a null content, and joins their arguments to a string."""
+    calls = "{% for c in m.tool_calls %}{% set f = c.function %}[{{ f.name }} {{ " + arguments + " }}]{% endfor %}"
+    turn = "{{ '' + m.content }}" + calls
+    if needs_null:
+        turn = "{% if m.content is none %}" + calls + "{% else %}{{ '' + m.content }}{% endif %}"
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"city": "Zürich"}'}}
+    chat = [*ASK, {"role": "assistant", "content": content, "tool_calls": [call]}, {"role": "tool", "content": "cold"}]
+    template = ChatTemplate({}, "{% for m in messages %}" + turn + "{% endfor %}")
+    assert template.render(chat, "auto", True, False, {}) == f'red{content or ""}[f {{"city": "Zürich"}}]cold'

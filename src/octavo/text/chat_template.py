@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 
 from octavo.core.checks import check_flag, check_text, check_unicode, wrong
 from octavo.core.errors import ValidationError
-from octavo.text.messages import ContentShape, normalise_messages, plain
+from octavo.text.messages import CALL_STYLES, CallStyle, ContentShape, normalise_messages, plain
 
 ContentFormat = Literal["auto", "string", "openai"]
 
@@ -78,6 +78,8 @@ class ChatTemplate(ChatRenderer):
         return self._content_shape if content_format == "auto" else content_format
 
     def _write(self, chat: list[dict[str, Any]], context: Mapping[str, Any], continue_final_message: bool) -> str:
+        if any("tool_calls" in message for message in chat):
+            chat = self._call_style.apply(chat)
         return self._run_unfinished(chat, context) if continue_final_message else self._run(chat, context)
 
     def _run(self, chat: list[dict[str, Any]], context: Mapping[str, Any]) -> str:
@@ -109,6 +111,22 @@ class ChatTemplate(ChatRenderer):
         if not self._prints_bare("probe7", [{"type": "text", "text": "probe7"}]):
             return "string"
         return "either" if self._prints_bare("probe7", "probe7") else "openai"
+
+    @cached_property
+    def _call_style(self) -> CallStyle:
+        """The first form in which the template prints a tool call, or else the usual one."""
+        return next(filter(self._prints_calls, CALL_STYLES), CALL_STYLES[0])
+
+    def _prints_calls(self, style: CallStyle) -> bool:
+        call = {"id": "probe1234", "type": "function", "function": {"name": "f", "arguments": {"probe7": 1}}}
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [call]}]
+        context = {"add_generation_prompt": False, "tools": None, "documents": None}
+        try:
+            rendered = self._run(style.apply(normalise_messages(chat, self._content_shape)), context)
+        except ValidationError:
+            return False
+        # A template that expects JSON text may print an object as Python.
+        return "probe7" in rendered and "{'probe7'" not in rendered
 
     def _prints_bare(self, text: str, content: Any) -> bool:
         context = {"add_generation_prompt": True, "tools": None, "documents": None}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from octavo.core.checks import check_unicode
@@ -11,6 +12,39 @@ ContentShape = Literal["string", "openai", "either"]
 
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _TEXT_KEY_OF_PART = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+
+
+@dataclass(frozen=True)
+class CallStyle:
+    """How a template wants a message that has tool calls. DeepSeek-R1's needs both departures from the usual."""
+
+    null_content: bool
+    text_arguments: bool
+
+    def apply(self, chat: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+        styled = []
+        for message in chat:
+            if "tool_calls" not in message:
+                styled.append(message)
+                continue
+            changes: dict[str, Any] = {}
+            if self.text_arguments:
+                changes["tool_calls"] = [_with_text_arguments(call) for call in message["tool_calls"]]
+            if self.null_content:
+                changes["content"] = None
+                if message["content"]:  # Such a template prints either text or calls, so each gets a message.
+                    styled.append({"role": message["role"], "content": message["content"]})
+            styled.append(message | changes)
+        return styled
+
+
+CALL_STYLES = tuple(CallStyle(null, text) for null in (False, True) for text in (False, True))
+
+
+def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    arguments = json.dumps(function["arguments"], ensure_ascii=False)
+    return {"type": "function", **call, "function": function | {"arguments": arguments}}
 
 
 def plain(value: Any, param: str) -> Any:
