@@ -8,6 +8,8 @@ import pytest
 import torch
 import transformers
 
+from octavo.backends.cpu.latent import CpuLatent
+from octavo.backends.cpu.routing import CpuRouting
 from tests.support.quantiser import fp8_config, quantise, usual_kinds, write_checkpoint
 from tests.support.runner_rig import Rig, random_tokens
 from tests.support.tiny_deepseek import DEEPSEEK_CONFIGS, random_tensors, write_tiny_deepseek
@@ -106,6 +108,31 @@ def test_each_mechanism_matters_in_these_models(case, name, overrides):
     assert gaps(published, expected, length=SHORT, hf_overrides=overrides).max() > 100 * TOLERANCE
 
 
+class Choices:
+    """Notes the experts and the entries that one eager run picks, and makes the next take the same."""
+
+    def __init__(self, monkeypatch):
+        self.first_run, self.replay, self.same = [], None, []
+        route, select = CpuRouting.route, CpuLatent.select
+
+        def pinned_route(routing, logits, rule, bias=None, expert_ids=None):
+            ids = route(routing, logits, rule, bias, expert_ids)
+            ids.native.width = rule.top_k  # The weights follow the ids.
+            return route(routing, logits, rule, bias, self.pin(ids))
+
+        monkeypatch.setattr(CpuRouting, "route", pinned_route)
+        monkeypatch.setattr(CpuLatent, "select", lambda *arguments: self.pin(select(*arguments)))
+
+    def pin(self, rows):
+        if self.replay is None:
+            self.first_run.append(rows.values.copy())
+        else:
+            first = next(self.replay)
+            self.same += list((np.sort(first) == np.sort(rows.values)).all(axis=1))
+            rows.values[:] = first
+        return rows
+
+
 @pytest.mark.parametrize(
     ("name", "sizes", "experts", "scales"),
     [
@@ -116,13 +143,18 @@ def test_each_mechanism_matters_in_these_models(case, name, overrides):
     ],
     ids=["v3", "v32", "v4", "v4_base"],
 )
-def test_quantised_as_published(tmp_path, name, sizes, experts, scales):
+def test_quantised_as_published(tmp_path, monkeypatch, name, sizes, experts, scales):
     """Blocks are 128 by 128, so the sizes leave partial ones, and heads and groups that straddle two."""
     config = {**DEEPSEEK_CONFIGS[name], **sizes, "vocab_size": VOCAB, "hidden_size": 160, "torch_dtype": "bfloat16"}
     stored, meant = quantise(random_tensors(config), usual_kinds(experts), **scales)
     expected = reference_logprobs(load_reference(write_checkpoint(tmp_path / "meant", config, meant)))
     config |= {"quantization_config": fp8_config()} | ({"expert_dtype": experts} if name == "deepseek_v4" else {})
     folder = write_checkpoint(tmp_path / "stored", config, stored)
-    assert gaps(folder, expected).max() < TOLERANCE
-    # A float16 cache turns some near ties, and those positions differ by more.
     assert TOLERANCE < np.median(gaps(folder, expected, dtype="auto")) < 0.05
+
+    # A float16 cache turns a few near ties, and nothing else makes a position differ by much.
+    choices = Choices(monkeypatch)
+    assert gaps(folder, expected, enforce_eager=True).max() < TOLERANCE
+    choices.replay = iter(choices.first_run)
+    assert gaps(folder, expected, dtype="auto", enforce_eager=True).max() < 0.05
+    assert np.mean(choices.same) > 0.98
