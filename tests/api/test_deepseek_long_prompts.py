@@ -14,7 +14,7 @@ def generate(llm, prompt):
     return llm.generate([prompt], PARAMS, use_tqdm=False)[0]
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize("name", [pytest.param("deepseek_v3", marks=pytest.mark.full), "deepseek_v32", "deepseek_v4"])
 def test_a_repeated_or_branching_prompt_resumes_exactly(tiny_model, name):
     llm = LLM(tiny_model(name), skip_tokenizer_init=True)
     cold, warm = generate(llm, PROMPT), generate(llm, PROMPT)

@@ -6,7 +6,8 @@ from collections import deque
 import pytest
 
 from octavo.core.adapter import Adapter
-from octavo.core.memory import blocks_for_context, lay_out_cache
+from octavo.core.memory import blocks_for_context
+from octavo.core.pages import lay_out_cache
 from octavo.core.plan import SamplingRule
 from tests.engine.fake_model import SHAPES, VOCAB_SIZE
 from tests.engine.rig import Rig

@@ -1,13 +1,15 @@
 """The layout and the sizes, against figures worked out by hand."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 
 from octavo.core.cache_layout import CacheGroup, LayerState
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError
-from octavo.core.memory import blocks_for_context, default_token_budget, lay_out_cache, peak_blocks, plan_memory
+from octavo.core.memory import blocks_for_context, default_token_budget, peak_blocks, plan_memory
+from octavo.core.pages import lay_out_cache
 from octavo.core.plan import SamplingRule
 from octavo.core.sequence import SequenceRequest
 from octavo.engine.cache_manager import CacheManager
@@ -56,15 +58,21 @@ def test_the_wider_group_takes_the_shorter_block():
 @pytest.mark.parametrize(("block_size", "scale"), [(32, 1), (100, 1), (128, 1), (129, 2), (256, 2)])
 def test_deepseek_v4_fills_its_pages(block_size, scale):
     layout = lay_out_cache(V4_STATES, block_size)
-    assert layout.groups == (CacheGroup(8 * scale, 128), CacheGroup(128 * scale), CacheGroup(4 * scale, 8))
-    assert layout.page_bytes == 8 * scale * (43 * 1024 + 20 * 4096)
-    ends = [0, 0, 0]
+    assert layout.groups == (*[CacheGroup(32 * scale, 128)] * 5, CacheGroup(128 * scale), CacheGroup(4 * scale, 8))
+    assert layout.page_bytes == 128 * scale * 6880
+    ends = [0] * len(layout.groups)
     for state, place in zip(V4_STATES, layout.places, strict=True):
-        assert place.offset_bytes == ends[place.group]
+        assert (place.offset_bytes, layout.groups[place.group].window) == (ends[place.group], state.window)
         ends[place.group] += state.entry_bytes * layout.groups[place.group].block_size // state.tokens_per_entry
-    assert all(0.85 * layout.page_bytes < end <= layout.page_bytes for end in ends)
+    assert max(ends) <= layout.page_bytes < sum(ends[:5]) / 5 / 0.9
     # A million tokens at 6,880 bytes each, where the window's vectors alone would take 44,032 if kept.
-    assert blocks_for_context(layout, 2**20, 512) * layout.page_bytes < 1.2 * 2**20 * 6880
+    assert blocks_for_context(layout, 2**20, 512) * layout.page_bytes < 1.03 * 2**20 * 6880
+
+
+@pytest.mark.parametrize(("budget", "cache_mib"), [(256, 8192), (2304, 6144), (65536, 4096)])
+def test_a_default_cache_leaves_room_for_a_long_step(budget, cache_mib):
+    wide = replace(LLAMA, activation_bytes=MIB)
+    assert plan(wide, free=23 * GIB + 256 * MIB, max_num_batched_tokens=budget).cache_bytes == cache_mib * MIB
 
 
 @pytest.mark.parametrize("window", [1, 2, 5, 8, 9])

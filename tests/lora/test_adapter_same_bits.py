@@ -1,12 +1,16 @@
 """A request's tokens and logprobs do not depend on which other adapters there are, nor on any feature beside them."""
 
-import contextlib
 import itertools
 
+import numpy as np
 import pytest
 
-from octavo import LLM, LoRARequest, SamplingParams, StartupError
+from octavo import LLM, LoRARequest, SamplingParams
+from octavo.core.engine_args import EngineArgs
+from octavo.core.memory import blocks_for_context
+from octavo.core.pages import lay_out_cache
 from octavo.models.registry import FAMILIES
+from octavo.runner.model_spec import ModelSpec
 from octavo.runner.runner import Runner
 from tests.support.runner_rig import random_tokens
 from tests.support.tiny_adapters import random_adapter
@@ -51,7 +55,12 @@ class Trial:
         return [(output.prompt_logprobs, output.outputs) for output in outputs]
 
 
-@pytest.fixture(scope="module", params=[family.model_type for family in FAMILIES])
+QUICK = {"qwen2", "qwen2_moe", "deepseek_v32", "deepseek_v4"}
+"""Between them they have every kind of product and of cache state."""
+NAMES = [family.model_type for family in FAMILIES]
+
+
+@pytest.fixture(scope="module", params=[pytest.param(n, marks=() if n in QUICK else pytest.mark.full) for n in NAMES])
 def trial(request, tmp_path_factory):
     return Trial(tmp_path_factory.mktemp(request.param), request.param)
 
@@ -90,10 +99,8 @@ def test_with_too_few_slots_in_chunks_and_then_cached(trial, steps):
 
 
 def test_after_preemption(trial):
-    for blocks in itertools.count(1):
-        with contextlib.suppress(StartupError):
-            llm = trial.start(max_loras=2, max_num_batched_tokens=37, num_gpu_blocks_override=blocks)
-            break
-        assert blocks < 500
+    states = ModelSpec(EngineArgs(str(trial.model))).inventory(np.dtype(np.float16)).states
+    fewest = blocks_for_context(lay_out_cache(states, 8), 160, 37)
+    llm = trial.start(max_loras=2, max_num_batched_tokens=37, num_gpu_blocks_override=fewest)
     assert trial.run(llm) == trial.reference
     assert llm.llm_engine.stats().num_preemptions > 0

@@ -72,10 +72,11 @@ def case(tmp_path_factory):
     return build
 
 
-FAMILIES = ["qwen2", "qwen3", "qwen2_moe", "qwen3_moe", "granitemoe", "deepseek_v3", "deepseek_v32", "deepseek_v4"]
+FAMILIES = ["qwen2", "qwen2_moe", "qwen3_moe", "granitemoe", "deepseek_v32", "deepseek_v4"]
+slow = functools.partial(pytest.param, marks=pytest.mark.full)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "deepseek_v3_variant"])
+@pytest.mark.parametrize("name", [*FAMILIES, slow("qwen3"), slow("deepseek_v3"), slow("deepseek_v3_variant")])
 def test_every_weight(case, name):
     model, adapter, expected = case(name)
     assert gap(model, adapter, expected, max_num_batched_tokens=300) < TOLERANCE
@@ -135,7 +136,7 @@ def transposed(module, a, b):
 
 
 @pytest.mark.parametrize("rewrite", [separate, transposed])
-@pytest.mark.parametrize("name", ["qwen2_moe", "granitemoe", "deepseek_v3", "deepseek_v4"])
+@pytest.mark.parametrize("name", ["qwen2_moe", "granitemoe", slow("deepseek_v3"), "deepseek_v4"])
 def test_older_layouts_of_experts(case, tmp_path, name, rewrite):
     """DeepSeek's tiny gate_up is square, so its orientation has to be told from the down projection's."""
     model, adapter, expected = case(name)
@@ -180,7 +181,7 @@ def test_omitted_experts_against_a_merge_by_hand(case, tmp_path):
     ("name", "experts", "options"),
     [
         ("qwen3_moe", "fp8", {}),
-        ("deepseek_v32", "fp8", {}),
+        slow("deepseek_v32", "fp8", {}),
         ("deepseek_v4", "fp4", {"scale_name": "scale", "e8m0": True}),
     ],
 )

@@ -9,7 +9,8 @@ import pytest
 
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import StartupError
-from octavo.core.memory import blocks_for_context, lay_out_cache
+from octavo.core.memory import blocks_for_context
+from octavo.core.pages import lay_out_cache
 from octavo.runner import model_spec
 from octavo.runner.model_spec import ModelSpec
 from tests.support.published_models import PUBLISHED
@@ -107,7 +108,10 @@ def test_the_model_asks_for_exactly_the_published_tensors(name, open_model):
     assert (sorted(asked - listed)[:5], sorted(listed - asked)[:5]) == ([], [])
 
 
-@each_model
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=pytest.mark.full) if n in ("DeepSeek-R1", "DeepSeek-V3.2") else n for n in PUBLISHED],
+)
 def test_the_published_headers_are_accepted(name, open_model, write_shards):
     own, mtp = PUBLISHED[name][1]()
     write_shards(own | mtp)
@@ -129,6 +133,8 @@ def test_weights_stay_packed_and_the_cache_stays_compressed(name, open_model):
     # FP8 costs the most beyond its stored size: each row gets its own copy of its blocks' scales.
     assert 1 <= model.weight_bytes / (figures.stored_bytes - figures.mtp_bytes) <= 1.04
     assert model.max_context == figures.context
+    widest = {"DeepSeek-V4-Flash": 64 * 512 + 8 * 1024, "DeepSeek-R1": 128 * (512 + 128)}
+    assert name not in widest or model.activation_bytes == 16 * widest[name]
     history = [state for state in model.states if state.window is None]
     assert sum(state.entry_bytes / state.tokens_per_entry for state in history) == figures.cache_bytes_per_token
     recent_bytes = sum(state.entry_bytes * state.window for state in model.states if state.window)
@@ -136,6 +142,6 @@ def test_weights_stay_packed_and_the_cache_stays_compressed(name, open_model):
 
     layout = lay_out_cache(model.states, block_size=32)
     pool_bytes = blocks_for_context(layout, figures.context, chunk=256) * layout.page_bytes
-    # V4's three kinds of block differ in size, and share pages of one size.
-    slack = 1.17 if name == "DeepSeek-V4-Flash" else 1
+    # V4's history fills its pages. The rest is its windows, over a chunk.
+    slack = 1.02 if name == "DeepSeek-V4-Flash" else 1
     assert 1 <= pool_bytes / (figures.context * figures.cache_bytes_per_token) <= slack

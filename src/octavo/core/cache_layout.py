@@ -1,9 +1,9 @@
 """What layers keep between steps, and where it lives.
 
-The cache is one pool of equal pages. Layers that keep their state for equally long form a group, a sequence has one
-block table per group, and a block holds a run of tokens for all the group's layers in one page. Groups may put
-different numbers of tokens in a block, so that a wide, short-lived state and a narrow, compressed history fill the
-same pages. Every kind of state is addressed by position:
+The cache is one pool of equal pages. Layers that keep their state for equally long form a group, or several if that
+fills the pages better. A sequence has one block table per group, and a block holds a run of tokens for all the group's
+layers in one page. Groups may put different numbers of tokens in a block, so that a wide, short-lived state and a
+narrow, compressed history fill the same pages. Every kind of state is addressed by position:
 
     keys and values, or a latent   window=None
     a sliding window               window=its length

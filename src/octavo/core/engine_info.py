@@ -27,6 +27,8 @@ class ModelInfo:
     """The [outputs, inputs] of each module that an adapter may change. Without --enable-lora there are none."""
     adapter_bytes: int = field(default=0, kw_only=True)
     """The most that the adapters' slots will take on the device."""
+    activation_bytes: int = field(default=0, kw_only=True)
+    """A generous estimate of the memory that a step needs for each of its tokens."""
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,17 @@
-"""Memory arithmetic: the cache's layout, its size, the context and the token budget.
+"""Memory arithmetic: the cache's size, the context and the token budget.
 
 Everything here is a pure function of the settings and of facts that are known before any weight is read.
 """
 
-import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from octavo.core.cache_layout import CacheGroup, CacheLayout, LayerState, StatePlace
+from octavo.core.cache_layout import CacheGroup, CacheLayout, LayerState
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DeviceInfo, ModelInfo
 from octavo.core.errors import SettingError
+from octavo.core.pages import lay_out_cache
 
 GIB = 1 << 30
 DEFAULT_CACHE_BYTES = 4 * GIB
@@ -23,7 +23,6 @@ DEFAULT_GPU_SHARE = 0.92
 MAX_COUNT = 2**31 - 1
 """Positions and block numbers are 32-bit integers on the device."""
 
-_ALIGNMENT = 64
 _STEP_SECONDS = 1.0
 _BUDGET_UNIT = 64
 _MAX_DEFAULT_BUDGET = 2048
@@ -48,51 +47,7 @@ def format_bytes(count: int) -> str:
     return f"{count} bytes"
 
 
-# The layout
-
-
-def lay_out_cache(states: Sequence[LayerState], block_size: int, num_blocks: int = 0) -> CacheLayout:
-    """Make a group for each window, with the block sizes that leave the emptiest page fullest.
-
-    The largest block is `block_size`, rounded up to keep every entry whole, and the others divide it.
-    """
-    whole_entries = math.lcm(*(state.tokens_per_entry for state in states))
-    largest = _ceil_div(block_size, whole_entries) * whole_entries
-    windows = list(dict.fromkeys(state.window for state in states))
-    menus = [_block_menu([state for state in states if state.window == window], largest) for window in windows]
-
-    def sizes_for(page_bytes: int) -> list[int]:
-        return [max(size for size, used in menu.items() if used <= page_bytes) for menu in menus]
-
-    def merit(page_bytes: int) -> tuple[float, int]:
-        emptiest = min(menu[size] for menu, size in zip(menus, sizes_for(page_bytes), strict=True))
-        return emptiest / page_bytes, page_bytes
-
-    # A page holds some block of every group, and the largest block of at least one.
-    floor = max(*(min(menu.values()) for menu in menus), min(menu[largest] for menu in menus))
-    page_bytes = max((used for menu in menus for used in menu.values() if used >= floor), key=merit)
-    groups = tuple(map(CacheGroup, sizes_for(page_bytes), windows))
-
-    places, offsets = [], [0] * len(groups)
-    for state in states:
-        group = windows.index(state.window)
-        places.append(StatePlace(group, offsets[group]))
-        offsets[group] += _part_bytes(state, groups[group].block_size)
-    return CacheLayout(groups, tuple(places), page_bytes, num_blocks)
-
-
-def _block_menu(states: Sequence[LayerState], largest: int) -> dict[int, int]:
-    """The bytes that a block of these states takes, for each block size that they could have."""
-    divisors = (d for low in range(1, math.isqrt(largest) + 1) if largest % low == 0 for d in (low, largest // low))
-    return {
-        size: sum(_part_bytes(state, size) for state in states)
-        for size in divisors
-        if all(size % state.tokens_per_entry == 0 for state in states)
-    }
-
-
-def _part_bytes(state: LayerState, block_size: int) -> int:
-    return _ceil_div(state.entry_bytes * (block_size // state.tokens_per_entry), _ALIGNMENT) * _ALIGNMENT
+# The blocks of one sequence
 
 
 def peak_blocks(group: CacheGroup, context: int, chunk: int) -> int:
@@ -140,7 +95,7 @@ def plan_memory(args: EngineArgs, model: ModelInfo, device: DeviceInfo, environ:
 
     layout = lay_out_cache(model.states, args.block_size)
     context_bytes = blocks_for_context(layout, wanted_context, chunk) * layout.page_bytes
-    cache_bytes, remedy = _size_cache(args, model, device, environ, layout.page_bytes, context_bytes)
+    cache_bytes, remedy = _size_cache(args, model, device, environ, layout.page_bytes, context_bytes, budget)
     layout = replace(layout, num_blocks=min(cache_bytes // layout.page_bytes, MAX_COUNT))
 
     context = longest_context(layout, wanted_context, chunk)
@@ -189,6 +144,7 @@ def _size_cache(
     environ: Mapping[str, str],
     page_bytes: int,
     context_bytes: int,
+    budget: int,
 ) -> tuple[int, str]:
     """The cache's bytes, and what a user would do to get more."""
     limit, remedy = device.free_memory_bytes, "free some memory"
@@ -212,7 +168,10 @@ def _size_cache(
         )
     room -= model.adapter_bytes
     asked = _asked_cache(args, {} if device.is_gpu else environ, page_bytes)
-    if asked is None:  # A CPU's memory is shared with other programs; a GPU is ours.
+    if asked is None:
+        # Long steps of a wide model outgrow the overhead. Their size is an estimate, so it never takes all the room.
+        room -= min(max(0, budget * model.activation_bytes - overhead), room // 2)
+        # A CPU's memory is shared with other programs; a GPU is ours.
         return room if device.is_gpu else min(max(DEFAULT_CACHE_BYTES, context_bytes), room), remedy
     cache_bytes, setting = asked
     if cache_bytes > room:

@@ -42,6 +42,8 @@ class Inventory:
         self.states: list[LayerState] = []
         self.state_owners: list[str] = []
         """For each state, the weight that was declared last before it, whose name tells its layer and its role."""
+        self.widest_row = 0
+        """The most values that a token brings to one product of a layer and takes from it."""
         self._storage = storage
         self._cache_dtype = cache_dtype
         self._num_idle_parameters = 0
@@ -79,6 +81,8 @@ class Inventory:
             if bias:
                 self._vector(f"{module}.bias", (size,), self._storage.dtype)
         self.products.append(Product(sources, sum(outputs.values()), inputs))
+        if not plain:  # The head is plain, and meets only a few of a step's rows at a time.
+            self._note_row(inputs + sum(outputs.values()))
 
     def gated_matrix(
         self, gate: str, up: str, outputs: int, inputs: int, *, bias: bool = False, limit: float | None = None
@@ -94,14 +98,17 @@ class Inventory:
             modules = [layout.modules(expert) for expert in range(count)]
             gate_up = [self._linear(half, (width, hidden), is_expert=True) for m in modules for half in (m.gate, m.up)]
             down = [self._linear(m.down, (hidden, width), is_expert=True) for m in modules]
+        self._note_row(experts.per_token * (hidden + width))
         self._num_idle_parameters += (count - experts.per_token) * 3 * hidden * width
         return self._stack(Product(gate_up, 2 * width, hidden, count)), self._stack(Product(down, hidden, width, count))
 
     def grouped(self, module: str, groups: int, outputs: int, inputs: int) -> Stacked:
+        self._note_row(groups * (inputs + outputs))
         return self._stack(Product([self._linear(module, (groups * outputs, inputs))], outputs, inputs, groups))
 
     def absorbed(self, module: str, heads: int, key_dim: int, value_dim: int, latent: int) -> tuple[Stacked, Stacked]:
         sources = [self._linear(module, (heads * (key_dim + value_dim), latent))]
+        self._note_row(heads * (latent + max(key_dim, value_dim)))
         keys = self._stack(Product(sources, latent, key_dim, heads, unpacked=True))
         return keys, self._stack(Product(sources, value_dim, latent, heads, unpacked=True))
 
@@ -141,6 +148,9 @@ class Inventory:
     def _vector(self, name: str, shape: Shape, kind: Format) -> None:
         self.weights[name] = Weight(shape, kind)
         self.vector_sizes.append(math.prod(shape))
+
+    def _note_row(self, values: int) -> None:
+        self.widest_row = max(self.widest_row, values)
 
     def _stack(self, product: Product) -> Stacked:
         self.products.append(product)

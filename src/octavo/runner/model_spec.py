@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from octavo.backends.base import Backend
-from octavo.checkpoint.formats import WEIGHT_DTYPES, Format
+from octavo.checkpoint.formats import FLOAT32, WEIGHT_DTYPES, Format
 from octavo.checkpoint.progress import progress_bar
 from octavo.checkpoint.random_tensors import RandomTensors
 from octavo.checkpoint.source import ModelSource
@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 CONVERSIONS = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
 """float32 is no conversion: kernels widen weights as they read them, which loses nothing."""
+_LIVE_ROWS = 4
+"""A step's buffers, in rows of the widest product. DeepSeek-V3.2 was measured at 2, and V4-Flash at 3.4."""
 
 
 class ModelSpec:
@@ -81,6 +83,7 @@ class ModelSpec:
             states=tuple(inventory.states),
             adapter_targets=adapters.targets,
             adapter_bytes=self._args.max_loras * adapters.slot_bytes(self._args.max_lora_rank),
+            activation_bytes=_LIVE_ROWS * inventory.widest_row * FLOAT32.itemsize,
         )
 
     def load(self, backend: Backend) -> tuple[Model, AdapterMap | None]:
