@@ -160,6 +160,7 @@ def test_a_config_file(tmp_path, encoding):
         ("c.json", "{}", r"takes a \.yaml"),
         ("c.yaml", None, "Cannot read"),
         ("c.yaml", "port: 1\nhost: [", "not valid YAML.*line 2"),
+        ("c.yaml", "port:\N{NO-BREAK SPACE}1\nhost: h", "line 1 has a no-break space"),
         ("c.yaml", "- port", "must map flags"),
         ("c.yaml", "prot: 1", "In .*c.yaml: .*did you mean --port"),
         ("c.yaml", "port: [1, 2]", "needs one value"),

@@ -1,6 +1,7 @@
 """`--config`: flags from a YAML file."""
 
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import yaml
 from octavo.cli.flags import Flag
 from octavo.cli.grammar import Settings
 from octavo.core.errors import ValidationError
+
+_NO_BREAK_SPACE = re.compile("\N{NO-BREAK SPACE}".encode())
 
 
 def read_config(path: Path, flags: Sequence[Flag]) -> dict[str, Any]:
@@ -37,6 +40,9 @@ def _load(path: Path) -> tuple[dict[Any, Any], dict[Any, Any]]:
         problem = str(error).partition("\n")[0]
         if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
             problem = f"{error.problem} on line {error.problem_mark.line + 1}"
+            if spaces := _NO_BREAK_SPACE.search(content):
+                line = content.count(b"\n", 0, spaces.start()) + 1
+                problem += f"; line {line} has a no-break space, which YAML takes for a letter"
         raise ValidationError(f"{path} is not valid YAML: {problem}.") from None
     if typed is None:
         return {}, {}

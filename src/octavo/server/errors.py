@@ -8,6 +8,9 @@ from octavo.core.errors import EngineDeadError, OctavoError, ValidationError
 
 logger = logging.getLogger(__name__)
 
+CLIENT_LEFT = 499
+"""nginx's status for a request that nobody waits for any more."""
+
 
 class ApiError(OctavoError):
     def __init__(self, status: int, kind: str, message: str, param: str | None = None) -> None:

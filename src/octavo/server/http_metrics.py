@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Collection
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from octavo.server.errors import CLIENT_LEFT
 from octavo.server.middleware import route_path
 
 _PROBES = frozenset({"/health", "/ping", "/load", "/version", "/metrics"})
 _SECONDS = (0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_CLIENT_LEFT = 499
 
 
 class HttpMetrics:
@@ -30,7 +30,7 @@ class CountRequests:
         if (path := route_path(scope)) in _PROBES:
             await self._app(scope, receive, send)
             return
-        start, status = time.monotonic(), _CLIENT_LEFT
+        start, status = time.monotonic(), CLIENT_LEFT
 
         def note_status(message: Message) -> Awaitable[None]:
             nonlocal status

@@ -6,6 +6,9 @@ from collections.abc import Awaitable
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+FALLBACK_ID = "x-octavo-request-id"
+"""The header that hands a request the id of its response, for use if it chose none in its body."""
+
 
 def route_path(scope: Scope) -> str:
     """The path that the router goes by: a proxy may or may not have taken --root-path off it."""
@@ -15,14 +18,14 @@ def route_path(scope: Scope) -> str:
 
 
 class RequestIdHeaders:
-    """Answers with the request's X-Request-Id. One that brings none is given one, which its reply's id then ends in."""
+    """Answers with the request's X-Request-Id. One that brings none is given one."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = MutableHeaders(scope=scope)
-        request_id = headers["x-request-id"] = headers.get("x-request-id") or secrets.token_hex(8)
+        request_id = headers[FALLBACK_ID] = headers.get("x-request-id") or secrets.token_hex(8)
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from octavo.api.outputs import RequestOutput
 from octavo.core.sampling_params import RequestOutputKind
-from octavo.server.errors import ApiError, as_api_error
+from octavo.server.errors import CLIENT_LEFT, ApiError, as_api_error
 from octavo.server.service import Job, Service
 
 # ASCII output keeps U+2028 and its like from reading as line ends in a client's event parser.
@@ -55,7 +55,7 @@ class JobResponse(Response):
 
     async def _send_while_wanted(self, scope: Scope, receive: Receive, send: Send) -> None:
         streamed = self._job.params.output_kind is RequestOutputKind.DELTA
-        work = asyncio.create_task(self._stream(send) if streamed else self._send_whole(scope, receive, send))
+        work = asyncio.create_task(self._stream(send) if streamed else self._gather())
         # The body has been read, so the only message left is that of the client's leaving.
         leaving = asyncio.ensure_future(receive())
         try:
@@ -63,8 +63,10 @@ class JobResponse(Response):
         finally:
             leaving.cancel()
             work.cancel()
-        if work.done():
-            work.result()
+        response = work.result() if work.done() else None
+        if not streamed:
+            # Middleware takes a request that gets no response for a fault, even if nobody is there to read one.
+            await (response or Response(status_code=CLIENT_LEFT))(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -81,7 +83,7 @@ class JobResponse(Response):
             ending = self._reply.error_events(as_api_error(error))
         await send({"type": "http.response.body", "body": ending.encode()})
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _gather(self) -> Response:
         async with aclosing(self._service.run(self._job)) as outputs:
             by_index = {index: output async for index, output in outputs}
         finals = [by_index[index] for index in sorted(by_index)]
@@ -89,8 +91,7 @@ class JobResponse(Response):
         def build() -> Response:
             return json_response(self._reply.whole(finals))
 
-        response = await asyncio.to_thread(build) if sum(map(_count_entries, finals)) > _INLINE_ENTRIES else build()
-        await response(scope, receive, send)
+        return await asyncio.to_thread(build) if sum(map(_count_entries, finals)) > _INLINE_ENTRIES else build()
 
 
 def _count_entries(output: RequestOutput) -> int:

@@ -116,6 +116,44 @@ _COMPLETION = {
     "prompt": either(_NAME, listed(whole(0), 1), listed(_NAME, 1), listed(listed(whole(0), 1), 1)),
     "logprobs": whole(-1),
 }
+_INPUT_ITEM = either(
+    record("role content", role=text("system", "developer", "user", "assistant"), content=text()),
+    record("type call_id name arguments", type=text("function_call"), call_id=_NAME, name=_NAME, arguments=text()),
+    record("type call_id output", type=text("function_call_output"), call_id=_NAME, output=text()),
+)
+_RESPONSE = {
+    **_SAMPLING,
+    "input": either(text(), listed(_INPUT_ITEM, 1)),
+    "instructions": text(),
+    "max_output_tokens": whole(1),
+    "tools": listed(record("type name", type=text("function"), **_FUNCTION["properties"])),
+    "tool_choice": either(text("none", "auto", "required"), record("type name", type=text("function"), name=_NAME)),
+    "reasoning": record(effort=_EFFORT),
+    "text": record(format=record("type", type=text("text", "json_object", "json_schema"), name=text(), schema=OBJECT)),
+    "truncation": text("auto", "disabled"),
+    "previous_response_id": text(),
+    "metadata": OBJECT,
+    **flags("stream store background parallel_tool_calls"),
+}
+_TEXT_BLOCK = record("type text", type=text("text"), text=text())
+_BLOCK = either(
+    _TEXT_BLOCK,
+    record("type thinking", type=text("thinking"), thinking=text()),
+    record("type id name input", type=text("tool_use"), id=_NAME, name=_NAME, input=OBJECT),
+    record(
+        "type tool_use_id", type=text("tool_result"), tool_use_id=_NAME, content=either(text(), listed(_TEXT_BLOCK))
+    ),
+)
+_TURNS = {
+    "messages": listed(
+        record("role content", role=text("user", "assistant"), content=either(text(), listed(_BLOCK))), 1
+    ),
+    "system": either(text(), listed(_TEXT_BLOCK)),
+    "tools": listed(record("name input_schema", name=_NAME, description=text(), input_schema=OBJECT)),
+    "tool_choice": record("type", type=text("auto", "any", "tool", "none"), name=_NAME),
+    "thinking": record("type", type=text("enabled", "adaptive", "disabled"), budget_tokens=whole(0)),
+}
+_ANTHROPIC = {**_TURNS, **_SAMPLING, "max_tokens": whole(1), "stop_sequences": listed(_NAME), "stream": FLAG}
 
 
 def _choices(**own: Schema) -> Schema:
@@ -134,9 +172,20 @@ def operations(model_names: Sequence[str]) -> dict[str, Operation]:
     card = record("id", id=text(), root=text(), parent=either(text(), _NULL), max_model_len=either(whole(), _NULL))
     tokens = record(count=whole(), max_model_len=whole(), tokens=_TOKEN_IDS, token_strs=either(listed({}), _NULL))
     adapter = record("lora_name lora_path", lora_name=_NAME, lora_path=_NAME, load_inplace=FLAG)
+    response = record("id status output", id=text(), status=text(), output=listed(OBJECT), usage=either(OBJECT, _NULL))
+    message = record("id role content usage", id=text(), role=text(), content=listed(_BLOCK), usage=OBJECT)
     return {
         "/v1/chat/completions": Operation("Answer a chat", body("messages", _CHAT), _choices(message=OBJECT), _EVENTS),
         "/v1/completions": Operation("Continue prompts", body("prompt", _COMPLETION), _choices(text=text()), _EVENTS),
+        "/v1/responses": Operation("Answer in OpenAI's Responses form", body("input", _RESPONSE), response, _EVENTS),
+        "/v1/responses/{response_id}": Operation("Read or delete a stored response", answer=OBJECT),
+        "/v1/responses/{response_id}/cancel": Operation("Cancel a response in the background", answer=response),
+        "/v1/messages": Operation(
+            "Answer in Anthropic's form", body("messages max_tokens", _ANTHROPIC), message, _EVENTS
+        ),
+        "/v1/messages/count_tokens": Operation(
+            "Count a conversation's tokens", body("messages", _TURNS), record("input_tokens", input_tokens=whole())
+        ),
         "/v1/models": Operation("List the models and adapters", answer=record("data", data=listed(card))),
         "/v1/load_lora_adapter": Operation("Load an adapter", adapter, other_types=("text/plain",)),
         "/v1/unload_lora_adapter": Operation(

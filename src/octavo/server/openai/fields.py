@@ -11,6 +11,7 @@ from octavo.core.errors import ValidationError
 from octavo.core.lora_request import LoRARequest
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
 from octavo.server.body import Body
+from octavo.server.middleware import FALLBACK_ID
 from octavo.server.openai.structured import read_structured_outputs
 from octavo.server.service import Service
 
@@ -80,7 +81,7 @@ def read_options(service: Service, body: Body, headers: Headers) -> Options:
     forced = service.args.enable_force_include_usage
 
     body_id = body.text("request_id")
-    request_id = headers.get("x-request-id") or body_id or secrets.token_hex(8)
+    request_id = headers.get("x-request-id") or body_id or headers.get(FALLBACK_ID) or secrets.token_hex(8)
     return Options(
         lora=lora,
         request_id=check_text("request_id", request_id, MAX_REQUEST_ID_LENGTH),

@@ -1,0 +1,38 @@
+"""/openapi.json describes every route, and nothing that schemathesis makes of it gets a 500."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from octavo.server import schemas
+from octavo.server.app import build_app
+from octavo.server.args import ServerArgs
+from tests.support.server_process import ServerProcess
+
+GATES = ("VLLM_SERVER_DEV_MODE", "VLLM_ALLOW_RUNTIME_LORA_UPDATING")
+
+
+def test_every_route_is_described(monkeypatch):
+    for name in GATES:
+        monkeypatch.setenv(name, "1")
+    app = build_app(SimpleNamespace(args=ServerArgs(), traces=None, metrics=None))
+    assert {route.path_format for route in app.routes} - {"/", "/static/{name}"} <= schemas.operations(["M"]).keys()
+
+
+@pytest.mark.full
+def test_schemathesis_finds_no_500(tiny_model, tmp_path):
+    flags = "--max-model-len 128 --override-generation-config.max_new_tokens 2 --disable-uvicorn-access-log"
+    # The route that reads files stays closed, so that no made-up path is ever looked up.
+    env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_MAX_N_SEQUENCES": "4", "HF_HUB_OFFLINE": "1"}
+    with ServerProcess(tiny_model("llama"), *flags.split(), env=env) as server:
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.ready().url}/openapi.json"]
+        command += ["--checks", "not_a_server_error,response_schema_conformance", "--phases", "fuzzing"]
+        command += ["--max-examples", "25", "--seed", "1", "--suppress-health-check", "all", "--no-shrink"]
+        env = os.environ | {"no_proxy": "127.0.0.1"}
+        done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert server.metric("generation_tokens_total") > 0
+        assert "Traceback" not in server.log

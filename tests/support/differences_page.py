@@ -1,0 +1,60 @@
+"""The tables of docs/differences.md, from the product. `python -m tests.support.differences_page` rewrites them."""
+
+import re
+from itertools import groupby
+from pathlib import Path
+
+from octavo.core import environment, vllm_flags
+from octavo.core.compatibility import rules
+
+PAGE = Path(__file__).parents[2] / "docs" / "differences.md"
+
+
+def _code(words):
+    return ", ".join(f"`{word}`" for word in words)
+
+
+def _flag(rule):
+    if rule.only:
+        return f"`{rule.name}` set to {' or '.join(f'`{value}`' for value in rule.only)}"
+    passes = [value for value in rule.neutral if rule.kind == "value" and value != "None"]
+    return f"`{rule.name}`" + (f" (but for {_code(passes)})" if passes else "")
+
+
+def _table(head, rows):
+    return "\n".join(f"| {left} | {right} |" for left, right in (head, ("---", "---"), *rows))
+
+
+def _by_reason(verdict):
+    groups = groupby((rule for rule in rules() if rule.verdict == verdict), key=lambda rule: rule.detail)
+    return _table(("Flags", "Because"), ((", ".join(map(_flag, group)), reason) for reason, group in groups))
+
+
+def tables():
+    renamed = ((f"`{rule.name}`", f"`{rule.detail}`") for rule in rules() if rule.verdict == "renamed")
+    variables = (
+        *environment.TEXTS.items(),
+        *((f"{name}=1", effect) for name, effect in environment.SWITCHES.items()),
+        *((name, f"{effect}; {default:g} by default") for name, (default, effect) in environment.NUMBERS.items()),
+    )
+    ignored = ((_code(names), reason) for reason, names in environment.IGNORED.items())
+    return {
+        "refused": _by_reason("refused"),
+        "ignored": _by_reason("ignored"),
+        "renamed": _table(("Old", "Today"), renamed),
+        "server keywords": _code(vllm_flags.SERVER_KEYWORDS),
+        "variables": _table(("Variable", "Effect"), ((f"`{name}`", effect) for name, effect in variables)),
+        "ignored variables": _table(("Variables", "Because"), ignored),
+    }
+
+
+def refreshed(page):
+    for name, table in tables().items():
+        pattern = rf"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)"
+        page, count = re.subn(pattern, f"\n{table}\n\n", page, count=1, flags=re.DOTALL)
+        assert count == 1, name
+    return page
+
+
+if __name__ == "__main__":
+    PAGE.write_text(refreshed(PAGE.read_text()))
