@@ -2,8 +2,8 @@
 
     python adapters.py ibm-granite/granite-3.1-1b-a400m-instruct
 
-The model is a Granite MoE. The adapters are random, in PEFT's layout; one set changes attention, as PEFT's default does,
-and one the routed experts too. Needs `octavo` on the PATH, and safetensors.
+The model is a Granite MoE. The adapters are random, in PEFT's layout. One set changes attention, and the other
+the routed experts too. Needs `octavo` on the PATH, and safetensors.
 """
 
 import argparse

@@ -5,9 +5,16 @@ import shutil
 
 import pytest
 
+from octavo.backends.cpu.library import load_library
 from octavo.checkpoint.source import ModelSource
 from tests.support.tiny_deepseek import DEEPSEEK_CONFIGS, write_tiny_deepseek
 from tests.support.tiny_models import SMOLLM, TOKENIZER_FILES, write_tiny_model
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_kernels():
+    """Or whichever test first starts a server would find the compilation in its log and its time limit."""
+    load_library().close()
 
 
 @pytest.fixture(scope="session")
