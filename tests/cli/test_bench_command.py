@@ -10,8 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from octavo.cli.bench import run
-from octavo.cli.bench_client import RequestError, Timing
+from octavo.cli.bench_client import Timing
 from octavo.cli.bench_report import summarise
+from octavo.cli.http_client import RequestError
 from octavo.core.errors import OctavoError
 
 

@@ -1,4 +1,4 @@
-"""The progress bar of `LLM`."""
+"""The progress bar of `LLM` and of `octavo run-batch`."""
 
 import time
 from collections.abc import Iterator
@@ -9,10 +9,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from octavo.api.outputs import RequestOutput
 
 
-def show_progress(outputs: Iterator[RequestOutput], total: int) -> Iterator[RequestOutput]:
-    """Pass finished outputs through, counting them on standard error."""
-    progress = Progress(
-        TextColumn("Prompts"),
+def progress_bar(label: str) -> Progress:
+    return Progress(
+        TextColumn(label),
         BarColumn(),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
@@ -22,6 +21,11 @@ def show_progress(outputs: Iterator[RequestOutput], total: int) -> Iterator[Requ
         refresh_per_second=2,  # Drawing takes the GIL from the engine.
         redirect_stdout=False,
     )
+
+
+def show_progress(outputs: Iterator[RequestOutput], total: int) -> Iterator[RequestOutput]:
+    """Pass finished outputs through, counting them on standard error."""
+    progress = progress_bar("Prompts")
     start = time.perf_counter()
     num_read = num_written = 0
     with progress:

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from octavo.cli.bench_client import Client, RequestError, Timing
+from octavo.cli.bench_client import Client, Timing
 from octavo.cli.bench_report import format_table, summarise
 from octavo.cli.flags import build, flags_of, format_help
 from octavo.cli.grammar import parse, wants_help
+from octavo.cli.http_client import RequestError
 from octavo.core.engine_args import option
 from octavo.core.errors import OctavoError, ValidationError
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from octavo.cli.bench_client import RequestError, Timing
+from octavo.cli.bench_client import Timing
+from octavo.cli.http_client import RequestError
 
 _LATENCIES = {
     "ttft": "Time to first token",

@@ -12,6 +12,9 @@ from octavo.core.version import __version__
 
 COMMANDS = {
     "serve": "Serve a model over an OpenAI-compatible API.",
+    "chat": "Chat in the terminal, with a model that it starts or with a running server.",
+    "complete": "Continue prompts in the terminal, in the same two ways.",
+    "run-batch": "Answer an OpenAI batch file, resuming where an earlier run stopped.",
     "bench": "Measure the throughput and latency of any OpenAI-compatible server.",
     "plan": "Work out whether a model fits, and for how many users, from its config alone.",
     "doctor": "Find out why an environment, a report or a log is broken.",

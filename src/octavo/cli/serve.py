@@ -1,6 +1,7 @@
 """`octavo serve`. Whatever can fail quickly comes first, and nothing heavy is imported until it has passed."""
 
 import gc
+import importlib
 import logging
 import os
 import signal
@@ -12,7 +13,7 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from octavo.cli.flags import Flag, build, flags_of, format_help
 from octavo.cli.grammar import parse, wants_help
@@ -24,6 +25,9 @@ from octavo.core.errors import EngineDeadError, OctavoError, StartupError, Valid
 from octavo.core.lora_request import LoRARequest
 from octavo.server.args import ServerArgs
 from octavo.server.listener import Listener, listen
+
+if TYPE_CHECKING:
+    from octavo.server.service import Service
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -45,8 +49,6 @@ def run(argv: Sequence[str]) -> int:
     engine_args, args = parse_args(argv)
     loras = parse_lora_modules(args.lora_modules, engine_args)
     listener = listen(args)
-    if engine_args.backend != "portable":
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin beside the kernels'.
     try:
         _serve(engine_args, args, loras, listener)
     except Exception as error:
@@ -57,16 +59,24 @@ def run(argv: Sequence[str]) -> int:
 
 
 def parse_args(argv: Sequence[str]) -> tuple[EngineArgs, ServerArgs]:
-    values = reconcile_flags(read_values(argv))
+    return settings_from(read_values(argv))
+
+
+def settings_from(values: dict[str, Any]) -> tuple[EngineArgs, ServerArgs]:
+    values = reconcile_flags(values)
     return build(EngineArgs, values), build(ServerArgs, values)
 
 
-def read_values(argv: Sequence[str], other_flags: Sequence[Flag] = ()) -> dict[str, Any]:
-    """What the command line and its --config file set. `other_flags` add to serve's, and replace those so named."""
+def read_values(argv: Sequence[str], other_flags: Sequence[Flag] = (), *, lenient: bool = False) -> dict[str, Any]:
+    """What the command line and its --config file set. `other_flags` add to serve's, and replace those so named.
+
+    `lenient` lets the model be missing, or come as --model.
+    """
     flags = [*with_vllm_flags([flag for section in _sections().values() for flag in section]), *other_flags]
     values, models = parse(argv, flags)
     if "model" in values:
-        logger.warning("--model still works, but the model belongs first: octavo serve MODEL.")
+        if not lenient:
+            logger.warning("--model still works, but the model belongs first: octavo serve MODEL.")
         models.append(values["model"])
     if len(set(models)) > 1:
         raise ValidationError(f"Name one model, not {' and '.join(map(repr, models))}; a switch takes no value.")
@@ -79,7 +89,7 @@ def read_values(argv: Sequence[str], other_flags: Sequence[Flag] = ()) -> dict[s
         values = in_file | values
     if models:
         values["model"] = models[0]
-    if not values.get("model"):
+    if not values.get("model") and not lenient:
         raise ValidationError("Name a model before the flags, as in: octavo serve HuggingFaceTB/SmolLM2-360M-Instruct")
     return values
 
@@ -88,7 +98,9 @@ def _sections() -> dict[str, list[Flag]]:
     return {"server": [CONFIG_FLAG, *flags_of(ServerArgs)], "engine": flags_of(EngineArgs, ALIASES)}
 
 
-def _serve(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRARequest], listener: Listener) -> None:
+def load_service(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRARequest]) -> "Service":
+    if engine_args.backend != "portable":
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin beside the kernels'.
     gc.disable()  # Start-up makes objects that last, so collecting among them is wasted time.
     import asyncio
 
@@ -110,14 +122,20 @@ def _serve(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRAReques
     usual_switch_seconds = sys.getswitchinterval()
     sys.setswitchinterval(LOADING_SWITCH_SECONDS)
     loading = _in_background(lambda: AsyncLLM.from_engine_args(engine_args))
+    importlib.import_module("octavo.server.serving")
     from octavo.server.service import Service
-    from octavo.server.serving import serve
 
     sys.setswitchinterval(usual_switch_seconds)
     gc.freeze()
     gc.enable()
     llm = loading.result()
-    service = Service(llm, engine_args, args, [asyncio.run(llm.prepare_lora(lora)) for lora in loras])
+    return Service(llm, engine_args, args, [asyncio.run(llm.prepare_lora(lora)) for lora in loras])
+
+
+def _serve(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRARequest], listener: Listener) -> None:
+    service = load_service(engine_args, args, loras)
+    llm = service.llm
+    from octavo.server.serving import serve
 
     def on_ready() -> None:
         gc.freeze()

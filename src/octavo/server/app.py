@@ -21,6 +21,7 @@ from octavo.server.openai.chat import create_chat_completion
 from octavo.server.openai.completions import create_completion
 from octavo.server.openai.models import list_models
 from octavo.server.openai.reply import error_body
+from octavo.server.page import static_file
 from octavo.server.responses import json_response
 from octavo.server.service import Service
 
@@ -36,6 +37,8 @@ ROUTES: tuple[tuple[str, str, Callable[[Service, Request], Awaitable[Response]]]
     ("GET", "/load", operations.load),
     ("GET", "/version", operations.version),
     ("GET", "/metrics", operations.metrics),
+    ("GET", "/", static_file),
+    ("GET", "/static/{name}", static_file),
 )
 LORA_ROUTES = (
     ("POST", "/v1/load_lora_adapter", lora.load_adapter),

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from octavo.api.async_llm import AsyncLLM
+from octavo.api.metrics import COUNTERS, GAUGES
 from octavo.api.outputs import RequestOutput
 from octavo.api.step_log import TOKEN_SECONDS, StepLog
 from octavo.core.engine_info import EngineInfo, EngineStats
@@ -22,22 +23,6 @@ _FIRST_TOKEN_SECONDS = (
     *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
 )
 _REQUEST_SECONDS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
-
-# Each metric's name, its field of EngineStats, and its help.
-_GAUGES = (
-    ("num_requests_running", "num_running", "Sequences in the running batch."),
-    ("num_requests_waiting", "num_waiting", "Sequences waiting for room."),
-    ("kv_cache_usage_perc", "cache_usage", "The share of the KV cache in use, from 0 to 1."),
-    ("gpu_cache_usage_perc", "cache_usage", "The old name of vllm:kv_cache_usage_perc."),
-)
-_COUNTERS = (
-    ("prompt_tokens", "prompt_tokens", "Prompt tokens, cached ones included."),
-    ("prompt_tokens_cached", "cached_prompt_tokens", "Prompt tokens that came from the prefix cache."),
-    ("generation_tokens", "generated_tokens", "Generated tokens."),
-    ("num_preemptions", "num_preemptions", "Times that a sequence gave up its blocks."),
-    ("prefix_cache_queries", "prefix_cache_queries", "Tokens looked up in the prefix cache."),
-    ("prefix_cache_hits", "prefix_cache_hits", "Tokens found in the prefix cache."),
-)
 
 
 class Metrics:
@@ -174,7 +159,7 @@ class _EngineCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._read_stats()
-        for kind, rows in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+        for kind, rows in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
             for name, field, description in rows:
                 family = kind(f"vllm:{name}", description, labels=list(self._labels))
                 family.add_metric(list(self._labels.values()), getattr(stats, field))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import resource
 import signal
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from octavo.core import environment
 from octavo.server.app import build_app
 from octavo.server.connection import Connection
 from octavo.server.listener import Listener
+from octavo.server.page import is_worth_logging
 from octavo.server.service import Service
 from octavo.server.stats_line import log_stats
 
@@ -35,6 +37,7 @@ def serve(service: Service, listener: Listener, on_ready: Callable[[], None]) ->
         workers=1,
     )
     config.load()
+    logging.getLogger("uvicorn.access").addFilter(is_worth_logging)
     config.ssl = listener.tls
     _allow_many_connections()
     uvloop.run(_Server(config, service, on_ready).serve([listener.open()]))
