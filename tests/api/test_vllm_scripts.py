@@ -2,6 +2,8 @@
 
 import asyncio
 import importlib
+import subprocess
+import sys
 
 import pytest
 
@@ -44,6 +46,12 @@ def solo_tokens(llm, prompt, params):
 def test_an_import_path_leads_to_the_public_class(path):
     module, _, name = path.rpartition(".")
     assert getattr(importlib.import_module(f"octavo.{module}"), name) is getattr(octavo, name)
+
+
+@pytest.mark.parametrize(("module", "command"), [("api_server", "serve"), ("run_batch", "run-batch")])
+def test_vllms_modules_run_the_commands(module, command):
+    shown = subprocess.check_output([sys.executable, "-m", f"octavo.entrypoints.openai.{module}", "--help"], text=True)
+    assert shown.startswith(f"usage: octavo {command} ")
 
 
 def test_vllms_exception_catches_a_bad_parameter():
