@@ -1,7 +1,10 @@
-"""Two servers that the tests share. Neither may log a traceback, whatever it is sent."""
+"""The servers that the tests share. None may log a traceback, whatever it is sent."""
+
+import shutil
 
 import pytest
 
+from tests.support.chat_servers import GRANITE_TEMPLATE, HERMES_TEMPLATE
 from tests.support.server_process import ServerProcess
 
 TEMPLATE = (
@@ -40,3 +43,38 @@ def oracle(smollm):
     from tokenizers import Tokenizer
 
     return Tokenizer.from_file(hf_hub_download(smollm, "tokenizer.json", local_files_only=True))
+
+
+@pytest.fixture(scope="session")
+def hermes(tiny_model):
+    """Hermes calls and optional reasoning, in ordinary tokens. A constraint holds from the first token on."""
+    flags = [
+        "--served-model-name",
+        "m",
+        "--max-model-len",
+        "512",
+        "--enable-log-requests",
+        "--enable-prompt-tokens-details",
+    ]
+    flags += ["--structured-outputs-config", '{"enable_in_reasoning": true, "disable_any_whitespace": true}']
+    flags += ["--max-num-seqs", "2", "--chat-template", HERMES_TEMPLATE]
+    env = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    with ServerProcess(tiny_model("llama"), *flags, key="sesame", env=env) as process:
+        yield process.ready()
+        assert "Traceback" not in process.log
+
+
+@pytest.fixture(scope="session")
+def granite(tiny_model, tmp_path_factory):
+    """Granite calls, and reasoning that the prompt opens. The markers are the special tokens 3, 4 and 5."""
+    folder = shutil.copytree(tiny_model("llama"), tmp_path_factory.mktemp("granite") / "model")
+    text = (folder / "tokenizer.json").read_text()
+    for old, new in {"<repo_name>": "<|tool_call|>", "<reponame>": "<think>", "<file_sep>": "</think>"}.items():
+        text = text.replace(old, new)
+    (folder / "tokenizer.json").write_text(text)
+    flags = ["--served-model-name", "m", "--max-model-len", "512", "--enable-auto-tool-choice", "--enable-reasoning"]
+    with ServerProcess(
+        folder, *flags, "--reasoning-parser", "deepseek_r1", "--chat-template", GRANITE_TEMPLATE
+    ) as process:
+        yield process.ready()
+        assert "Traceback" not in process.log

@@ -37,7 +37,7 @@ SHARED = {
     "structured_outputs": [{"choice": []}, {"regexp": "a"}],
     "guided_json": ["{", 1],
     "guided_regex": ["("],
-    "tool_choice": ["auto", "required"],
+    "tool_choice": ["sometimes", "required"],
     "use_beam_search": [True],
     "suffix": ["x"],
     "prompt_embeds": ["AAAA"],

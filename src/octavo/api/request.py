@@ -164,6 +164,7 @@ class Request:
             self._checked.token_ids,
             skip_special_tokens=params.skip_special_tokens,
             spaces_between_special_tokens=params.spaces_between_special_tokens,
+            kept_token_ids=params.kept_token_ids or (),
         )
         return OutputText(
             detokenizer,
@@ -171,6 +172,7 @@ class Request:
             stop_token_ids=self._checked.rule.stop_token_ids,
             min_tokens=params.min_tokens,
             include_stop=params.include_stop_str_in_output,
+            reasoning=params.reasoning,
         )
 
     def _apply(self, update: SequenceUpdate, now: float) -> None:

@@ -139,7 +139,8 @@ def _serve(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRAReques
 
     def on_ready() -> None:
         gc.freeze()
-        print(format_summary(llm.info, engine_args, args, loras, listener), end="", file=sys.stderr, flush=True)
+        summary = format_summary(llm.info, engine_args, args, loras, service.parsers, listener)
+        print(summary, end="", file=sys.stderr, flush=True)
 
     serve(service, listener, on_ready)
     for number in STOP_SIGNALS:

@@ -9,10 +9,16 @@ from octavo.core.memory import format_bytes
 from octavo.core.version import __version__
 from octavo.server.args import ServerArgs
 from octavo.server.listener import Listener
+from octavo.text.parsing.choice import Parsers
 
 
 def format_summary(
-    info: EngineInfo, engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRARequest], listener: Listener
+    info: EngineInfo,
+    engine_args: EngineArgs,
+    args: ServerArgs,
+    loras: Sequence[LoRARequest],
+    parsers: Parsers,
+    listener: Listener,
 ) -> str:
     model, device = info.model, info.device
     features = {
@@ -42,6 +48,7 @@ def format_summary(
         "Context": f"{info.max_model_len} tokens; a step takes up to {info.max_num_batched_tokens} tokens "
         f"and {info.max_num_seqs} sequences",
         "Features": ", ".join(name for name, is_on in features.items() if is_on) or "none",
+        "Parsers": f"tools: {parsers.tools or 'none'}; reasoning: {parsers.reasoning or 'none'}",
         **({"Adapters": _adapters(info, engine_args, args, loras)} if engine_args.enable_lora else {}),
         "URL": f"{listener.url} ({reach})",
     }

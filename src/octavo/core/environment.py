@@ -25,6 +25,7 @@ NUMBERS: Mapping[str, tuple[float, str]] = {
 SWITCHES: Mapping[str, str] = {
     "VLLM_SERVER_DEV_MODE": "Adds `/reset_prefix_cache`",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "Adds the routes that load and unload adapters",
+    "VLLM_ENABLE_RESPONSES_API_STORE": "Keeps the answers of `/v1/responses` in memory",
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "Lets `--max-model-len` exceed the model's context",
     "VLLM_SKIP_MODEL_NAME_VALIDATION": "Answers any unknown `model` with the base model",
 }

@@ -82,7 +82,9 @@ class SamplingParams:
     thinking_token_budget: int | None = None
     """The most tokens of reasoning; -1 means no limit."""
     reasoning: Reasoning | None = None
-    """Where the output's reasoning lies, if it has any."""
+    """Where the output's reasoning lies, if it has any. Stop strings apply only after it."""
+    kept_token_ids: list[int] | None = None
+    """Special tokens that stay in the text despite `skip_special_tokens`, such as those that mark a tool call."""
 
     # Scripts written for vLLM pass these. They may only hold values that ask for nothing.
     best_of: int | None = None
@@ -129,6 +131,8 @@ class SamplingParams:
             self.allowed_token_ids = _check_ids("allowed_token_ids", self.allowed_token_ids, MAX_LISTED_TOKENS)
             if not self.allowed_token_ids:
                 raise ValidationError("allowed_token_ids is empty, which leaves no token.", "allowed_token_ids")
+        if self.kept_token_ids is not None:
+            self.kept_token_ids = _check_ids("kept_token_ids", self.kept_token_ids, MAX_LISTED_TOKENS)
         words = [] if self.bad_words is None else self.bad_words
         words = check_list("bad_words", words, environment.count("VLLM_MAX_NUM_BAD_WORDS"))
         self.bad_words = [check_text("bad_words", word, MAX_BAD_WORD_LENGTH) for word in words]

@@ -12,15 +12,19 @@ from starlette.responses import Response
 from octavo.core import environment
 from octavo.core.errors import OctavoError
 from octavo.server import lora, operations, tokens
+from octavo.server.anthropic import errors as anthropic
+from octavo.server.anthropic.messages import count_tokens, create_message
 from octavo.server.auth import RequireApiKey
 from octavo.server.errors import as_api_error
 from octavo.server.extensions import load_middleware
 from octavo.server.http_metrics import CountRequests, HttpMetrics
-from octavo.server.middleware import RequestIdHeaders
+from octavo.server.middleware import RequestIdHeaders, route_path
 from octavo.server.openai.chat import create_chat_completion
 from octavo.server.openai.completions import create_completion
 from octavo.server.openai.models import list_models
 from octavo.server.openai.reply import error_body
+from octavo.server.openai.responses.create import create_response
+from octavo.server.openai.responses.stored import cancel_response, delete_response, get_response
 from octavo.server.page import static_file
 from octavo.server.responses import json_response
 from octavo.server.service import Service
@@ -28,6 +32,12 @@ from octavo.server.service import Service
 ROUTES: tuple[tuple[str, str, Callable[[Service, Request], Awaitable[Response]]], ...] = (
     ("POST", "/v1/chat/completions", create_chat_completion),
     ("POST", "/v1/completions", create_completion),
+    ("POST", "/v1/responses", create_response),
+    ("GET", "/v1/responses/{response_id}", get_response),
+    ("DELETE", "/v1/responses/{response_id}", delete_response),
+    ("POST", "/v1/responses/{response_id}/cancel", cancel_response),
+    ("POST", "/v1/messages", create_message),
+    ("POST", "/v1/messages/count_tokens", count_tokens),
     ("GET", "/v1/models", list_models),
     ("POST", "/tokenize", tokens.tokenize),
     ("POST", "/detokenize", tokens.detokenize),
@@ -89,6 +99,8 @@ def _add_middleware(app: FastAPI, service: Service, paths: set[str]) -> None:
 async def _answer_error(request: Request, error: Exception) -> Response:
     failure = as_api_error(error)
     headers = error.headers if isinstance(error, HTTPException) else None
+    if route_path(request.scope).startswith(anthropic.PATH):
+        return json_response(anthropic.error_body(failure.status, str(failure)), failure.status, headers)
     return json_response(error_body(failure), failure.status, headers)
 
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from octavo.core import environment
 from octavo.core.engine_args import option
 from octavo.core.errors import ValidationError
+from octavo.text.parsing.choice import check_parser_names
 
 
 @dataclass
@@ -43,6 +44,11 @@ class ServerArgs:
     default_chat_template_kwargs: dict[str, Any] = option({}, "Variables for the template.")
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
 
+    enable_auto_tool_choice: bool | None = option(None, "Let the model choose to call tools; on if a parser is known.")
+    tool_call_parser: str | None = option(None, "The format of tool calls, or none; by default the template's.")
+    tool_parser_plugin: str | None = option(None, "Refused: a plugin is written against vLLM's own classes.")
+    reasoning_parser: str | None = option(None, "The format of reasoning, or none; by default the template's.")
+
     enable_prompt_tokens_details: bool = option(False, "Report cached_tokens in usage.")
     enable_force_include_usage: bool = option(False, "Put usage in every chunk of every stream.")
     return_tokens_as_token_ids: bool = option(False, "Spell the tokens in logprobs as token_id:N.")
@@ -72,6 +78,7 @@ class ServerArgs:
                 raise ValidationError(f"--{name.replace('_', '-')} must be 1 or more, not {getattr(self, name)}.", name)
         if not 0 <= self.shutdown_timeout < math.inf:
             raise ValidationError(f"--shutdown-timeout must be 0 or more seconds, not {self.shutdown_timeout}.")
+        check_parser_names(self.tool_call_parser, self.reasoning_parser, self.tool_parser_plugin)
         self.root_path = f"/{self.root_path.strip('/')}".rstrip("/")
         if not all(self.api_key):
             raise ValidationError("--api-key is empty; give a key, or remove the flag to serve without one.", "api_key")

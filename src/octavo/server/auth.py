@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from octavo.server.anthropic import errors as anthropic
 from octavo.server.middleware import route_path
 
 OPEN_PATHS = frozenset({"/health", "/ping", "/version", "/metrics", "/"})
@@ -28,7 +29,9 @@ class RequireApiKey:
         if scope["type"] == "lifespan" or is_open(route_path(scope)) or self._has_key(Headers(scope=scope)):
             await self._app(scope, receive, send)
         else:
-            await JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
+            is_anthropic = route_path(scope).startswith(anthropic.PATH)
+            body = anthropic.error_body(401, "Unauthorized") if is_anthropic else {"error": "Unauthorized"}
+            await JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})(scope, receive, send)
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")

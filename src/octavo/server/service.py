@@ -16,7 +16,7 @@ from octavo.api.inputs import PromptType, TokensPrompt
 from octavo.api.outputs import RequestOutput
 from octavo.core import environment
 from octavo.core.engine_args import EngineArgs
-from octavo.core.errors import ValidationError
+from octavo.core.errors import SettingError, ValidationError
 from octavo.core.lora_request import LoRARequest
 from octavo.core.sampling_params import SamplingParams
 from octavo.server.admission import Queue, check_size
@@ -26,6 +26,9 @@ from octavo.server.errors import ApiError
 from octavo.server.extensions import start_traces
 from octavo.server.lifecycle import Lifecycle
 from octavo.server.metrics import AdapterCollector, Metrics, RequestTracker
+from octavo.server.openai.responses.store import ResponseStore
+from octavo.text.parsing.choice import Parsers
+from octavo.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -64,6 +67,8 @@ class Service:
         self.adapters = {adapter.name: adapter for adapter in adapters}
         self.changing_adapters = asyncio.Lock()
         self.tokenizer = None if engine_args.skip_tokenizer_init else llm.get_tokenizer()
+        self.parsers = _choose_parsers(self.tokenizer, args)
+        self.response_store = ResponseStore() if environment.is_on("VLLM_ENABLE_RESPONSES_API_STORE") else None
         self.metrics = None if engine_args.disable_log_stats else Metrics(self.model_names[0], llm)
         if self.metrics and engine_args.enable_lora:
             self.metrics.registry.register(AdapterCollector(engine_args.max_loras, llm.stats))
@@ -173,6 +178,16 @@ class Service:
                 tracker.close(failed=self.llm.errored)
             if self.traces:
                 self.traces.record(job.id, job.params, start, output, failed=self.llm.errored)
+
+
+def _choose_parsers(tokenizer: Tokenizer | None, args: ServerArgs) -> Parsers:
+    named = args.tool_call_parser, args.reasoning_parser
+    if tokenizer is None and any(named):
+        raise SettingError("Parsers read text, so they cannot be used with --skip-tokenizer-init.")
+    parsers = Parsers() if tokenizer is None else tokenizer.choose_parsers(*named, args.chat_template)
+    if args.enable_auto_tool_choice and parsers.tools is None:
+        raise SettingError("--enable-auto-tool-choice needs --tool-call-parser, as the template shows no known format.")
+    return parsers
 
 
 async def _merge(streams: Sequence[Outputs]) -> Outputs:

@@ -3,7 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Sequence, Set
 
+from octavo.core.structured_outputs import Reasoning
 from octavo.text.detokenizer import Detokenizer
+from octavo.text.parsing.reasoning import ReasoningWatch
 
 
 class StopStrings:
@@ -44,7 +46,10 @@ class OutputText:
         stop_token_ids: Set[int],
         min_tokens: int,
         include_stop: bool,
+        reasoning: Reasoning | None = None,
     ) -> None:
+        """Stop strings apply only after the `reasoning`."""
+        self._watch = ReasoningWatch(reasoning) if reasoning and stop_strings else None
         self._detokenizer = detokenizer
         self._stop_strings = stop_strings
         self._silent_ids = frozenset() if include_stop else stop_token_ids
@@ -67,16 +72,22 @@ class OutputText:
         new = self._detokenizer.add(token_id)
         if self._stop_strings is None or not new:
             return new
+        if self._watch is None:
+            return self._match(self._stop_strings, new)
+        before, answer = self._watch.split(new)
+        return before + self._match(self._stop_strings, answer)
 
+    def _match(self, stop_strings: StopStrings, new: str) -> str:
         num_old, text = len(self._open), self._open + new
-        if self._num_tokens > self._min_tokens and (match := self._stop_strings.find(text, num_old)):
+        if self._num_tokens > self._min_tokens and (match := stop_strings.find(text, num_old)):
             self._matched, end = match
             return text[num_old:end] if self._include_stop else text[: end - len(self._matched)]
-        self._open = self._stop_strings.open_suffix(text)
+        self._open = stop_strings.open_suffix(text)
         return new if self._include_stop else text[: len(text) - len(self._open)]
 
     def finish(self) -> str:
         """What was still held back when the sample ended."""
         if self._matched is not None:
             return ""
-        return ("" if self._include_stop else self._open) + self._detokenizer.finish()
+        held = self._watch.held if self._watch else ""
+        return held + ("" if self._include_stop else self._open) + self._detokenizer.finish()

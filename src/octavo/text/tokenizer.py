@@ -13,6 +13,7 @@ from octavo.text.chat_template import ChatTemplates, ContentFormat
 from octavo.text.deepseek_chat import DeepSeekChat
 from octavo.text.deepseek_formats import FORMATS
 from octavo.text.detokenizer import Detokenizer
+from octavo.text.parsing.choice import Parsers, choose_parsers
 from octavo.text.token_bytes import TokenBytes
 from octavo.text.tokenizer_files import read_chat_templates, read_optional_json, read_special_tokens
 
@@ -33,14 +34,17 @@ class Tokenizer:
         self._pieces = TokenBytes(self._backend)
         config = read_optional_json(folder / "tokenizer_config.json")
         self.special_tokens_map = read_special_tokens(folder, config)
-        built_in = DeepSeekChat(FORMATS[mode]) if mode in FORMATS else None
+        self._built_in = mode if mode in FORMATS else None
+        built_in = DeepSeekChat(FORMATS[mode]) if self._built_in else None
         self._templates = ChatTemplates(read_chat_templates(folder, config), self.special_tokens_map, built_in)
 
         ids = {name: self._backend.token_to_id(token) for name, token in self.special_tokens_map.items()}
         self.bos_token, self.bos_token_id = self.special_tokens_map.get("bos_token"), ids.get("bos_token")
         self.eos_token, self.eos_token_id = self.special_tokens_map.get("eos_token"), ids.get("eos_token")
         self.pad_token, self.pad_token_id = self.special_tokens_map.get("pad_token"), ids.get("pad_token")
-        marked = [token_id for token_id, token in self._backend.get_added_tokens_decoder().items() if token.special]
+        added = self._backend.get_added_tokens_decoder()
+        self._added_ids: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
+        marked = [token_id for token_id, token in added.items() if token.special]
         self._special_ids = frozenset(token_id for token_id in (*marked, *ids.values()) if token_id is not None)
 
     def __len__(self) -> int:
@@ -54,6 +58,17 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         """The model's default template."""
         return self._templates.named.get("default")
+
+    def added_tokens_in(self, text: str) -> dict[str, int]:
+        """The ids of the added tokens, special or not, that the text spells. White space is no marker."""
+        return {token: token_id for token, token_id in self._added_ids.items() if token in text and token.strip()}
+
+    def choose_parsers(self, tools: str | None, reasoning: str | None, chat_template: str | None) -> Parsers:
+        """Those that are named, or else those that suit the chats which `render_chat` writes with this template."""
+        if chat_template is None and self._built_in:
+            return choose_parsers(tools, reasoning, template="", built_in=self._built_in)
+        source = "\n".join(self._templates.named.values()) if chat_template is None else chat_template
+        return choose_parsers(tools, reasoning, template=source, built_in=None)
 
     def to_json(self) -> str:
         """The text of tokenizer.json."""
@@ -97,9 +112,12 @@ class Tokenizer:
         *,
         skip_special_tokens: bool = True,
         spaces_between_special_tokens: bool = True,
+        kept_token_ids: Sequence[int] = (),
     ) -> Detokenizer:
         """A decoder for the tokens that follow a prompt."""
         skipped = self._special_ids if skip_special_tokens else frozenset()
+        if kept_token_ids:
+            skipped = skipped.difference(kept_token_ids)
         return Detokenizer(
             self._pieces,
             skipped_ids=skipped,

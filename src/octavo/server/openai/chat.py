@@ -1,64 +1,57 @@
 """POST /v1/chat/completions."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import Any
+from typing import cast
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from octavo.api.inputs import TextPrompt
 from octavo.api.outputs import CompletionOutput, Logprob, RequestOutput
 from octavo.core.checks import wrong
 from octavo.core.errors import ValidationError
 from octavo.server.body import Body, read_body
-from octavo.server.openai.fields import Options, read_max_tokens, read_options, read_sampling
+from octavo.server.chat.events import End, SampleEvents, new_call_id
+from octavo.server.chat.request import INLINE_BYTES, Chat, ChatRequest, Conversation, admit_chat, template_variables
+from octavo.server.chat.tools import Mode, ToolUse
+from octavo.server.openai.fields import read_max_tokens, read_options, read_sampling
 from octavo.server.openai.reply import Json, OpenAIReply, finite, spell_prompt_logprobs
 from octavo.server.responses import JobResponse
-from octavo.server.service import Job, Service
-from octavo.text.messages import REASONING_EFFORTS, normalise_messages
-
-# A template renders a body of this size in less time than a hop to a thread and back takes.
-_INLINE_BYTES = 8192
-_CHAT_NAMES = {"prompt": "messages", "logprobs": "top_logprobs"}
+from octavo.server.service import Service
+from octavo.text.parsing.events import Arguments, CallStart, Text, Thought
 
 
 async def create_chat_completion(service: Service, request: Request) -> Response:
     body = await read_body(request)
     options = read_options(service, body, request.headers)
     old_limit, new_limit = (read_max_tokens(service, body, name) for name in ("max_tokens", "max_completion_tokens"))
-    params = read_sampling(service, body, options, max_tokens=new_limit or old_limit, logprobs=_read_logprobs(body))
-    add_special_tokens = body.flag("add_special_tokens")
-    continues = body.flag("continue_final_message")
-    starts_turn = body.flag("add_generation_prompt", not continues)
-    messages = body.take("messages")
-    text = await service.render_chat(
-        messages,
-        template=body.text("chat_template"),
-        variables=_read_template_variables(body),
-        is_large=body.num_bytes > _INLINE_BYTES,
-        add_generation_prompt=starts_turn,
-        continue_final_message=continues,
-        tools=_read_tools(body),
-        documents=body.mappings("documents"),
+    chat_request = ChatRequest(
+        f"chatcmpl-{options.request_id}",
+        _read_conversation(body),
+        read_sampling(service, body, options, max_tokens=new_limit or old_limit, logprobs=_read_logprobs(body)),
+        options,
+        include_reasoning=body.flag("include_reasoning", True),
+        add_special_tokens=body.flag("add_special_tokens"),
+        field_names={"prompt": "messages", "logprobs": "top_logprobs"},
     )
     service.unknown_fields.note(body)
-    try:
-        job = await service.admit(
-            f"chatcmpl-{options.request_id}",
-            [TextPrompt(prompt=text, cache_salt=options.cache_salt)],
-            params,
-            priority=options.priority,
-            add_special_tokens=add_special_tokens,
-            lora=options.lora,
-        )
-    except ValidationError as error:
-        raise ValidationError(str(error), _CHAT_NAMES.get(error.param or "", error.param)) from None
+    chat = await admit_chat(service, chat_request)
+    return JobResponse(service, chat.job, ChatReply(service, chat))
 
-    role = "assistant" if starts_turn else messages[-1]["role"]
-    echoes = options.echo and messages[-1]["role"] == role
-    echo = normalise_messages(messages[-1:], "string")[0]["content"] if echoes else ""
-    return JobResponse(service, job, ChatReply(service, job, options, role, echo))
+
+def _read_conversation(body: Body) -> Conversation:
+    continues = body.flag("continue_final_message")
+    return Conversation(
+        body.take("messages"),
+        _read_tool_use(body),
+        template_variables(body, body.text("reasoning_effort"), "reasoning_effort"),
+        is_large=body.num_bytes > INLINE_BYTES,
+        starts_turn=body.flag("add_generation_prompt", not continues),
+        continues=continues,
+        template=body.text("chat_template"),
+        documents=body.mappings("documents"),
+    )
 
 
 def _read_logprobs(body: Body) -> int | None:
@@ -68,46 +61,48 @@ def _read_logprobs(body: Body) -> int | None:
     return count if wanted else None
 
 
-def _read_tools(body: Body) -> list[dict[str, Any]] | None:
-    body.skip("parallel_tool_calls")
-    tools = body.mappings("tools")
-    for tool in tools or ():
-        if not isinstance(function := tool.get("function"), dict) or not isinstance(function.get("name"), str):
+def _read_tool_use(body: Body) -> ToolUse:
+    functions = []
+    for tool in body.mappings("tools") or ():
+        if not isinstance(function := tool.get("function"), dict):
             raise wrong("tools", "a list of functions with names", tool)
-    if tools and body.take("tool_choice") is None:
-        raise ValidationError(
-            'With tools, tool_choice defaults to "auto", and Octavo does not parse tool calls yet; '
-            'set it to "none" to pass the tools to the template alone.',
-            "tool_choice",
-        )
-    return tools
-
-
-def _read_template_variables(body: Body) -> dict[str, Any]:
-    body.skip("include_reasoning")
-    variables = body.mapping("chat_template_kwargs") or {}
-    if (effort := body.text("reasoning_effort")) is None:
-        return variables
-    if effort not in REASONING_EFFORTS:
-        raise wrong("reasoning_effort", f"one of {', '.join(REASONING_EFFORTS)}", effort)
-    return {"enable_thinking": effort != "none", **variables, "reasoning_effort": effort}
+        functions.append(function)
+    is_parallel = body.flag("parallel_tool_calls", True)
+    match choice := body.take("tool_choice", "auto"):
+        case "none" | "auto" | "required":
+            return ToolUse(functions, cast(Mode, choice), None, is_parallel)
+        case {"function": {"name": str(name)}}:
+            return ToolUse(functions, "required", name)
+    raise wrong("tool_choice", "none, auto, required or a function with a name", choice)
 
 
 class ChatReply(OpenAIReply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, service: Service, job: Job, options: Options, role: str, echo: str) -> None:
-        super().__init__(service, job, options)
-        self._role, self._echo = role, echo
+    def __init__(self, service: Service, chat: Chat) -> None:
+        super().__init__(service, chat.job, chat.request.options)
+        conversation, tokenizer = chat.request.conversation, service.tokenizer
+        assert tokenizer is not None
+        self._chat, self._tool_use = chat, conversation.tool_use
+        last_role = conversation.messages[-1]["role"]
+        self._role = "assistant" if conversation.starts_turn else last_role
+        self._echo = conversation.last_text() if self.options.echo and last_role == self._role else ""
+        self._samples: dict[int, SampleEvents] = defaultdict(lambda: SampleEvents(chat, tokenizer))
+        self._num_calls: Counter[int] = Counter()
+        self.reasoning_tokens = 0 if service.parsers.reasoning else None
 
     def whole(self, outputs: Sequence[RequestOutput]) -> Json:
         return super().whole(outputs) | self._about_prompt(outputs[0])
 
     def whole_choice(self, index: int, output: RequestOutput, sample: CompletionOutput) -> Json:
-        message: Json = {"role": self._role, "content": self._echo + sample.text}
-        message |= {"reasoning": None, "reasoning_content": None, "refusal": None}
-        return self._add_details({"index": index, "message": message, "token_ids": None}, sample)
+        delta, has_calls = self._delta(index, output, sample, self._echo)
+        for call in delta.get("tool_calls", ()):
+            del call["index"]
+        content = None if delta and self._tool_use.mode != "required" else ""
+        empty = {"content": content, "reasoning": None, "reasoning_content": None, "refusal": None}
+        message = {"role": self._role, **empty, **delta}
+        return self._add_details({"index": index, "message": message, "token_ids": None}, sample, has_calls)
 
     def opening_chunks(self, index: int, output: RequestOutput) -> Iterable[Json]:
         choice = {"index": index, "delta": {"role": self._role, "content": ""}, "logprobs": None, "finish_reason": None}
@@ -115,16 +110,43 @@ class ChatReply(OpenAIReply):
         return [{"choices": [choice], **about_prompt}]
 
     def chunk_choice(self, index: int, output: RequestOutput, sample: CompletionOutput, *, is_first: bool) -> Json:
-        text = self._echo + sample.text if is_first else sample.text
-        return self._add_details({"index": index, "delta": {"content": text}}, sample)
+        delta, has_calls = self._delta(index, output, sample, self._echo if is_first else "")
+        return self._add_details({"index": index, "delta": delta}, sample, has_calls)
+
+    def _delta(self, index: int, output: RequestOutput, sample: CompletionOutput, echo: str) -> tuple[Json, bool]:
+        """What the sample adds to its message, and whether it finishes for the sake of its calls."""
+        if self._chat.syntax is None:
+            return {"content": echo + sample.text}, False
+        delta: Json = {"content": echo} if echo else {}
+        has_calls = False
+        for event in self._samples[index].read(output, sample):
+            match event:
+                case Text():
+                    delta["content"] = delta.get("content", "") + event.text
+                case Thought():
+                    delta["reasoning"] = delta["reasoning_content"] = delta.get("reasoning", "") + event.text
+                case CallStart():
+                    call = {"id": new_call_id(self._chat, "chatcmpl-tool-"), "type": "function"}
+                    function = {"name": event.name, "arguments": ""}
+                    entry = {"index": self._num_calls[index], **call, "function": function}
+                    delta.setdefault("tool_calls", []).append(entry)
+                    self._num_calls[index] += 1
+                case Arguments():
+                    earlier = {"index": self._num_calls[index] - 1, "function": {"arguments": ""}}
+                    delta.setdefault("tool_calls", [earlier])[-1]["function"]["arguments"] += event.text
+                case End():
+                    has_calls = event.reason == "tool_calls" and self._tool_use.name is None
+                    if self.reasoning_tokens is not None:
+                        self.reasoning_tokens += event.usage.reasoning_tokens
+        return delta, has_calls
 
     def _about_prompt(self, output: RequestOutput) -> Json:
         token_ids = output.prompt_token_ids if self.options.return_token_ids else None
         return {"prompt_logprobs": spell_prompt_logprobs(output), "prompt_token_ids": token_ids}
 
-    def _add_details(self, choice: Json, sample: CompletionOutput) -> Json:
+    def _add_details(self, choice: Json, sample: CompletionOutput, has_calls: bool) -> Json:
         choice["logprobs"] = None if self.job.params.logprobs is None else self._logprobs(sample)
-        choice["finish_reason"] = sample.finish_reason
+        choice["finish_reason"] = "tool_calls" if has_calls else sample.finish_reason
         choice["stop_reason"] = sample.stop_reason
         if self.options.return_token_ids:
             choice["token_ids"] = sample.token_ids

@@ -23,6 +23,8 @@ DEFAULT_MAX_TOKENS = 16
 async def create_completion(service: Service, request: Request) -> Response:
     body = await read_body(request)
     options = read_options(service, body, request.headers)
+    if (tool_choice := body.take("tool_choice", "none")) != "none":
+        raise wrong("tool_choice", "none, as only a chat can call tools", tool_choice)
     prompts = _read_prompts(body.take("prompt"), options.cache_salt)
     max_tokens = read_max_tokens(service, body, "max_tokens", least=0 if options.echo else 1)
     logprobs = body.take("logprobs")

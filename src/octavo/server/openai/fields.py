@@ -27,11 +27,7 @@ _OTHER_FIELDS = (
 
 # By reason: each field that can't be honoured, with the values besides null that ask for nothing.
 _UNSUPPORTED: dict[str, dict[str, tuple[Any, ...]]] = {
-    "Octavo does not parse tool calls or reasoning yet": {
-        "tool_choice": ("none",),
-        "functions": ([],),
-        "function_call": ("none",),
-    },
+    "tools and tool_choice have replaced it": {"functions": ([],), "function_call": ("none",)},
     "Octavo has no beam search": {"use_beam_search": (False,)},
     "Octavo does not fill in the middle": {"suffix": ("",)},
     "Octavo takes and gives only text and token ids": {

@@ -61,6 +61,8 @@ class OpenAIReply(ABC):
         self._generated: dict[int, int] = {}
         """By choice, from its first chunk on."""
         self._cached = [0] * len(job.prompts)
+        self.reasoning_tokens: int | None = None
+        """None unless the reply counts them."""
 
     @abstractmethod
     def whole_choice(self, index: int, output: RequestOutput, sample: CompletionOutput) -> Json: ...
@@ -121,6 +123,8 @@ class OpenAIReply(ABC):
         usage = _usage(prompt_tokens, sum(self._generated.values()))
         if self._reports_cached:
             usage["prompt_tokens_details"] = {"cached_tokens": sum(self._cached)}
+        if self.reasoning_tokens is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self.reasoning_tokens}
         return usage
 
 

@@ -1,0 +1,148 @@
+"""A chat as every protocol hands it over, and its way to a job."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from octavo.api.inputs import TextPrompt
+from octavo.core.checks import wrong
+from octavo.core.errors import ValidationError
+from octavo.core.sampling_params import SamplingParams
+from octavo.core.structured_outputs import Reasoning
+from octavo.server.body import Body
+from octavo.server.chat.tools import ToolUse, constrain_calls
+from octavo.server.openai.fields import Options
+from octavo.server.service import Job, Service
+from octavo.text.messages import REASONING_EFFORTS, normalise_messages
+from octavo.text.parsing.parser import Syntax
+from octavo.text.parsing.tool_formats import PLAIN_JSON, ToolFormat
+
+# A template renders a body of this size in less time than a hop to a thread and back takes.
+INLINE_BYTES = 8192
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """All that the prompt is made of."""
+
+    messages: Any
+    """In the form of OpenAI's chat API, and unchecked."""
+    tool_use: ToolUse
+    variables: Mapping[str, Any]
+    is_large: bool
+    starts_turn: bool = True
+    continues: bool = False
+    template: str | None = None
+    documents: list[dict[str, Any]] | None = None
+
+    async def render(self, service: Service) -> str:
+        return await service.render_chat(
+            self.messages,
+            template=self.template,
+            variables=self.variables,
+            is_large=self.is_large,
+            add_generation_prompt=self.starts_turn,
+            continue_final_message=self.continues,
+            tools=self.tool_use.for_template(),
+            documents=self.documents,
+        )
+
+    def last_text(self) -> str:
+        """Only for a conversation that has rendered."""
+        return str(normalise_messages(self.messages[-1:], "string")[0]["content"])
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    id: str
+    conversation: Conversation
+    params: SamplingParams
+    options: Options
+    include_reasoning: bool = True
+    add_special_tokens: bool = False
+    field_names: Mapping[str, str] = field(default_factory=dict)
+    """The protocol's names for the fields that an error may blame."""
+
+
+@dataclass(frozen=True)
+class Chat:
+    """An admitted request."""
+
+    request: ChatRequest
+    job: Job
+    syntax: Syntax | None
+    """None if the output can only be plain text."""
+
+
+async def admit_chat(service: Service, request: ChatRequest) -> Chat:
+    options = request.options
+    try:
+        prompt = await request.conversation.render(service)
+        syntax, params = await _plan_parsing(service, request, prompt)
+        job = await service.admit(
+            request.id,
+            [TextPrompt(prompt=prompt, cache_salt=options.cache_salt)],
+            params,
+            priority=options.priority,
+            add_special_tokens=request.add_special_tokens,
+            lora=options.lora,
+        )
+    except ValidationError as error:
+        raise ValidationError(str(error), request.field_names.get(error.param or "", error.param)) from None
+    return Chat(request, job, syntax)
+
+
+def template_variables(body: Body, effort: Any, effort_field: str, thinks: bool | None = None) -> dict[str, Any]:
+    """`chat_template_kwargs`, with the protocol's own switches for reasoning."""
+    variables = body.mapping("chat_template_kwargs") or {}
+    if thinks is not None:
+        variables = {"thinking": thinks, "enable_thinking": thinks, **variables}
+    if effort is None:
+        return variables
+    if effort not in REASONING_EFFORTS:
+        raise wrong(effort_field, f"one of {', '.join(REASONING_EFFORTS)}", effort)
+    return {"enable_thinking": effort != "none", **variables, "reasoning_effort": effort}
+
+
+async def _plan_parsing(service: Service, request: ChatRequest, prompt: str) -> tuple[Syntax | None, SamplingParams]:
+    params, use = request.params, request.conversation.tool_use
+    reasoning, tool_format = _locate_reasoning(service, request.conversation, prompt), _tool_format(service, use)
+    if reasoning is None and service.parsers.reasoning:  # With thinking switched off, any budget is kept.
+        params = replace(params, thinking_token_budget=None)
+    if reasoning is None and tool_format is None:
+        return None, params
+
+    assert service.tokenizer is not None
+    syntax = Syntax(reasoning, tool_format, use.callable_tools(), 1 if use.is_single else None)
+    tokens = service.tokenizer.added_tokens_in("\n".join(syntax.markup()))
+    wanted = params.structured_outputs
+    if tool_format is not None:
+        wanted = await asyncio.to_thread(constrain_calls, use, tool_format, tokens, wanted)
+    if params.skip_special_tokens:
+        special_ids = set(service.tokenizer.all_special_ids)
+        syntax = replace(syntax, hidden=tuple(text for text, token_id in tokens.items() if token_id in special_ids))
+    kept_ids = [tokens[text] for text in syntax.hidden]
+    return syntax, replace(params, structured_outputs=wanted, reasoning=reasoning, kept_token_ids=kept_ids)
+
+
+def _locate_reasoning(service: Service, conversation: Conversation, prompt: str) -> Reasoning | None:
+    if (reasoning_format := service.parsers.reasoning_format) is None:
+        return None
+    variables = {**service.args.default_chat_template_kwargs, **conversation.variables}
+    return reasoning_format.locate(prompt, variables, conversation.last_text() if conversation.continues else None)
+
+
+def _tool_format(service: Service, use: ToolUse) -> ToolFormat | None:
+    if use.mode == "none" or not use.functions:
+        return None
+    if use.mode == "required":
+        return service.parsers.tool_format or PLAIN_JSON
+    if service.args.enable_auto_tool_choice is False:
+        problem = "the server was started with --no-enable-auto-tool-choice"
+    elif service.parsers.tool_format is None:
+        problem = "this model's format for tool calls is unknown, and no --tool-call-parser names it"
+    else:
+        return service.parsers.tool_format
+    message = f'tool_choice "auto", the default with tools, cannot be honoured, as {problem}; require a call or none.'
+    raise ValidationError(message, "tool_choice")

@@ -1,0 +1,74 @@
+"""The tools of a chat, and the constraint that follows from them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from octavo.core.checks import check_flag, check_list, check_text, wrong
+from octavo.core.errors import ValidationError
+from octavo.core.structured_outputs import StructuredOutputsParams
+from octavo.text.parsing.call_grammar import call_grammar, json_or_calls
+from octavo.text.parsing.tool_formats import ToolFormat
+from octavo.text.parsing.tools import Tool
+
+MAX_TOOLS = 1024
+MAX_NAME_LENGTH = 256
+Mode = Literal["none", "auto", "required"]
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    functions: Sequence[Mapping[str, Any]] = ()
+    """As in OpenAI's chat API: each has a `name`, and may have `description`, `parameters` and `strict`."""
+    mode: Mode = "none"
+    name: str | None = None
+    """The one tool that must be called."""
+    is_parallel: bool = True
+
+    def __post_init__(self) -> None:
+        for function in check_list("tools", self.functions, MAX_TOOLS):
+            check_text("tools", function.get("name"), MAX_NAME_LENGTH)
+            check_flag("tools", function.get("strict") or False)
+            if not isinstance(function.get("parameters"), dict | None):
+                raise wrong("tools", "functions whose parameters are a JSON schema", function["parameters"])
+        if self.mode == "required" and not self.functions:
+            raise ValidationError("tool_choice requires a call, but there are no tools.", "tool_choice")
+        if self.name is not None and all(function["name"] != self.name for function in self.functions):
+            raise wrong("tool_choice", "the name of one of the tools", self.name)
+
+    @property
+    def is_single(self) -> bool:
+        return self.name is not None or not self.is_parallel
+
+    def for_template(self) -> list[dict[str, Any]]:
+        return [{"type": "function", "function": function} for function in self.functions]
+
+    def callable_tools(self) -> dict[str, Tool]:
+        return {
+            one["name"]: Tool(one["name"], one.get("parameters") or {"properties": {}}, bool(one.get("strict")))
+            for one in self.functions
+            if self.mode != "none" and self.name in (None, one["name"])
+        }
+
+
+def constrain_calls(
+    use: ToolUse, tool_format: ToolFormat, tokens: Mapping[str, int], wanted: StructuredOutputsParams | None
+) -> StructuredOutputsParams | None:
+    """The constraint for a chat that may call tools. `wanted` is the request's own, and a JSON one is for its text."""
+    is_required = use.mode == "required"
+    # A model that is free not to call is held to a schema only by a strict tool.
+    tools = [one if is_required or one.is_strict else Tool(one.name, {}) for one in use.callable_tools().values()]
+    if wanted is None:
+        if not is_required and not any(tool.is_strict for tool in tools):
+            return None
+        grammar = call_grammar(tool_format, tools, tokens, is_required=is_required, is_single=use.is_single)
+        return StructuredOutputsParams(grammar=grammar, param="tools")
+    if wanted.json is None and not wanted.json_object:
+        if is_required:
+            raise ValidationError(f"{wanted.param} and tool_choice both constrain the output; send one.", "tool_choice")
+        return wanted
+    grammar = call_grammar(tool_format, tools, tokens, is_required=True, is_single=use.is_single)
+    if is_required:
+        return replace(wanted, json=None, json_object=None, grammar=grammar, param="tools")
+    schema = {"type": "object"} if wanted.json is None else wanted.json
+    return replace(wanted, json=None, json_object=None, grammar=json_or_calls(schema, grammar))

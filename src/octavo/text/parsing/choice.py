@@ -1,0 +1,57 @@
+"""Which formats a model's output is read in: those that the flags name, or else those that its template teaches."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from octavo.core.errors import ValidationError
+from octavo.text.parsing.reasoning import REASONING_FORMATS, ReasoningFormat
+from octavo.text.parsing.tool_formats import TOOL_ALIASES, TOOL_FORMATS, ToolFormat
+
+OFF = "none"
+_BUILT_IN_REASONING = {"deepseek_v32": "deepseek_v3", "deepseek_v4": "deepseek_v4"}
+
+
+@dataclass(frozen=True)
+class Parsers:
+    tools: str | None = None
+    reasoning: str | None = None
+
+    @property
+    def tool_format(self) -> ToolFormat | None:
+        return TOOL_FORMATS[self.tools] if self.tools else None
+
+    @property
+    def reasoning_format(self) -> ReasoningFormat | None:
+        return REASONING_FORMATS[self.reasoning] if self.reasoning else None
+
+
+def check_parser_names(tools: str | None, reasoning: str | None, plugin: str | None) -> None:
+    tool_names = sorted([*TOOL_FORMATS, *TOOL_ALIASES])
+    if plugin:
+        raise ValidationError(
+            "--tool-parser-plugin cannot be honoured, as such plugins subclass vLLM's own parser classes; "
+            f"remove it, and give --tool-call-parser one of {', '.join(tool_names)}.",
+            "tool_parser_plugin",
+        )
+    for key, name, names in (
+        ("tool_call_parser", tools, tool_names),
+        ("reasoning_parser", reasoning, REASONING_FORMATS),
+    ):
+        if name and name not in (*names, OFF):
+            flag, known = "--" + key.replace("_", "-"), ", ".join(sorted(names))
+            raise ValidationError(f"{flag} {name} is a format that Octavo lacks; give one of {known}, or {OFF}.", key)
+
+
+def choose_parsers(tools: str | None, reasoning: str | None, *, template: str, built_in: str | None) -> Parsers:
+    """`built_in` names the chat format that is used in place of a template."""
+    if built_in:
+        tools, reasoning = tools or built_in, reasoning or _BUILT_IN_REASONING[built_in]
+    source = template.replace("\\", "")  # Jinja strings escape their quotes.
+    tools = TOOL_ALIASES.get(tools, tools) if tools else _taught(TOOL_FORMATS, source)
+    reasoning = reasoning or _taught(REASONING_FORMATS, source)
+    return Parsers(None if tools == OFF else tools, None if reasoning == OFF else reasoning)
+
+
+def _taught(formats: Mapping[str, ToolFormat | ReasoningFormat], source: str) -> str | None:
+    fitting = (name for name, one in formats.items() if one.signs and all(sign in source for sign in one.signs))
+    return next(fitting, None)

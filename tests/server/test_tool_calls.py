@@ -1,0 +1,176 @@
+"""Tools and reasoning in chat completions."""
+
+import json
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from octavo.cli.serve import parse_args
+from octavo.core.errors import ValidationError
+from tests.support.chat_servers import FUNCTIONS, TWO_CALLS, force
+from tests.support.server_process import ServerProcess
+
+TOOLS = [{"type": "function", "function": function} for function in FUNCTIONS]
+ASK = {"model": "m", "messages": [{"role": "user", "content": "Go"}], "temperature": 0}
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
+
+
+class Verdict(pydantic.BaseModel):
+    sure: Literal[True]
+
+
+def answer(server, **fields):
+    """Reasoning, content, calls and finish reason, which must be the same streamed and not."""
+    (choice,) = server.chat("Go", **fields)["choices"]
+    message = choice["message"]
+    assert message["reasoning"] == message["reasoning_content"]
+    calls = [[call["function"]["name"], call["function"]["arguments"]] for call in message.get("tool_calls", ())]
+    whole = message["reasoning"] or "", message["content"] or "", calls, choice["finish_reason"]
+
+    chunks = server.chat("Go", stream=True, **fields)
+    assert len({chunk["id"] for chunk in chunks}) == 1
+    deltas, calls, ids = [chunk["choices"][0]["delta"] for chunk in chunks], [], set()
+    for entry in (entry for delta in deltas for entry in delta.get("tool_calls", ())):
+        assert ("id" in entry) == ("name" in entry["function"]) == (entry["index"] == len(calls))
+        if "id" in entry:
+            calls.append([entry["function"]["name"], ""])
+            ids.add(entry["id"])
+        calls[entry["index"]][1] += entry["function"]["arguments"]
+    assert len(ids) == len(calls)
+    assert all(delta.get("reasoning") == delta.get("reasoning_content") for delta in deltas)
+    texts = ["".join(delta.get(key, "") for delta in deltas) for key in ("reasoning", "content")]
+    assert (*texts, calls, chunks[-1]["choices"][0]["finish_reason"]) == whole
+    return whole
+
+
+def test_the_summary_shows_the_parsers(hermes, granite, server):
+    assert "tools: hermes; reasoning: qwen3" in hermes.log
+    assert "tools: granite; reasoning: deepseek_r1" in granite.log
+    assert "tools: none; reasoning: none" in server.log
+
+
+def test_parallel_calls_get_their_own_indices_and_ids(hermes):
+    calls = [["set_level", '{"level": 7}'], ["ping", "{}"]]
+    assert answer(hermes, tools=TOOLS, **force(TWO_CALLS)) == ("Hm.", "Let me see.", calls, "tool_calls")
+    single = answer(hermes, tools=TOOLS, parallel_tool_calls=False, include_reasoning=False, **force(TWO_CALLS))
+    assert single == ("", "Let me see.", calls[:1], "tool_calls")
+    unparsed = TWO_CALLS.partition("\n\n")[2]
+    assert answer(hermes, tools=TOOLS, tool_choice="none", **force(TWO_CALLS)) == ("Hm.", unparsed, [], "stop")
+
+
+def test_the_clients_stream_helper_joins_the_calls_of_each_choice(hermes):
+    with hermes.client.chat.completions.stream(**ASK, n=2, tools=TOOLS, extra_body=force(TWO_CALLS)) as stream:
+        choices = stream.get_final_completion().choices
+    calls = [[(call.function.name, call.function.arguments) for call in one.message.tool_calls] for one in choices]
+    assert calls == 2 * [[("set_level", '{"level": 7}'), ("ping", "{}")]]
+
+
+@pytest.mark.parametrize("stop", [None, ["}}x"]])
+@pytest.mark.parametrize(("tool", "arguments"), [(TOOLS[0], {"level": 7}), (TOOLS[1], {})])
+def test_a_required_call_has_whole_arguments(hermes, stop, tool, arguments):
+    fields = {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False, "stop": stop}
+    _, content, ((name, text),), reason = answer(hermes, **fields)
+    assert (content, name, json.loads(text), reason) == ("", tool["function"]["name"], arguments, "tool_calls")
+
+
+def test_a_cut_off_call_ends_with_length_and_shows_no_markup(hermes):
+    fields = {"tools": TOOLS[:1], "tool_choice": "required", "parallel_tool_calls": False}
+    length = hermes.chat("Go", **fields)["usage"]["completion_tokens"]
+    results = [answer(hermes, max_tokens=count, **fields) for count in range(1, length + 1)]
+    assert [(content.strip("\n"), reason) for _, content, _, reason in results] == (length - 1) * [("", "length")] + [
+        ("", "tool_calls")
+    ]
+    assert answer(hermes, stop=["7"], **fields)[1:] == ("", [["set_level", '{"level":']], "stop")
+
+
+def test_a_named_call_ends_with_stop_and_needs_no_known_format(server):
+    named = {"type": "function", "function": {"name": "set_level"}}
+    (choice,) = server.chat("Go", tools=TOOLS, tool_choice=named, max_tokens=200)["choices"]
+    (call,) = choice["message"]["tool_calls"]
+    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == ("set_level", {"level": 7})
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("", "stop")
+
+
+def test_a_special_token_starts_a_strict_call_and_never_shows(granite):
+    marker = {"logit_bias": {"3": 100}, "parallel_tool_calls": False}
+    completion = granite.client.chat.completions.parse(
+        **ASK, **marker, tools=[openai.pydantic_function_tool(Verdict)], max_tokens=200, extra_body=NO_THINKING
+    )
+    (choice,) = completion.choices
+    assert (choice.message.content, choice.finish_reason) == (None, "tool_calls")
+    assert choice.message.tool_calls[0].function.parsed_arguments == Verdict(sure=True)
+    assert answer(granite, tools=TOOLS, max_tokens=3, **marker, **NO_THINKING) == ("", "", [], "length")
+    assert answer(granite, tools=TOOLS, max_tokens=3, **marker) == ("", "", [], "length")
+
+
+def test_a_response_format_leaves_the_model_free_to_call(granite):
+    fields = {"tools": TOOLS[1:], "parallel_tool_calls": False, "max_tokens": 200, **NO_THINKING}
+    fields["structured_outputs"] = {"json": Verdict.model_json_schema(), "disable_additional_properties": True}
+    assert answer(granite, logit_bias={"3": 100}, **fields)[2][0][0] == "ping"
+    brace = granite.fetch("/tokenize", {"prompt": "{"})[1]["tokens"][0]
+    assert json.loads(answer(granite, logit_bias={brace: 100}, **fields)[1]) == {"sure": True}
+
+
+@pytest.mark.parametrize("fields", [NO_THINKING, {"thinking_token_budget": 5}])
+def test_a_constraint_holds_for_the_answer_and_not_for_the_reasoning(granite, fields):
+    thinks = fields is not NO_THINKING
+    completion = granite.client.chat.completions.parse(**ASK, response_format=Verdict, extra_body=fields)
+    message = completion.choices[0].message
+    assert (message.parsed, bool(message.reasoning)) == (Verdict(sure=True), thinks)
+    assert completion.usage.completion_tokens_details.reasoning_tokens == (5 + 1 if thinks else 0)
+    named = {"type": "function", "function": {"name": "ping"}}
+    reasoning, content, ((name, arguments),), _ = answer(granite, tools=TOOLS, tool_choice=named, **fields)
+    assert (bool(reasoning), content, name, json.loads(arguments)) == (thinks, "", "ping", {})
+
+
+def test_stop_strings_apply_to_the_answer_only(hermes):
+    assert answer(hermes, stop=["Q:"], **force("<think>Q: hmm</think>Four")) == ("Q: hmm", "Four", [], "stop")
+    assert answer(hermes, stop=["\n"], **force("<think>a\n</think>\n\nFour\nFive")) == ("a\n", "Four", [], "stop")
+    assert answer(hermes, stop=["<tb"], **force("<tb>")) == ("", "", [], "stop")
+
+
+def test_reasoning_tokens_are_summed_over_the_choices(hermes, oracle):
+    fields = {"n": 2, **force("<think>Q: hmm</think> Four")}
+    streamed = hermes.chat("Go", stream=True, stream_options={"include_usage": True}, **fields)[-1]
+    expected = {"reasoning_tokens": 2 * len(oracle.encode("<think>Q: hmm</think>").ids)}
+    for reply in (hermes.chat("Go", **fields), streamed):
+        assert reply["usage"]["completion_tokens_details"] == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": "sometimes"}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "pong"}}}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": "required", **force("x")}, "tool_choice"),
+        ({"tools": [{"function": {"name": "f", "parameters": []}}]}, "tools"),
+        ({"tools": [{"function": {"name": "f", "parameters": {"type": "odd"}, "strict": True}}]}, "tools"),
+    ],
+)
+def test_bad_tools_are_refused(hermes, fields, param):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        hermes.client.chat.completions.create(**ASK, extra_body=fields)
+    assert refusal.value.param == param
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--tool-call-parser pythonic", "pythonic is a format that Octavo lacks.*granite, hermes"),
+        ("--reasoning-parser gemma4", "gemma4 is a format that Octavo lacks.*deepseek_v4, qwen3"),
+        ("--tool-parser-plugin mine.py", "vLLM's own parser classes.*granite, hermes"),
+    ],
+)
+def test_parsers_that_octavo_lacks_are_refused_with_the_list(flags, message):
+    with pytest.raises(ValidationError, match=message):
+        parse_args(["model", *flags.split()])
+
+
+@pytest.mark.full
+def test_auto_tool_choice_needs_a_format(tiny_model):
+    with ServerProcess(tiny_model("llama"), "--enable-auto-tool-choice") as server:
+        assert server.wait() != 0
+        assert "needs --tool-call-parser" in server.log and "Traceback" not in server.log

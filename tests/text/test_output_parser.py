@@ -1,0 +1,226 @@
+# ruff: noqa: RUF001
+"""Every format, written out by hand, and split in every way."""
+
+import json
+import random
+
+import pytest
+
+from octavo.core.structured_outputs import Reasoning
+from octavo.text.parsing.choice import choose_parsers
+from octavo.text.parsing.events import Arguments, CallStart, Text, Thought
+from octavo.text.parsing.parser import OutputParser, Syntax
+from octavo.text.parsing.reasoning import REASONING_FORMATS, ReasoningWatch
+from octavo.text.parsing.tool_formats import TOOL_FORMATS
+from octavo.text.parsing.tools import Tool
+from tests.support.tool_outputs import CALLS, OUTPUTS, TOOLS
+
+OPEN, MAY_OPEN = (Reasoning("<think>", "</think>", is_open) for is_open in (True, False))
+
+
+def parse(parts, name=None, *, is_cut_off=False, tools=TOOLS, **options):
+    """The reasoning, the text, each call's name and arguments, and whether the calls are whole."""
+    parser = OutputParser(Syntax(tool_format=TOOL_FORMATS.get(name), tools={t.name: t for t in tools}, **options))
+    pieces = [piece for part in parts for piece in parser.push(part)] + parser.finish("", is_cut_off=is_cut_off)
+    texts, calls = {Thought: "", Text: ""}, []
+    for piece in pieces:
+        if isinstance(piece, CallStart):
+            calls.append([piece.name, ""])
+            continue
+        assert piece.text
+        if isinstance(piece, Arguments):
+            calls[-1][1] += piece.text
+        else:
+            texts[type(piece)] += piece.text
+    return texts[Thought], texts[Text], calls, parser.has_whole_calls
+
+
+def parse_every_way(text, name=None, **options):
+    """Whole, at each single place, at all places, and at random ones."""
+    rng = random.Random(0)
+    result = parse([text], name, **options)
+    cut_sets = [[at] for at in range(len(text))] + [range(len(text))]
+    cut_sets += [[at for at in range(len(text)) if rng.random() < 0.3] for _ in range(10)]
+    for cuts in cut_sets:
+        parts = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+        assert parse(parts, name, **options) == result, parts
+    return result
+
+
+def loaded(calls):
+    return [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+def test_every_format_has_an_example():
+    assert {name for name, _ in OUTPUTS} == set(TOOL_FORMATS)
+
+
+@pytest.mark.parametrize(("name", "output"), OUTPUTS)
+def test_every_split_gives_the_same_calls(name, output):
+    preamble = "" if output.startswith("{") else "If a < b, [I] look.\n\n"
+    thought, text, calls, are_whole = parse_every_way(
+        f"Hm, <b>.\n</think>\n\n{preamble}{output}\n", name, reasoning=OPEN
+    )
+    assert (thought, text, loaded(calls), are_whole) == ("Hm, <b>.\n", preamble.strip(), CALLS, True)
+
+
+@pytest.mark.parametrize(("name", "output"), OUTPUTS)
+def test_a_call_that_is_cut_off_anywhere_leaks_no_markup(name, output):
+    whole_calls = parse([output], name)[2]
+    output = f"\n{output}"
+    for length in range(2, len(output)):
+        result = _, text, calls, _ = parse([output[:length]], name, is_cut_off=True)
+        assert parse(output[:length], name, is_cut_off=True) == result
+        assert text == ""
+        for (name_so_far, so_far), (tool, arguments) in zip(calls, whole_calls, strict=False):
+            assert name_so_far == tool and arguments.startswith(so_far)
+
+
+@pytest.mark.parametrize(("name", "output"), OUTPUTS)
+def test_damaged_output_is_also_read_alike_however_it_is_split(name, output):
+    rng = random.Random(1)
+    for _ in range(60):
+        start, source = rng.randrange(len(output)), rng.randrange(len(output))
+        damaged = output[:start] + output[source : source + rng.randrange(20)] + output[start + rng.randrange(20) :]
+        options = {"is_cut_off": rng.random() < 0.3, "reasoning": MAY_OPEN, "hidden": ("｜DSML｜", "[ARGS]")}
+        assert parse(damaged, name, **options) == parse([damaged], name, **options), damaged
+
+
+@pytest.mark.parametrize(("name", "output"), OUTPUTS)
+def test_a_string_argument_streams_before_it_ends(name, output):
+    assert parse([output[: output.index("Zür") + 3]], name, is_cut_off=True)[2] == [["weather", '{"city": "Zür']]
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "text", "calls"),
+    [
+        ("hermes", '<tool_call>{"arguments":{"a":1},"name":"f"}</tool_call>', "", [("f", {"a": 1})]),
+        ("hermes", '<tool_call>{"name":"ping"}', "", [("ping", {})]),
+        ("hermes", '<tool_call>{"name":"f","arguments":null}</tool_call>', "", [("f", {})]),
+        ("hermes", '<tool_call>{"name":"f","arguments":"{\\"a\\":1}"}</tool_call>', "", [("f", {"a": 1})]),
+        ("hermes", '<tool_call>{"name":"f","arguments":{"a":"1\n2"}}}</tool_call>', "", [("f", {"a": "1\n2"})]),
+        ("hermes", '<tool_call>{"name":"f","arguments":{"a":"</tool_call>"}}', "", [("f", {"a": "</tool_call>"})]),
+        ("hermes", 'One\n<tool_call>{"name":"f"}</tool_call>\nTwo\n', "One\nTwo\n", [("f", {})]),
+        ("hermes", "Use <tool_call> tags, or <tool", "Use <tool_call> tags, or <tool", []),
+        ("llama3_json", '{"name": "Bob", "age": 3}', '{"name": "Bob", "age": 3}', []),
+        ("llama3_json", 'As in {"name": "ping"}', 'As in {"name": "ping"}', []),
+        ("llama3_json", '{"type": "function", "name": "ping", "arguments": {}}', "", [("ping", {})]),
+        ("granite", '<tool_call> [{"name": "ping"}]', "", [("ping", {})]),
+        ("qwen3_coder", "<function=f>\n<parameter=a>\n1\n</parameter></function></tool_call>", "", [("f", {"a": "1"})]),
+    ],
+)
+def test_what_models_write_besides_the_usual(name, output, text, calls):
+    result = parse_every_way(output, name)
+    assert (result[1], loaded(result[2]), result[3]) == (text, calls, bool(calls))
+
+
+def test_broken_arguments_are_passed_on_and_not_called_whole():
+    output = '<tool_call>{"name":"f","arguments":{"a":1</tool_call><tool_call>{"name":"g"}</tool_call>'
+    assert parse_every_way(output, "hermes") == ("", "", [["f", '{"a":1'], ["g", "{}"]], False)
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "7", "7"),
+        ({"type": "string"}, '  "x"\n', '  "x"\n'),
+        ({"type": "string"}, "", ""),
+        ({"type": "integer"}, "7", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "True", True),
+        ({"enum": [7, 8]}, "7", 7),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"anyOf": [{"type": "number"}, {"type": "string"}]}, "7", 7),
+        ({"$ref": "#/$defs/word"}, "[1]", "[1]"),
+        ({"$ref": "#/$defs/loop"}, "[1]", [1]),
+    ],
+)
+def test_tagged_values_get_their_types_from_the_schema(schema, written, value):
+    definitions = {"word": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}
+    tools = [Tool("f", {"properties": {"a": schema}, "$defs": definitions})]
+    output = f"<tool_call>\n<function=f>\n<parameter=a>\n{written}\n</parameter>\n</function>\n</tool_call>"
+    assert parse_every_way(output, "qwen3_coder", tools=tools)[2] == [["f", json.dumps({"a": value})]]
+
+
+def test_the_schema_corrects_a_wrong_string_attribute():
+    output = dict(OUTPUTS)["deepseek_v4"].replace('"days" string="false"', '"days" string="true"')
+    assert loaded(parse([output], "deepseek_v4")[2]) == CALLS
+
+
+def test_calls_beyond_the_limit_are_dropped():
+    assert loaded(parse_every_way(dict(OUTPUTS)["hermes"], "hermes", max_calls=1)[2]) == CALLS[:1]
+
+
+def test_special_tokens_out_of_place_are_dropped():
+    hidden = ("<think>", "</think>", "<|tool_call|>")
+    output = "<think>a<|tool_call|>b</think>c</think>d<|tool_call|>e"
+    assert parse_every_way(output, "granite", reasoning=MAY_OPEN, hidden=hidden) == ("ab", "cde", [], False)
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "output", "thought", "answer"),
+    [
+        (OPEN, "a</think>\n\n b</think>", "a", " b</think>"),
+        (OPEN, "<think>a</think>b", "a", "b"),
+        (OPEN, "never ends </thi", "never ends </thi", ""),
+        (MAY_OPEN, "\n<think>\na\n</think>\n\nb", "\na\n", "b"),
+        (MAY_OPEN, " <thin> a</think>", "", " <thin> a</think>"),
+    ],
+)
+def test_the_parser_and_the_stop_strings_agree_on_where_the_answer_starts(reasoning, output, thought, answer):
+    assert parse_every_way(output, reasoning=reasoning)[:2] == (thought, answer)
+    watch = ReasoningWatch(reasoning)
+    before, after = map("".join, zip(*map(watch.split, output), strict=True))
+    assert (before + watch.held + after, after) == (output, answer)
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "variables", "continued", "expected"),
+    [
+        ("qwen3", "A:", {}, None, MAY_OPEN),
+        ("qwen3", "U: <think> A:", {}, None, MAY_OPEN),
+        ("qwen3", "A:<think>\n", {}, None, OPEN),
+        ("qwen3", "A:<think>\n\n</think>\n\n", {}, None, None),
+        ("qwen3", "A:", {"enable_thinking": False}, None, None),
+        ("qwen3", "A:<think>So", {}, "<think>So", OPEN),
+        ("qwen3", "U: <think> A:So", {}, "So", None),
+        ("deepseek_r1", "A:", {}, None, OPEN),
+        ("deepseek_r1", "A:<think>\n", {"enable_thinking": False}, None, OPEN),
+        ("deepseek_v3", "A:", {}, None, None),
+        ("deepseek_v3", "A:", {"thinking": True}, None, OPEN),
+        ("deepseek_v4", "A:</think>", {}, None, None),
+    ],
+)
+def test_the_prompt_says_whether_reasoning_follows(name, prompt, variables, continued, expected):
+    assert REASONING_FORMATS[name].locate(prompt, variables, continued) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "tools", "reasoning"),
+    [
+        ("{{ message.content }}", None, None),
+        (r'{{ "<tool_call>\n{\"name\": " }}<think>', "hermes", "qwen3"),
+        ("<tool_call>{{ name }}<arg_key>", None, None),
+        ("<tool_call><function={{ name }}><parameter=", "qwen3_coder", None),
+        ("respond with <|tool_call|> followed", "granite", None),
+        ("""<|start_header_id|>{{ '"parameters": ' }}""", "llama3_json", None),
+        ("[TOOL_CALLS]", "mistral", None),
+        ("<｜Assistant｜><｜tool▁calls▁begin｜>```json", "deepseek_v3", None),
+        ("<｜Assistant｜><｜tool▁calls▁begin｜>```json</think>", "deepseek_v3", "deepseek_r1"),
+        ("<｜Assistant｜><｜tool▁calls▁begin｜>{% if thinking %}</think>", "deepseek_v31", "deepseek_v3"),
+    ],
+)
+def test_the_template_chooses_the_parsers(template, tools, reasoning):
+    chosen = choose_parsers(None, None, template=template, built_in=None)
+    assert (chosen.tools, chosen.reasoning) == (tools, reasoning)
+
+
+def test_flags_beat_a_built_in_format():
+    def choose(tools, reasoning):
+        chosen = choose_parsers(tools, reasoning, template="", built_in="deepseek_v32")
+        return chosen.tools, chosen.reasoning
+
+    assert choose(None, None) == ("deepseek_v32", "deepseek_v3")
+    assert choose("qwen3_xml", "none") == ("qwen3_coder", None)
