@@ -18,9 +18,10 @@ from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import ModelInfo
 from octavo.models.base import FamilyConfig, Model
 from octavo.models.config_file import Settings, read_settings, unread_overrides
+from octavo.models.family import Family
 from octavo.models.inventory import Inventory
 from octavo.models.loader import Loader
-from octavo.models.registry import Family, find_family
+from octavo.models.registry import find_family
 from octavo.models.storage import Storage, is_mtp, mtp_layers
 from octavo.runner.adapter_map import AdapterMap
 from octavo.runner.weight_sizes import matrix_bytes_by_format, vector_bytes
