@@ -144,6 +144,16 @@ def test_reasoning_is_cut_short_and_the_answer_constrained(llm):
         samples(llm, {"regex": "a"}, thinking_token_budget=6)
 
 
+def test_a_reasoning_parser_reads_the_end_of_the_prompt(tiny_model):
+    llm = LLM(tiny_model("llama"), max_model_len=64, reasoning_parser="deepseek_r1")
+    settings = params({"regex": "[0-9]{3}"}, thinking_token_budget=0)
+    opened, closed = llm.generate(["Say:<think>\n", "Say:<think></think>"], settings, use_tqdm=False)
+    assert re.fullmatch("</think>[0-9]{3}", opened.outputs[0].text)
+    assert re.fullmatch("[0-9]{3}", closed.outputs[0].text)
+    with pytest.raises(StartupError, match="qwen3"):
+        LLM(tiny_model("llama"), reasoning_parser="mine")
+
+
 def test_compiling_holds_up_neither_the_loop_nor_the_engine(tiny_model, monkeypatch):
     release, compile_now = threading.Event(), GrammarCompiler.compile
 

@@ -9,7 +9,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from tests.support.server_process import read_events
+from tests.support.server_process import ServerProcess, read_events
 
 COMPLETIONS = "/v1/completions"
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}
@@ -123,3 +123,21 @@ def test_a_dead_end_is_an_error_in_both_modes(server, oracle):
     assert "allowed_token_ids" in body["error"]["message"]
     assert server.complete(**request, stream=True)[-1] == body
     assert joined(server.complete("Say:", **force("fine"))) == ("fine", "stop")
+
+
+def test_a_schema_applies_after_the_reasoning(tiny_model):
+    template = "{{ messages[0].content }}<think>{{ '</think>' if enable_thinking is false }}"
+    config = {"reasoning_parser": "qwen3", "disable_any_whitespace": True}
+    flags = ["--max-model-len", "128", "--chat-template", template, "--structured-outputs-config", json.dumps(config)]
+    fields, answer = with_schema(FLAG) | {"max_tokens": 40}, '{"ok":(true|false)}'
+    with ServerProcess(tiny_model("llama"), *flags) as process:
+        server = process.ready()
+        direct = server.chat("Pick one", **fields, chat_template_kwargs={"enable_thinking": False})
+        reasoned = server.chat("Pick one", **fields, thinking_token_budget=5)
+        for reply, reasons in ((direct, False), (reasoned, True)):
+            assert re.fullmatch(answer, reply["choices"][0]["message"]["content"])
+            assert bool(reply["choices"][0]["message"]["reasoning"]) == reasons
+        opened = server.complete("Pick one<think>", **fields, thinking_token_budget=0)
+        assert re.fullmatch(f"</think>{answer}", joined(opened)[0])
+        assert re.fullmatch(answer, joined(server.complete("Pick one", **fields))[0])
+        assert server.fetch(COMPLETIONS, fields | {"prompt": ["a", "a<think>"]})[0] == 400

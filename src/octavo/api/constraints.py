@@ -6,19 +6,39 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from octavo.core.errors import ValidationError
+from octavo.core.engine_args import EngineArgs
+from octavo.core.errors import SettingError, ValidationError
 from octavo.core.plan import SamplingRule
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.sequence import Guide
 from octavo.core.structured_outputs import Reasoning, StructuredOutputsConfig, StructuredOutputsParams
 from octavo.text.grammar.guide import GrammarGuide
 from octavo.text.grammar.thinking_budget import BudgetGuide, ThinkingBudget
+from octavo.text.parsing.reasoning import REASONING_FORMATS, ReasoningFormat
 from octavo.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from octavo.text.grammar.compiler import GrammarCompiler
 
 logger = logging.getLogger(__name__)
+
+_MARKER_TOKENS = 32
+"""So many of a prompt's last tokens hold any marker that it ends with."""
+
+
+def named_reasoning_format(args: EngineArgs) -> ReasoningFormat | None:
+    name = StructuredOutputsConfig.read(args.structured_outputs_config).reasoning_parser
+    if name and name not in REASONING_FORMATS:
+        raise SettingError(f"reasoning_parser must be one of {', '.join(REASONING_FORMATS)}, not {name!r}.")
+    return REASONING_FORMATS.get(name)
+
+
+def prompt_ending(tokenizer: Tokenizer, token_ids: Sequence[int]) -> str:
+    return tokenizer.decode(token_id for token_id in token_ids[-_MARKER_TOKENS:] if isinstance(token_id, int))
+
+
+def is_constrained(params: SamplingParams) -> bool:
+    return params.structured_outputs is not None or params.thinking_token_budget is not None
 
 
 class Constraints:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from octavo.api.adapters import Adapters
 from octavo.api.affinity import on_chosen_processors
+from octavo.api.constraints import named_reasoning_format
 from octavo.api.engine_thread import EngineThread
 from octavo.api.generation_defaults import load_generation_defaults
 from octavo.api.intake import CheckedRequest, Intake
@@ -44,6 +45,7 @@ class Frontend:
 
     def __init__(self, args: EngineArgs) -> None:
         check_settings(args)
+        named_reasoning_format(args)
         check_environment()
         load_plugins()
         # The small files come first, so that a fault in one shows before gigabytes of weights are fetched.

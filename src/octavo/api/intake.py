@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from octavo.api.constraints import Constraints
+from octavo.api.constraints import Constraints, is_constrained, named_reasoning_format, prompt_ending
 from octavo.api.generation_defaults import GenerationDefaults
 from octavo.api.inputs import PromptType
 from octavo.api.sampling_rule import build_rule, check_in_vocabulary
@@ -57,6 +57,7 @@ class Intake:
         eos_ids = [i for i in (*named, *info.model.eos_token_ids) if i is not None and 0 <= i < self._vocab_size]
         self._eos_token_ids = frozenset(eos_ids)
         self._main_eos_token_id = eos_ids[0] if eos_ids else None
+        self._reasoning_format = named_reasoning_format(args)
         config = StructuredOutputsConfig.read(args.structured_outputs_config)
         self._constraints = None if tokenizer is None else Constraints(config, tokenizer, self._vocab_size, eos_ids)
 
@@ -88,6 +89,10 @@ class Intake:
         limits = (params.max_tokens, self._max_tokens_cap, self._max_model_len - len(token_ids))
         max_tokens = min(limit for limit in limits if limit is not None)
         eos_token_id = None if params.ignore_eos else self._main_eos_token_id
+        if self._reasoning_format and self._tokenizer and params.reasoning is None and is_constrained(params):
+            params.reasoning = self._reasoning_format.locate(prompt_ending(self._tokenizer, token_ids), {}, None)
+            if params.reasoning is None:  # No reasoning keeps any budget.
+                params.thinking_token_budget = None
         make_guide = None if self._constraints is None else self._constraints.guide_maker(params, rule)
         return CheckedRequest(
             text, token_ids, cache_salt, params, rule, max_tokens, eos_token_id, priority, arrival_time, make_guide

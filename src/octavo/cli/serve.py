@@ -64,6 +64,8 @@ def parse_args(argv: Sequence[str]) -> tuple[EngineArgs, ServerArgs]:
 
 def settings_from(values: dict[str, Any]) -> tuple[EngineArgs, ServerArgs]:
     values = reconcile_flags(values)
+    if parser := values.get("structured_outputs_config", {}).pop("reasoning_parser", None):
+        values.setdefault("reasoning_parser", parser)
     return build(EngineArgs, values), build(ServerArgs, values)
 
 

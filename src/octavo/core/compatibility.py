@@ -87,6 +87,11 @@ def reconcile(given: Mapping[str, Any], spell: Callable[[str], str]) -> dict[str
 def reconcile_keywords(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     """As in vLLM, None leaves a keyword at its default."""
     values = reconcile(given, _key)
+    if parser := values.pop("reasoning_parser", None):
+        values["structured_outputs_config"] = {
+            "reasoning_parser": parser,
+            **(values.get("structured_outputs_config") or {}),
+        }
     for name in [name for name in values if name not in known]:
         if name not in vllm_flags.SERVER_KEYWORDS:
             close = difflib.get_close_matches(name, known, n=1)

@@ -98,6 +98,8 @@ class StructuredOutputsConfig:
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     enable_in_reasoning: bool = False
+    reasoning_parser: str = ""
+    """For the Python API. The server finds each request's reasoning itself."""
 
     @classmethod
     def read(cls, settings: Mapping[str, Any] | None) -> Self:
@@ -110,6 +112,8 @@ class StructuredOutputsConfig:
                 raise SettingError(f"{flag} has no key {name!r}; its keys are {', '.join(names)}.")
             if name == "backend" and value not in BACKENDS:
                 raise SettingError(f"{flag}.backend must be one of {', '.join(BACKENDS)}, not {value!r}.")
-            if name != "backend" and not isinstance(value, bool):
-                raise SettingError(f"{flag}.{name} must be true or false, not {value!r}.")
+            if not isinstance(value, kind := type(getattr(cls, name))):
+                raise SettingError(
+                    f"{flag}.{name} must be {'true or false' if kind is bool else 'text'}, not {value!r}."
+                )
         return cls(**settings or {})

@@ -133,7 +133,6 @@ SERVER_KEYWORDS = (
     "max_num_queued_reqs",
     "max_num_queued_tokens",
     "otlp_traces_endpoint",
-    "reasoning_parser",
     "shutdown_timeout",
 )
 """Keywords of vLLM's engine that only the server acts on here."""

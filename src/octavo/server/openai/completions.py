@@ -14,6 +14,7 @@ from octavo.core.checks import check_list, wrong
 from octavo.server.body import read_body
 from octavo.server.openai.fields import Options, read_max_tokens, read_options, read_sampling
 from octavo.server.openai.reply import Json, OpenAIReply, finite, spell_prompt_logprobs
+from octavo.server.openai.structured import locate_raw_reasoning
 from octavo.server.responses import JobResponse
 from octavo.server.service import Job, Service
 
@@ -38,6 +39,7 @@ async def create_completion(service: Service, request: Request) -> Response:
         logprobs=logprobs,
         default_prompt_logprobs=logprobs if options.echo else None,
     )
+    params.reasoning = locate_raw_reasoning(service, prompts, params)
     add_special_tokens = body.flag("add_special_tokens", True)
     service.unknown_fields.note(body)
     job = await service.admit(

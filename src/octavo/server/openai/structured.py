@@ -1,12 +1,16 @@
 """The three ways in which a request can constrain its output."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
+from octavo.api.constraints import is_constrained, prompt_ending
 from octavo.core.checks import wrong
 from octavo.core.errors import ValidationError
-from octavo.core.structured_outputs import KINDS, StructuredOutputsParams
+from octavo.core.sampling_params import SamplingParams
+from octavo.core.structured_outputs import KINDS, Reasoning, StructuredOutputsParams
 from octavo.server.body import Body
+from octavo.server.service import Service
 
 _KEYS = tuple(field.name for field in dataclasses.fields(StructuredOutputsParams) if not field.kw_only)
 _OLD_FIELDS = {
@@ -41,6 +45,22 @@ def read_structured_outputs(body: Body) -> StructuredOutputsParams | None:
     if len(given) > 1:
         raise ValidationError(f"{given[0]} and {given[1]} both constrain the output; send only one.", given[1])
     return StructuredOutputsParams(**by_field[given[0]], **options, param=given[0]) if given else None
+
+
+def locate_raw_reasoning(service: Service, prompts: Sequence[Any], params: SamplingParams) -> Reasoning | None:
+    """Nothing parses a completion, so its constraint makes room for reasoning only if the request shows that it expects
+    some: by a prompt that opens it, or by a budget."""
+    markers, tokenizer = service.parsers.reasoning_format, service.tokenizer
+    if markers is None or tokenizer is None or not is_constrained(params):
+        return None
+    endings = (prompt.get("prompt") or prompt_ending(tokenizer, prompt["prompt_token_ids"]) for prompt in prompts)
+    opens = {ending.rstrip().endswith(markers.start) for ending in endings}
+    if len(opens) > 1:
+        raise ValidationError(f"With a constraint, every prompt or none must end with {markers.start}.", "prompt")
+    is_open = opens.pop()
+    return (
+        Reasoning(markers.start, markers.end, is_open) if is_open or params.thinking_token_budget is not None else None
+    )
 
 
 def _read_response_format(response_format: dict[str, Any] | None) -> dict[str, Any]:
