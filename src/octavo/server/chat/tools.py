@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from octavo.core.checks import check_flag, check_list, check_text, wrong
+from octavo.core.checks import check_list, wrong
 from octavo.core.errors import ValidationError
 from octavo.core.structured_outputs import StructuredOutputsParams
 from octavo.text.parsing.call_grammar import call_grammar, json_or_calls
@@ -27,8 +27,10 @@ class ToolUse:
 
     def __post_init__(self) -> None:
         for function in check_list("tools", self.functions, MAX_TOOLS):
-            check_text("tools", function.get("name"), MAX_NAME_LENGTH)
-            check_flag("tools", function.get("strict") or False)
+            if not isinstance(name := function.get("name"), str) or not 0 < len(name) <= MAX_NAME_LENGTH:
+                raise wrong("tools", f"functions with names of 1 to {MAX_NAME_LENGTH} characters", name)
+            if not isinstance(function.get("strict"), bool | None):
+                raise wrong("tools", "functions whose strict is true or false", function["strict"])
             if not isinstance(function.get("parameters"), dict | None):
                 raise wrong("tools", "functions whose parameters are a JSON schema", function["parameters"])
         if self.mode == "required" and not self.functions:

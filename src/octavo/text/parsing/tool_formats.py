@@ -74,8 +74,8 @@ class ToolFormat:
                     yield from (tags.before_key, tags.before_string, tags.before_json, tags.after_value)
 
 
-def _json_list(opener: str, *, is_slip: bool = False) -> Layout:
-    return Layout(opener, "[", JsonCall(), ", ", "]", is_slip)
+def _json_list(opener: str) -> Layout:
+    return Layout(opener, "[", JsonCall(), ", ", "]")
 
 
 def _deepseek(before_name: str, after_name: str, after_arguments: str, separator: str, *signs: str) -> ToolFormat:
@@ -103,9 +103,8 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = {
         signs=("<tool_call>", "<function=", "<parameter="),
         between_blocks="\n",
     ),
-    "granite": ToolFormat(
-        (_json_list("<|tool_call|>"), _json_list("<tool_call>", is_slip=True)), signs=("<|tool_call|>",)
-    ),
+    # The template names the first marker, and Granite 3.1 writes the second.
+    "granite": ToolFormat((_json_list("<|tool_call|>"), _json_list("<tool_call>")), signs=("<|tool_call|>",)),
     "hermes": ToolFormat(
         (Layout("<tool_call>", "\n", JsonCall(), None, "\n</tool_call>"),),
         signs=("<tool_call>", '{"name"'),
