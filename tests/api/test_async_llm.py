@@ -257,3 +257,15 @@ async def test_shutdown_ends_open_requests_and_takes_no_more(tiny_model, gate):
     for ended in (stream, engine.generate("a", ENDLESS, "late")):
         with pytest.raises(EngineDeadError, match="shut down"):
             await collect(ended)
+
+
+@in_event_loop
+async def test_resetting_the_cache_under_a_running_request_changes_no_token(engine):
+    async def tokens(*, resets):
+        async for output in engine.generate([7] * 40, greedy(60, ignore_eos=True), "a"):
+            if resets:
+                assert await engine.reset_prefix_cache(reset_running_requests=True)
+            token_ids = output.outputs[0].token_ids
+        return token_ids
+
+    assert await tokens(resets=True) == await tokens(resets=False)

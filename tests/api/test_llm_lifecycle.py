@@ -17,6 +17,7 @@ from tests.support.generation import answer, greedy
 
 
 def test_ctrl_c_drops_the_batch_and_leaves_the_model_usable(llm, monkeypatch):
+    gc.collect()  # A Ctrl-C that lands in the finaliser of an earlier test's garbage is swallowed.
     expected = answer(llm, "a", greedy())
     before = llm.llm_engine.stats().generated_tokens
     step, caught = Engine.step, threading.Event()

@@ -28,6 +28,7 @@ def test_latecomers_join_a_turn_only_while_nobody_waits_for_its_slot():
     assert [rig.step() for _ in range(3)] == [[0, 1, 5], [0, 1, 5], [1, 3, 5]]
     stats = rig.engine.stats()
     assert (stats.running_adapters, stats.waiting_adapters) == ({"b", "c"}, {"a"})
+    assert (stats.num_waiting, stats.num_deferred) == (1, 1)
 
 
 def test_a_steady_stream_starves_no_other_adapter():
