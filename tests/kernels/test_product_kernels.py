@@ -61,9 +61,9 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(make_backend, dtype
 def test_integer_sums_survive_their_worst_cases(make_backend, dtype):
     """Parallel vectors reach the Cauchy-Schwarz bound; the sweep finds each power-of-two scale's very edge."""
     weight = np.repeat(np.linspace(1, 2, 129)[:, None], 512, axis=1)
-    weight = np.concatenate([weight, -weight, np.eye(2, 512), np.zeros((1, 512))]).astype(dtype)
+    weight = np.concatenate([weight, -weight, np.eye(4, 512) * 255 / 128, np.zeros((1, 512))]).astype(dtype)
     for x in (np.ones(512), np.full(512, -1e30), np.full(512, 1e-20), np.eye(1, 512)[0], np.linspace(0.9, 1.1, 512)):
-        x = x[None].astype(np.float32)
+        x = np.tile(x, (21, 1)).astype(np.float32)  # enough rows for every kind of tile
         assert_close(linear(make_backend(False), x, weight), x.astype(float) @ weight.astype(float).T, False)
     assert not linear(make_backend(False), np.zeros((1, 512), np.float32), weight).any()
 

@@ -19,9 +19,11 @@ int octavo_supports(const char *variant) {
 #if defined(__x86_64__)
   int avx2 = HAS("avx2") && HAS("fma") && has_f16c();
   int avx512 = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
+  int vnni = avx512 && HAS("avx512vnni");
   if (!strcmp(variant, "avx2")) return avx2;
   if (!strcmp(variant, "avx512")) return avx512;
-  if (!strcmp(variant, "avx512-vnni")) return avx512 && HAS("avx512vnni");
+  if (!strcmp(variant, "avx512-vnni")) return vnni;
+  if (!strcmp(variant, "avx512-zen")) return vnni && __builtin_cpu_is("amd");
 #elif defined(__aarch64__)
   if (!strcmp(variant, "neon")) return 1;
 #endif

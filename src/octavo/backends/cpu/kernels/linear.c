@@ -131,7 +131,7 @@ static void *take(Product *product, size_t bytes) {
 static Operand take_operand(Product *product, const Matrix *matrix, int rows) {
   size_t slots = (size_t)CEIL_DIV(matrix->inputs, GROUP) * rows;
   bool fixed = is_fixed(matrix->format);
-  return (Operand){take(product, slots * operand_row_bytes(fixed)), fixed ? take(product, slots * 4) : NULL, rows};
+  return (Operand){take(product, slots * operand_row_bytes(fixed)), fixed ? take(product, slots * sizeof(FixedRow)) : NULL, rows};
 }
 
 static int slot_of(const LinearArguments *linear, int row) { return linear->slots.data ? (int)*row_at(&linear->slots, row) : 0; }

@@ -30,6 +30,12 @@ enum { QUAD = 4 };  // the inputs that fill whole lines in every format
 #define FIXED12_LARGEST (255.0f * 64)
 #define FIXED16_LARGEST 32767.0f
 
+// Folding adds an activation to a FIXED12 weight, within int16. It pays where adders outnumber multipliers.
+#ifndef FOLDS
+#define FOLDS false
+#endif
+#define ACTIVATION_LARGEST (FOLDS ? FIXED16_LARGEST - FIXED12_LARGEST : FIXED16_LARGEST)
+
 static const int8_t FIXED12_FACTORS[16] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0};
 
 INLINE bool is_fixed(Format format) { return format == FIXED16 || format == FIXED12; }

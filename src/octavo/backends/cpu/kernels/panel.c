@@ -7,6 +7,19 @@
 // registers, so that tile is shorter.
 enum { FIXED12_HEIGHT = TILE_ROWS * 2 / 3, SCALED_HEIGHT = 3, PREFETCH_BYTES = 3072 };
 
+// The sum, over a group's quads, of the first pair of inputs times the second.
+static uint32_t row_cross(const int16_t *x, int count) {
+  typedef uint64_t Quads __attribute__((vector_size(sizeof(Words))));
+  Ints sums = {0};
+  for (int i = 0; i < count; i += 2 * LANES) {
+    Words pairs = v_load_words(x + i) & (Words)(v_lane_indices() < ROUND_UP(count - i, QUAD) / 2);
+    sums = v_dot_pairs(sums, pairs, (Words)((Quads)pairs >> 32));
+  }
+  uint32_t total = 0;
+  UNROLL for (int lane = 0; lane < LANES; lane += 2) total += (uint32_t)sums[lane];
+  return total;
+}
+
 void prepare_group(const float *values, int count, const Operand *operand, int group, int row) {
   float padded[GROUP];
   if (count % 16) {
@@ -14,11 +27,11 @@ void prepare_group(const float *values, int count, const Operand *operand, int g
     values = memcpy(padded, values, count * sizeof(float));
   }
   int64_t slot = (int64_t)group * operand->rows + row;
-  void *out = operand->data + slot * operand_row_bytes(operand->scales);
-  if (operand->scales) {
-    float factor = fixed_point_factor(values, count, ACTIVATION_LENGTH, FIXED16_LARGEST);
+  void *out = operand->data + slot * operand_row_bytes(operand->fixed_rows);
+  if (operand->fixed_rows) {
+    float factor = fixed_point_factor(values, count, ACTIVATION_LENGTH, ACTIVATION_LARGEST);
     to_fixed_point(values, count, factor > 0 ? factor : 0, out);
-    operand->scales[slot] = factor == 0 ? 0 : 1 / factor;
+    operand->fixed_rows[slot] = (FixedRow){factor == 0 ? 0 : 1 / factor, FOLDS ? row_cross(out, count) : 0};
   } else {
     memcpy(out, values, ROUND_UP(count, QUAD) * sizeof(float));
   }
@@ -29,17 +42,21 @@ NOINLINE void run_tile(const Tile *tile, Format format, int height) {
     case FLOAT32: WITH_HEIGHT(height, float_tile(tile, FLOAT32, HEIGHT)) break;
     case FLOAT16: WITH_HEIGHT(height, float_tile(tile, FLOAT16, HEIGHT)) break;
     case BFLOAT16: WITH_HEIGHT(height, float_tile(tile, BFLOAT16, HEIGHT)) break;
-    case FIXED16: WITH_HEIGHT(height, fixed_tile(tile, FIXED16, HEIGHT, false)) break;
-    case FIXED12: WITH_HEIGHT(height, if ((int)HEIGHT <= FIXED12_HEIGHT) fixed_tile(tile, FIXED12, HEIGHT, false)) break;
+    case FIXED16: WITH_HEIGHT(height, fixed_tile(tile, FIXED16, HEIGHT, false, false)) break;
+    case FIXED12: WITH_HEIGHT(height, if ((int)HEIGHT <= FIXED12_HEIGHT) fixed_tile(tile, FIXED12, HEIGHT, false, FOLDS && HEIGHT > 4)) break;
     case FP8: WITH_HEIGHT(height, if ((int)HEIGHT <= SCALED_HEIGHT) scaled_tile(tile, FP8, HEIGHT, false)) break;
     case FP4: WITH_HEIGHT(height, if ((int)HEIGHT <= SCALED_HEIGHT) scaled_tile(tile, FP4, HEIGHT, false)) break;
   }
 }
 
 NOINLINE void run_widening_tile(const Tile *tile, Format format) {
-  if (format == FIXED12) fixed_tile(tile, FIXED12, FIXED12_HEIGHT, true);
+  if (format == FIXED12) fixed_tile(tile, FIXED12, FIXED12_HEIGHT, true, FOLDS);
   if (format == FP8) scaled_tile(tile, FP8, SCALED_HEIGHT, true);
   if (format == FP4) scaled_tile(tile, FP4, SCALED_HEIGHT, true);
+}
+
+NOINLINE void run_folding_tile(const Tile *tile, int height) {
+  WITH_HEIGHT(height, fixed_tile(tile, FIXED16, HEIGHT, false, true))
 }
 
 static Format widened_format(Format format) { return format == FIXED12 ? FIXED16 : is_scaled(format) ? FLOAT32 : format; }
@@ -54,7 +71,7 @@ static Tile tile_of(const Matrix *matrix, const uint8_t *group, int inputs, Wide
                 .weight_scales = group,
                 .inputs = inputs,
                 .scale_inputs = matrix->scale_inputs,
-                .widened = (uint8_t *)widened,
+                .widened = widened,
                 .prefetch = group};
 }
 
@@ -84,12 +101,14 @@ void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first
     tile.prefetch_step = (int)((float)quad_bytes(format) * pace);
     for (int index = 0, row = 0; row < rows; index++, tile.prefetch += share) {
       int height = index ? shortest + (index <= taller) : first;
-      tile.activations = x->data + (slot + row) * operand_row_bytes(x->scales);
-      tile.activation_scales = x->scales ? x->scales + slot + row : NULL;
+      tile.activations = x->data + (slot + row) * operand_row_bytes(x->fixed_rows);
+      tile.fixed_rows = x->fixed_rows ? x->fixed_rows + slot + row : NULL;
       tile.sums = sums + row;
       if (index == 0 && later_tiles && later_format != format) {
         run_widening_tile(&tile, format);
         tile.weights = widened->bytes;
+      } else if (FOLDS && index && format == FIXED12) {
+        run_folding_tile(&tile, height);
       } else {
         run_tile(&tile, index ? later_format : format, height);
       }

@@ -2,16 +2,23 @@
 #pragma once
 #include "matrix.h"
 
-// Activations regrouped as [group][row][GROUP]: floats, or int16 with a scale for each [group][row].
+// What goes with a row's group of int16 activations.
+typedef struct {
+  float scale;
+  uint32_t cross;  // for folding: see tile.h
+} FixedRow;
+
+// Activations regrouped as [group][row][GROUP], as floats or as int16.
 typedef struct {
   uint8_t *data;
-  float *scales;  // NULL for floats
+  FixedRow *fixed_rows;  // [group][row]; NULL for floats
   int rows;
 } Operand;
 
 // Room for one group of weights in its widest form.
 typedef struct {
   _Alignas(64) uint8_t bytes[GROUP * PANEL * sizeof(float)];
+  uint32_t crosses[PANEL];
 } WidenedGroup;
 
 INLINE size_t operand_row_bytes(bool fixed) { return GROUP * (fixed ? sizeof(int16_t) : sizeof(float)); }

@@ -3,7 +3,7 @@
 // Lanes run across columns, so the shape of a tile never changes a bit of the result. A slice is two vectors: LANES
 // columns from the first half of the panel and their partners in the second. Short tiles take several slices at once.
 #pragma once
-#include "matrix.h"
+#include "panel.h"
 
 enum { SLICES = HALF_PANEL / LANES };
 
@@ -11,10 +11,10 @@ typedef struct {
   const uint8_t *weights;
   const uint8_t *weight_scales;
   const void *activations;         // [row][GROUP], float or int16
-  const float *activation_scales;  // fixed formats: [row]
+  const FixedRow *fixed_rows;      // fixed formats only
   float (*sums)[PANEL];            // added to
   int inputs, scale_inputs;
-  uint8_t *widened;         // where a tile that widens its weights leaves them, as FIXED16 or FLOAT32
+  WidenedGroup *widened;    // where a tile that widens its weights leaves them, as FIXED16 or FLOAT32
   const uint8_t *prefetch;  // weights that later tiles need
   int prefetch_step;        // how far it moves on for every four inputs
 } Tile;
@@ -92,7 +92,7 @@ INLINE Floats load_scaled(const uint8_t *quad, Format format, int input, int sli
 // The same chains as float_tile computes on the widened weights.
 INLINE void scaled_tile(const Tile *tile, const Format format, const int height, const bool widens) {
   const int slices = slices_at_once(2 * height);  // the scales take registers too
-  float(*widened)[PANEL] = (void *)tile->widened;
+  float(*widened)[PANEL] = (void *)tile->widened->bytes;
   const float(*x)[GROUP] = tile->activations;
   const uint8_t *prefetch = tile->prefetch;
   const int prefetch_step = tile->prefetch_step * slices / SLICES;
@@ -130,15 +130,32 @@ INLINE void load_fixed_slice(const uint8_t *quad, Format format, int pair, int s
   weights[1] = v_multiply_bytes(magnitudes, factors ^ even_factors);
 }
 
-// A group's sums are exact integers, and groups are added in order.
-INLINE void fixed_tile(const Tile *tile, const Format format, const int height, const bool widens) {
+INLINE Words splat_pair(const int16_t *x) {
+  uint32_t both;
+  memcpy(&both, x, sizeof both);
+  return (Words){0} + both;
+}
+
+INLINE Words add_pairs(Words a, Words b) {
+  typedef uint16_t Pairs __attribute__((vector_size(sizeof(Words))));
+  return (Words)((Pairs)a + (Pairs)b);
+}
+
+// Folding, after Winograd: (w0 + x1)(w1 + x0) = w0 x0 + w1 x1 + w0 w1 + x0 x1. The last two terms belong to the column
+// and to the row alone, so one multiplication and two additions do the work of two multiplications, and in integers the
+// result is the very same. A tile folds as many rows as keeps the adders and the multipliers equally busy.
+INLINE bool folds_row(Format format, int row) { return format == FIXED12 ? row % 2 : row % 4; }
+
+// A group's sums are exact integers, and groups are added in order. A tile that decodes and folds finds the columns'
+// cross terms itself, and one that widens leaves them for the others.
+INLINE void fixed_tile(const Tile *tile, const Format format, const int height, const bool widens, const bool folds) {
   const int slices = slices_at_once(2 * height), quads = CEIL_DIV(tile->inputs, QUAD);
-  uint8_t *widened = tile->widened;
+  WidenedGroup *widened = tile->widened;
   const uint8_t *prefetch = tile->prefetch;
   const int prefetch_step = tile->prefetch_step * slices / SLICES;
   for (int first = 0; first < SLICES; first += slices) {
-    Ints sums[TILE_ROWS][SLICES][2];
-    EACH_SUM sums[r][s][h] = (Ints){0};
+    Ints sums[TILE_ROWS][SLICES][2], crosses[SLICES][2];
+    EACH_SUM sums[r][s][h] = crosses[s][h] = (Ints){0};
     const uint8_t *quad = tile->weights, *next_rows = (const uint8_t *)tile->activations + height * GROUP * 2;
     const int16_t *x = tile->activations;
     for (int q = 0; q < quads; q++, quad += quad_bytes(format), x += QUAD, prefetch += prefetch_step) {
@@ -148,28 +165,40 @@ INLINE void fixed_tile(const Tile *tile, const Format format, const int height, 
         if (height > 8) __builtin_prefetch(next_rows + LINE);
         next_rows += height * QUAD * 2;
       }
-      UNROLL for (int pair = 0; pair < 2; pair++) UNROLL for (int s = 0; s < slices; s++) {
-        Words weights[2];
-        load_fixed_slice(quad, format, pair, first + s, weights);
-        if (widens) {
-          uint8_t *out = widened + q * quad_bytes(FIXED16) + 2 * pair * LINE + (first + s) * sizeof(Words);
-          UNROLL for (int h = 0; h < 2; h++) v_store_words(out + h * LINE, weights[h]);
-        }
-        UNROLL for (int r = 0; r < height; r++) {
-          uint32_t both;
-          memcpy(&both, x + r * GROUP + 2 * pair, sizeof both);
-          UNROLL for (int h = 0; h < 2; h++) sums[r][s][h] = v_dot_pairs(sums[r][s][h], (Words){0} + both, weights[h]);
+      Words weights[2][SLICES][2];
+      UNROLL for (int pair = 0; pair < 2; pair++) {
+        UNROLL for (int s = 0; s < slices; s++) load_fixed_slice(quad, format, pair, first + s, weights[pair][s]);
+        uint8_t *out = widened->bytes + q * quad_bytes(FIXED16) + 2 * pair * LINE + first * sizeof(Words);
+        if (widens) EACH_VECTOR v_store_words(out + h * LINE + s * sizeof(Words), weights[pair][s][h]);
+        EACH_SUM {
+          if (folds && folds_row(format, r)) continue;
+          sums[r][s][h] = v_dot_pairs(sums[r][s][h], splat_pair(x + r * GROUP + 2 * pair), weights[pair][s][h]);
         }
       }
+      if (!folds) continue;
+      if (format == FIXED12) EACH_VECTOR crosses[s][h] = v_dot_pairs(crosses[s][h], weights[0][s][h], weights[1][s][h]);
+      EACH_SUM {
+        if (!folds_row(format, r)) continue;
+        Words left = add_pairs(weights[0][s][h], splat_pair(x + r * GROUP + 2));
+        sums[r][s][h] = v_dot_pairs(sums[r][s][h], left, add_pairs(weights[1][s][h], splat_pair(x + r * GROUP)));
+      }
     }
+
     Floats scales[SLICES][2];
     float(*restrict totals)[PANEL] = tile->sums;
-    const float *restrict row_scales = tile->activation_scales;
+    const FixedRow *restrict rows = tile->fixed_rows;
     UNROLL for (int s = 0; s < slices; s++) load_float_slice(tile->weight_scales, BFLOAT16, first + s, scales[s]);
+    if (folds) EACH_VECTOR {
+      uint32_t *kept = &widened->crosses[h * HALF_PANEL + (first + s) * LANES];
+      if (widens) v_store_words(kept, (Words)crosses[s][h]);
+      if (format == FIXED16) crosses[s][h] = (Ints)v_load_words(kept);
+    }
     EACH_SUM {
-      float *sum = &totals[r][h * HALF_PANEL + (first + s) * LANES];
-      Floats product = __builtin_convertvector(sums[r][s][h], Floats) * scales[s][h];
-      v_store(sum, v_fma(product, v_splat(row_scales[r]), v_load(sum)));
+      Words sum = (Words)sums[r][s][h];  // a folded sum may have wrapped around, and wraps back here
+      if (folds && folds_row(format, r)) sum -= (Words)crosses[s][h] + rows[r].cross;
+      float *total = &totals[r][h * HALF_PANEL + (first + s) * LANES];
+      Floats product = __builtin_convertvector((Ints)sum, Floats) * scales[s][h];
+      v_store(total, v_fma(product, v_splat(rows[r].scale), v_load(total)));
     }
   }
 }
