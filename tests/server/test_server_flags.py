@@ -22,6 +22,13 @@ def test_what_reaches_the_template(flagged, oracle):
     assert prompt_of(flagged, oracle, chat_template="<{{ messages[0].role }}>") == "<user>"
 
 
+def test_tokenize_gives_the_prompt_of_the_chat(flagged, oracle):
+    fields = {"tools": [{"function": {"name": "ping"}}], "tool_choice": "none", "reasoning_effort": "low"}
+    fields |= {"documents": [{"text": "d"}], "chat_template_kwargs": {"greeting": "yo"}}
+    _, answer = flagged.fetch("/tokenize", {"messages": [{"role": "user", "content": "x"}], **fields})
+    assert oracle.decode(answer["tokens"]) == prompt_of(flagged, oracle, **fields) == "yo|True|low|ping|1|x"
+
+
 def test_defaults_come_from_the_generation_config(flagged):
     greedy = flagged.chat("x", ignore_eos=True)
     assert flagged.chat("x", ignore_eos=True, temperature=None)["choices"] == greedy["choices"]

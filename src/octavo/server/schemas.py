@@ -62,12 +62,14 @@ _MESSAGE = record(
     tool_calls=listed(_CALL),
     tool_call_id=text(),
 )
+_EFFORT = text("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _CONVERSATION = {
     "messages": listed(_MESSAGE, 1),
     "tools": listed(record("type function", type=text("function"), function=_FUNCTION)),
     "documents": listed(OBJECT),
     "chat_template": text(),
     "chat_template_kwargs": OBJECT,
+    "reasoning_effort": _EFFORT,
     **flags("add_generation_prompt continue_final_message add_special_tokens"),
 }
 _SAMPLING = {"temperature": number(0, 2), "top_p": {"exclusiveMinimum": 0, **number(high=1)}, "top_k": whole(-1)}
@@ -101,14 +103,12 @@ _GENERATION = {
     **flags("stream echo ignore_eos include_stop_str_in_output return_token_ids return_tokens_as_token_ids"),
     **flags("skip_special_tokens spaces_between_special_tokens add_special_tokens"),
 }
-_EFFORT = text("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _CHAT = {
     **_GENERATION,
     **_CONVERSATION,
     "max_completion_tokens": whole(1),
     "top_logprobs": whole(-1),
     "tool_choice": either(text("none", "auto", "required"), record("function", function=record("name", name=_NAME))),
-    "reasoning_effort": _EFFORT,
     **flags("logprobs parallel_tool_calls include_reasoning"),
 }
 _COMPLETION = {

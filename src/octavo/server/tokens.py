@@ -9,7 +9,8 @@ from starlette.responses import Response
 from octavo.api.sampling_rule import check_in_vocabulary
 from octavo.core.checks import check_integer, check_list, wrong
 from octavo.core.errors import ValidationError
-from octavo.server.body import Body, read_body
+from octavo.server.body import read_body
+from octavo.server.openai.chat import read_conversation
 from octavo.server.responses import json_response
 from octavo.server.service import Service
 
@@ -26,7 +27,7 @@ async def tokenize(service: Service, request: Request) -> Response:
     if is_chat == (prompt is not None):
         raise ValidationError("Give either prompt or messages.", "prompt")
     add_special_tokens, spells = body.flag("add_special_tokens", not is_chat), body.flag("return_token_strs")
-    text = await _render(service, body) if prompt is None else prompt
+    text = await read_conversation(body).render(service) if prompt is None else prompt
     if len(text) > (limit := _length_limit(service)):
         raise wrong("messages" if is_chat else "prompt", f"at most {limit} characters long", len(text))
     service.unknown_fields.note(body)
@@ -52,20 +53,6 @@ async def detokenize(service: Service, request: Request) -> Response:
         return json_response({"prompt": tokenizer.decode(token_ids)})
 
     return await asyncio.to_thread(answer)
-
-
-async def _render(service: Service, body: Body) -> str:
-    continues = body.flag("continue_final_message")
-    return await service.render_chat(
-        body.take("messages"),
-        template=body.text("chat_template"),
-        variables=body.mapping("chat_template_kwargs") or {},
-        is_large=True,
-        add_generation_prompt=body.flag("add_generation_prompt", not continues),
-        continue_final_message=continues,
-        tools=body.mappings("tools"),
-        documents=body.mappings("documents"),
-    )
 
 
 def _length_limit(service: Service) -> int:

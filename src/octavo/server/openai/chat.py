@@ -28,7 +28,7 @@ async def create_chat_completion(service: Service, request: Request) -> Response
     old_limit, new_limit = (read_max_tokens(service, body, name) for name in ("max_tokens", "max_completion_tokens"))
     chat_request = ChatRequest(
         f"chatcmpl-{options.request_id}",
-        _read_conversation(body),
+        read_conversation(body),
         read_sampling(service, body, options, max_tokens=new_limit or old_limit, logprobs=_read_logprobs(body)),
         options,
         include_reasoning=body.flag("include_reasoning", True),
@@ -40,7 +40,7 @@ async def create_chat_completion(service: Service, request: Request) -> Response
     return JobResponse(service, chat.job, ChatReply(service, chat))
 
 
-def _read_conversation(body: Body) -> Conversation:
+def read_conversation(body: Body) -> Conversation:
     continues = body.flag("continue_final_message")
     return Conversation(
         body.take("messages"),
