@@ -105,6 +105,8 @@ def test_a_string_argument_streams_before_it_ends(name, output):
         ("llama3_json", '{"name": "Bob", "age": 3}', '{"name": "Bob", "age": 3}', []),
         ("llama3_json", 'As in {"name": "ping"}', 'As in {"name": "ping"}', []),
         ("llama3_json", '{"type": "function", "name": "ping", "arguments": {}}', "", [("ping", {})]),
+        ("mistral", '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a":1}', "", [("f", {"a": 1})]),
+        ("mistral", '[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "a1b2c3d4e"}]', "", [("f", {})]),
         ("granite", '<tool_call> [{"name": "ping"}]', "", [("ping", {})]),
         ("qwen3_coder", "<function=f>\n<parameter=a>\n1\n</parameter></function></tool_call>", "", [("f", {"a": "1"})]),
     ],

@@ -112,6 +112,8 @@ class CallReader:
         yield from reader.expect(call.before_name)
         if not (name := (yield from reader.span(_NAME)).strip()):
             raise MismatchError
+        if call.before_id and (yield from reader.accept(call.before_id)):
+            yield from reader.span(_NAME)
         yield from reader.expect(call.after_name)
         self._start(name)
         if call.tags is None:

@@ -39,6 +39,8 @@ class NamedCall:
     after_name: str
     after_arguments: str = ""
     tags: ArgumentTags | None = None
+    before_id: str = ""
+    """Starts an id that the model may put after the name. It is dropped, and never asked for."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class ToolFormat:
         for layout in self.layouts:
             yield from (layout.opener, layout.before_calls, layout.closer)
             if isinstance(call := layout.call, NamedCall):
-                yield from (call.before_name, call.after_name, call.after_arguments)
+                yield from (call.before_name, call.before_id, call.after_name, call.after_arguments)
                 if tags := call.tags:
                     yield from (tags.before_key, tags.before_string, tags.before_json, tags.after_value)
 
@@ -115,7 +117,7 @@ TOOL_FORMATS: Mapping[str, ToolFormat] = {
         signs=("<|start_header_id|>", '"parameters": '),
     ),
     "mistral": ToolFormat(
-        (_json_list("[TOOL_CALLS]"), Layout("[TOOL_CALLS]", "", NamedCall("", "[ARGS]"), None)),
+        (_json_list("[TOOL_CALLS]"), Layout("[TOOL_CALLS]", "", NamedCall("", "[ARGS]", before_id="[CALL_ID]"), None)),
         signs=("[TOOL_CALLS]",),
         id_length=9,
     ),
