@@ -91,7 +91,6 @@ def test_a_command_line(line, expected):
         ("M --tensor-parallel 2", "--tensor-parallel-size cannot be honoured"),
         ("M -sc.method=ngram", "--speculative-config cannot be honoured"),
         ("M --enable-sleep-mode", "where it computes"),
-        ("M --lora-target-modules q_proj k_proj", "whole of an adapter"),
     ],
 )
 def test_a_wrong_command_line(line, message):

@@ -181,6 +181,17 @@ def test_lora_dtype_rounds_the_adapter(model, llm, pets, tmp_path):
     assert answer(rounding, PROMPT, PARAMS, lora_request=LoRARequest("pet", 1, pets[0][0])) == rounded != pets[0][1]
 
 
+def test_target_modules_leave_the_rest_of_an_adapter_out(model, llm, pets, tmp_path):
+    kept = ("q_proj", "k_proj", "v_proj", "up_proj")
+    part = {name: tensor for name, tensor in random_factors(model, 1).items() if name.split(".")[-3] in kept}
+    expected = answer(llm, PROMPT, PARAMS, lora_request=LoRARequest("part", 3, write_adapter(tmp_path / "a", part)))
+    narrow = LLM(model, lora_target_modules=["qkv_proj", "up_proj"], **SETTINGS)
+    assert answer(narrow, PROMPT, PARAMS, lora_request=LoRARequest("pet", 1, pets[0][0])) == expected != pets[0][1]
+    other = random_adapter(tmp_path / "b", model, 1, keep=lambda module: module.endswith("o_proj"))
+    with pytest.raises(ValidationError, match="none of the modules that --lora-target-modules names"):
+        answer(narrow, PROMPT, PARAMS, lora_request=LoRARequest("other", 2, other))
+
+
 def test_an_adapter_from_the_hub_s_cache(model, pets, tmp_path):
     storage, commit = tmp_path / "models--owner--pet", "a" * 40
     shutil.copytree(pets[0][0], storage / "snapshots" / commit)

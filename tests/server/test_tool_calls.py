@@ -1,6 +1,8 @@
 """Tools and reasoning in chat completions."""
 
 import json
+import re
+from pathlib import Path
 from typing import Literal
 
 import openai
@@ -161,7 +163,7 @@ def test_bad_tools_are_refused(hermes, fields, param):
     [
         ("--tool-call-parser pythonic", "pythonic is a format that Octavo lacks.*granite, hermes"),
         ("--reasoning-parser gemma4", "gemma4 is a format that Octavo lacks.*deepseek_v4, qwen3"),
-        ("--tool-parser-plugin mine.py", "vLLM's own parser classes.*granite, hermes"),
+        ("--tool-parser-plugin mine.py", "mine.py failed with FileNotFoundError.*vLLM's own parser classes"),
     ],
 )
 def test_parsers_that_octavo_lacks_are_refused_with_the_list(flags, message):
@@ -174,3 +176,25 @@ def test_auto_tool_choice_needs_a_format(tiny_model):
     with ServerProcess(tiny_model("llama"), "--enable-auto-tool-choice") as server:
         assert server.wait() != 0
         assert "needs --tool-call-parser" in server.log and "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("source", ["import vllm.tool_parsers.owl", "", "TOOL_FORMATS = {'owl': object}"])
+def test_a_plugin_without_formats_is_refused(tmp_path, source):
+    (plugin := tmp_path / "owl.py").write_text(source)
+    with pytest.raises(ValidationError, match=r"owl\.py .* must set TOOL_FORMATS"):
+        parse_args(["model", "--tool-parser-plugin", str(plugin)])
+
+
+def test_the_manuals_plugin_reads_and_forces_its_format(tiny_model, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "tools-and-reasoning.md").read_text()
+    (plugin := tmp_path / "owl.py").write_text(re.search(r"from octavo\.plugins[^`]*", manual)[0])
+    with ServerProcess(tiny_model("llama"), "--tool-parser-plugin", plugin, "--tool-call-parser", "owl") as server:
+        server.ready()
+        free = force('So.<calls>set_level[{"level": 7}];ping[{}]</calls>')
+        named = {"tool_choice": {"function": {"name": "set_level"}}, "max_tokens": 200}
+        for fields, expected in (
+            (free, [("set_level", {"level": 7}), ("ping", {})]),
+            (named, [("set_level", {"level": 7})]),
+        ):
+            calls = server.chat("Go", tools=TOOLS, **fields)["choices"][0]["message"]["tool_calls"]
+            assert [(one["function"]["name"], json.loads(one["function"]["arguments"])) for one in calls] == expected

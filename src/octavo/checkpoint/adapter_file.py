@@ -12,7 +12,7 @@ import numpy as np
 
 from octavo.backends.base import HostTensor
 from octavo.checkpoint.adapter_config import AdapterConfig
-from octavo.checkpoint.adapter_layout import Factors, match_modules
+from octavo.checkpoint.adapter_layout import Factors, allowed_targets, match_modules
 from octavo.checkpoint.formats import WEIGHT_DTYPES
 from octavo.checkpoint.json_file import read_json_object
 from octavo.checkpoint.safetensors_file import StoredTensor, read_header
@@ -56,6 +56,10 @@ def read_adapter(
         if not in_memory:
             tensors = _move_to_file(tensors)
         updates = {name: update for one in modules for name, update in one.updates(tensors[one.a], tensors[one.b])}
+        if args.lora_target_modules:
+            allowed = allowed_targets(targets, args.lora_target_modules)
+            if not (updates := {name: update for name, update in updates.items() if name in allowed}):
+                raise ValidationError("it changes none of the modules that --lora-target-modules names.")
         return Adapter(request.name, digest, updates)
 
 

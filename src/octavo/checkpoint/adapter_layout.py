@@ -22,6 +22,8 @@ _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
 # PEFT nests its wrappers under `base_layer`. The other two are Granite's parameters before transformers 5.
 _FUSED = re.compile(r"(.+)\.(?:experts(?:\.base_layer)?|input_linear|output_linear)")
 _FUSED_PARAMETERS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_PACKED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+"""vLLM's names for the modules that it joins."""
 _FROZEN_HEAD = "lm_head.base_layer.weight"
 """PEFT saves a copy of the base model's head beside an adapter of it."""
 _FIRST_UNTRANSPOSED_PEFT = (0, 19, 1)
@@ -91,6 +93,13 @@ def match_modules(
         changed.update(names)
         matches.append(Factors(a, b, config.scale(reading.config_names), reading.modules, reading.transposed))
     return matches
+
+
+def allowed_targets(targets: Mapping[str, tuple[int, int]], wanted: Sequence[str]) -> set[str]:
+    """Those that --lora-target-modules names, or that lie within a module that it names."""
+    parts = [f".{part}." for name in wanted for part in (name, *_PACKED.get(name, ()))]
+    spellings = module_spellings(targets).items()
+    return {target for spelling, target in spellings if any(part in f".{spelling}." for part in parts)}
 
 
 def _pair_up(shapes: Mapping[str, Shape], head_shape: Shape) -> tuple[dict[str, dict[str, str]], list[str]]:

@@ -87,6 +87,7 @@ class EngineArgs(metaclass=_TakesVllmKeywords):
     lora_dtype: Literal["auto", "float16", "bfloat16"] = option(
         "auto", "The type that adapters are rounded to when read; auto keeps the file's."
     )
+    lora_target_modules: list[str] | None = option(None, "The only modules that adapters may change, such as o_proj.")
     enable_mixed_moe_lora_format: bool = option(False, "Accepted for vLLM's sake: layouts of experts always mix.")
 
     disable_log_stats: bool = option(False, "Keep no statistics.")

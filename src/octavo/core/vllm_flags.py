@@ -45,7 +45,6 @@ REFUSED: Table = {
         "--kv-events-config json",
         "--enable-sleep-mode switch",
     ),
-    "Octavo applies the whole of an adapter, or refuses it": ("--lora-target-modules list",),
 }
 
 IGNORED: Table = {

@@ -46,7 +46,7 @@ class ServerArgs:
 
     enable_auto_tool_choice: bool | None = option(None, "Let the model choose to call tools; on if a parser is known.")
     tool_call_parser: str | None = option(None, "The format of tool calls, or none; by default the template's.")
-    tool_parser_plugin: str | None = option(None, "Refused: a plugin is written against vLLM's own classes.")
+    tool_parser_plugin: str | None = option(None, "A Python file with more formats for --tool-call-parser to name.")
     reasoning_parser: str | None = option(None, "The format of reasoning, or none; by default the template's.")
 
     enable_prompt_tokens_details: bool = option(False, "Report cached_tokens in usage.")

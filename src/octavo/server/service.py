@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import AbstractContextManager, aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -187,7 +187,7 @@ def _choose_parsers(tokenizer: Tokenizer | None, args: ServerArgs) -> Parsers:
     parsers = Parsers() if tokenizer is None else tokenizer.choose_parsers(*named, args.chat_template)
     if args.enable_auto_tool_choice and parsers.tools is None:
         raise SettingError("--enable-auto-tool-choice needs --tool-call-parser, as the template shows no known format.")
-    return parsers
+    return replace(parsers, plugin=args.tool_parser_plugin)
 
 
 async def _merge(streams: Sequence[Outputs]) -> Outputs:

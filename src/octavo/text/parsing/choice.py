@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from octavo.core.errors import ValidationError
+from octavo.text.parsing.plugin import plugin_formats
 from octavo.text.parsing.reasoning import REASONING_FORMATS, ReasoningFormat
 from octavo.text.parsing.tool_formats import TOOL_ALIASES, TOOL_FORMATS, ToolFormat
 
@@ -15,10 +16,12 @@ _BUILT_IN_REASONING = {"deepseek_v32": "deepseek_v3", "deepseek_v4": "deepseek_v
 class Parsers:
     tools: str | None = None
     reasoning: str | None = None
+    plugin: str | None = None
+    """The file whose tool formats come before the built-in ones."""
 
     @property
     def tool_format(self) -> ToolFormat | None:
-        return TOOL_FORMATS[self.tools] if self.tools else None
+        return (plugin_formats(self.plugin).get(self.tools) or TOOL_FORMATS[self.tools]) if self.tools else None
 
     @property
     def reasoning_format(self) -> ReasoningFormat | None:
@@ -26,13 +29,7 @@ class Parsers:
 
 
 def check_parser_names(tools: str | None, reasoning: str | None, plugin: str | None) -> None:
-    tool_names = sorted([*TOOL_FORMATS, *TOOL_ALIASES])
-    if plugin:
-        raise ValidationError(
-            "--tool-parser-plugin cannot be honoured, as such plugins subclass vLLM's own parser classes; "
-            f"remove it, and give --tool-call-parser one of {', '.join(tool_names)}.",
-            "tool_parser_plugin",
-        )
+    tool_names = {*TOOL_FORMATS, *TOOL_ALIASES, *plugin_formats(plugin)}
     for key, name, names in (
         ("tool_call_parser", tools, tool_names),
         ("reasoning_parser", reasoning, REASONING_FORMATS),
