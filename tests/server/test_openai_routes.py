@@ -177,6 +177,18 @@ def test_cached_tokens_and_salts(server):
     assert all(answer["choices"] == answers[0]["choices"] for answer in answers)
 
 
+@pytest.mark.parametrize("length", [31, 32, 33, 65])
+def test_a_repeated_prompt_answers_alike_and_is_still_scored_whole(server, length):
+    prompt = random.Random(length).choices(range(1000, 9000), k=length)
+    cold, *repeats = (server.complete(prompt, max_tokens=2, logprobs=1) for _ in range(3))
+    assert [answer["choices"] for answer in repeats] == [cold["choices"]] * 2
+    assert repeats[1]["usage"]["prompt_tokens_details"]["cached_tokens"] == (length - 1) // 32 * 32
+    scored, fresh = (server.complete(prompt, echo=True, max_tokens=0, logprobs=2, cache_salt=s) for s in (None, "new"))
+    assert scored["choices"] == fresh["choices"]
+    scores = scored["choices"][0]["logprobs"]["token_logprobs"]
+    assert [score is None for score in scores] == [True] + [False] * (length - 1)
+
+
 def test_an_answer_is_the_same_in_a_crowd(server):
     def ask(length):
         return server.complete([*range(500, 500 + length)], max_tokens=6, logprobs=2, temperature=1, seed=3)["choices"]

@@ -96,6 +96,20 @@ def test_a_signal_while_loading(tiny_model):
         assert server.log == "in\noctavo: stopped before the server was ready.\n"
 
 
+@pytest.mark.full
+def test_a_killed_server_leaves_nothing_in_the_way_of_a_restart(tiny_model):
+    # Leaving a block sends SIGKILL and waits for the log to end, which any process left behind would hold open.
+    with ServerProcess(tiny_model("llama"), prelude=SLOW_STEPS) as serving:
+        before = serving.ready().complete("x")["choices"]
+        connection = serving.send("/v1/completions", ENDLESS | {"stream": True})
+        assert connection.getresponse().readline()
+    connection.close()
+    with ServerProcess(tiny_model("llama"), port=serving.port, prelude=ENDLESS_LOAD) as loading:
+        loading.wait_for_log("in\n")
+    with ServerProcess(tiny_model("llama"), port=serving.port) as restarted:
+        assert restarted.ready().complete("x")["choices"] == before
+
+
 def test_a_signal_while_downloading(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent_hub:
         silent_hub.settimeout(PATIENCE_SECONDS)
@@ -114,6 +128,31 @@ def test_an_engine_that_fails_in_a_step_ends_the_server(tiny_model):
         assert (event["error"]["code"], event["error"]["type"]) == (500, "InternalServerError")
         assert server.wait() == 1
         assert "ZeroDivisionError" in server.log
+
+
+def test_an_engine_that_fails_midway_ends_a_response_and_a_message_with_their_errors(tiny_model):
+    prelude = SLOW_STEPS + "Engine.abort = lambda *_: 1 / 0"
+    common = {"stream": True, "temperature": 0}
+    messages = {"model": "m", "messages": [{"role": "user", "content": "x"}], "max_tokens": 2000, **common}
+    with ServerProcess(tiny_model("llama"), "--served-model-name", "m", prelude=prelude) as server:
+        trigger = server.ready().send("/v1/completions", ENDLESS)
+        connections = server.send("/v1/responses", {"input": "x", **common}), server.send("/v1/messages", messages)
+        streams = [connection.getresponse() for connection in connections]
+        for stream, first_text in zip(streams, (b"response.output_text.delta", b"text_delta"), strict=True):
+            assert any(line.startswith(b"data") and first_text in line for line in stream)
+        trigger.close()
+        response, message = ([json.loads(line[5:]) for line in one if line.startswith(b"data:")] for one in streams)
+        assert server.wait() == 1
+    failed = response[-1]["response"]
+    assert (response[-1]["type"], failed["status"], failed["error"]["code"]) == (
+        "response.failed",
+        "failed",
+        "server_error",
+    )
+    assert [item["status"] for item in failed["output"]] == ["incomplete"]
+    assert failed["output"][0]["content"][0]["text"]
+    assert (message[-1]["type"], message[-1]["error"]["type"]) == ("error", "api_error")
+    assert "message_stop" not in [event["type"] for event in message]
 
 
 def test_an_engine_that_fails_with_no_request_open_ends_the_server(tiny_model):
