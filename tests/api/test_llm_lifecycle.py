@@ -23,9 +23,9 @@ def test_ctrl_c_drops_the_batch_and_leaves_the_model_usable(llm, monkeypatch):
     step, caught = Engine.step, threading.Event()
 
     def interrupted_step(engine):
-        if not caught.is_set():
+        while not caught.is_set():  # Python misses a signal that lands just as its thread begins to wait.
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            caught.wait()
+            caught.wait(10)
         return step(engine)
 
     monkeypatch.setattr(Engine, "step", interrupted_step)

@@ -189,7 +189,6 @@ def test_a_shortened_context_is_announced(blocks, warnings, caplog, monkeypatch)
     ("name", "value"),
     [
         ("block_size", 0),
-        ("block_size", None),
         ("block_size", 16.0),
         ("max_num_seqs", True),
         ("max_num_seqs", "8"),
@@ -204,13 +203,17 @@ def test_a_shortened_context_is_announced(blocks, warnings, caplog, monkeypatch)
         ("gpu_memory_utilization", 1.01),
         ("gpu_memory_utilization", float("nan")),
         ("scheduling_policy", "random"),
-        ("kv_cache_dtype", "fp8"),
+        ("kv_cache_dtype", "fp7"),
         ("enable_prefix_caching", "no"),
     ],
 )
 def test_a_bad_setting_is_named_before_the_model_is_looked_for(name, value, tmp_path):
     with pytest.raises(SettingError, match=f"^--{name.replace('_', '-')} must be"):
         start_engine(EngineArgs(str(tmp_path / "absent"), **{name: value}))
+
+
+def test_none_stands_for_the_default_as_in_vllm():
+    assert EngineArgs("model", block_size=None).block_size == 32
 
 
 def test_settings_at_their_limits_are_accepted():
