@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo.backends.host_weights import IntegerTensor as IntegerTensor
 from octavo.backends.host_weights import LowRank as LowRank
+from octavo.backends.host_weights import PackedTensor as PackedTensor
 from octavo.backends.host_weights import QuantisedTensor as QuantisedTensor
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_info import DeviceInfo
@@ -26,7 +28,7 @@ Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
 HostTensor: TypeAlias = NDArray[Any]
 """A C-contiguous bfloat16, float16 or float32 array. It may be read-only and unaligned, and is not kept."""
-HostMatrix: TypeAlias = HostTensor | QuantisedTensor
+HostMatrix: TypeAlias = HostTensor | PackedTensor
 
 Array: TypeAlias = Any
 Matrix: TypeAlias = Any

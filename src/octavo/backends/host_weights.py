@@ -1,7 +1,8 @@
-"""Weights as a back end receives them, other than plain arrays: block-scaled matrices, and adapters' factors."""
+"""Weights as a back end receives them, other than plain arrays: quantised matrices, and adapters' factors."""
 
-from dataclasses import dataclass
-from typing import Literal
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -35,6 +36,82 @@ class QuantisedTensor:
         rows = np.arange(outputs)[start:stop]
         values = (_FP4_PAIRS if self.kind == "fp4" else _FP8_VALUES)[self.codes[start:stop]].reshape(len(rows), inputs)
         return np.asarray(values * self.scales[rows // self.block[0]][:, np.arange(inputs) // self.block[1]])
+
+    def take_rows(self, start: int, stop: int) -> Self:
+        """Still packed, with lower blocks if the cut falls inside one."""
+        height, width = self.block
+        lower = math.gcd(start, stop - start, height)
+        scales = self.scales[np.arange(start, stop, lower) // height]
+        return replace(self, codes=self.codes[start:stop], scales=scales, block=(lower, width))
+
+
+@dataclass(frozen=True)
+class RunValues:
+    """A value for each run of a row's inputs: `base`, times `steps` if there are any. Both are [outputs, runs].
+
+    A back end keeps one base for each 256 inputs where it does not change within them, as in GGUF's K types.
+    """
+
+    base: NDArray[Any]
+    """float16, bfloat16 or float32."""
+    steps: NDArray[np.int8] | None = None
+
+    def __getitem__(self, index: Any) -> "RunValues":
+        return RunValues(self.base[index], None if self.steps is None else self.steps[index])
+
+    def widen(self) -> NDArray[np.float32]:
+        values = self.base.astype(np.float32)
+        return values if self.steps is None else values * self.steps
+
+
+@dataclass(frozen=True)
+class IntegerTensor:
+    """An [outputs, inputs] matrix of the values (code - zero) * scale + offset, which every integer format maps onto.
+
+    Codes come one to a byte, and a back end keeps `bits` of each.
+    """
+
+    bits: Literal[4, 5, 6, 8]
+    codes: NDArray[np.uint8]
+    zero: int
+    """0 or 2 ** (bits - 1). Zero points that vary go in the offsets."""
+    run: int
+    """The inputs that share a scale: a multiple of 16, or all of them. A row's last run may be short."""
+    scales: RunValues
+    offsets: RunValues | None = None
+    input_order: NDArray[np.int32] | None = None
+    """Column j of the codes multiplies input `input_order[j]`."""
+    rotation: int = 1
+    """The codes stand for weights whose every `rotation` inputs, a power of two, went through `rotate`."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1]
+
+    def widen(self, start: int = 0, stop: int | None = None) -> NDArray[np.float32]:
+        """The values of rows `start` to `stop` - 1."""
+        rows, runs = slice(start, stop), np.arange(self.shape[1]) // self.run
+        values = (self.codes[rows].astype(np.float32) - self.zero) * self.scales[rows].widen()[:, runs]
+        if self.offsets is not None:
+            values += self.offsets[rows].widen()[:, runs]
+        values = rotate(values, self.rotation)
+        return values if self.input_order is None else values[:, np.argsort(self.input_order)]
+
+    def take_rows(self, start: int, stop: int) -> Self:
+        rows = slice(start, stop)
+        offsets = None if self.offsets is None else self.offsets[rows]
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], offsets=offsets)
+
+
+PackedTensor: TypeAlias = QuantisedTensor | IntegerTensor
+
+
+def rotate(rows: NDArray[np.float32], size: int) -> NDArray[np.float32]:
+    """The orthonormal Hadamard transform of each `size` columns. It is its own inverse, and spreads outliers thin."""
+    matrix = np.ones((1, 1), np.float32)
+    while len(matrix) < size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return rows if size == 1 else (rows.reshape(-1, size) @ (matrix / np.float32(math.sqrt(size)))).reshape(rows.shape)
 
 
 @dataclass(frozen=True)

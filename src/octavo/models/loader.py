@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.backends.base import Backend, Floats, HostMatrix, HostTensor, Matrix, QuantisedTensor, Rope, Vector
+from octavo.backends.base import Backend, Floats, HostMatrix, HostTensor, Matrix, PackedTensor, Rope, Vector
 from octavo.checkpoint.formats import FLOAT32, Format, Packing, Shape, common_format
 from octavo.checkpoint.tensors import Tensors
 from octavo.core.errors import StartupError
@@ -118,7 +118,7 @@ class Loader:
 
     def _floats(self, name: str, dtype: np.dtype[Any], member: int | None = None) -> HostTensor:
         stored = self._read(name, member)
-        tensor: HostTensor = stored.widen() if isinstance(stored, QuantisedTensor) else stored
+        tensor: HostTensor = stored.widen() if isinstance(stored, PackedTensor) else stored
         if tensor.dtype == dtype:
             return tensor
         with np.errstate(over="ignore"):
@@ -134,11 +134,8 @@ class Loader:
 
 
 def _split_rows(weight: HostMatrix, count: int) -> list[HostMatrix]:
-    """Equal runs of rows. Packed ones stay packed, with lower blocks if a cut falls inside one."""
-    if not isinstance(weight, QuantisedTensor):
+    """Equal runs of rows. Packed ones stay packed."""
+    if not isinstance(weight, PackedTensor):
         return list(np.split(weight, count))
-    rows, (height, width) = len(weight.codes) // count, weight.block
-    lower = math.gcd(rows, height)
-    scales = weight.scales[np.arange(0, len(weight.codes), lower) // height]
-    pairs = zip(np.split(weight.codes, count), np.split(scales, count), strict=True)
-    return [QuantisedTensor(weight.kind, codes, part_scales, (lower, width)) for codes, part_scales in pairs]
+    rows = weight.shape[0] // count
+    return [weight.take_rows(start, start + rows) for start in range(0, weight.shape[0], rows)]

@@ -4,13 +4,14 @@ Array libraries choose the order of a sum by an array's shape, so rows are multi
 """
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 import ml_dtypes
 import numpy as np
 
-from octavo.backends.base import Array, HostMatrix, QuantisedTensor
+from octavo.backends.base import Array, HostMatrix, IntegerTensor, PackedTensor, QuantisedTensor
 from octavo.backends.portable.arrays import ArrayLibrary
 from octavo.backends.portable.layers import gate, map_rows
 
@@ -20,7 +21,7 @@ TILE_VALUES = 2**17
 
 @dataclass(frozen=True)
 class PortableMatrix:
-    parts: Sequence[Array | QuantisedTensor]
+    parts: Sequence[Array | PackedTensor]
     """Each [outputs, inputs], in the checkpoint's type."""
     bias: Array | None
     is_gated: bool = False
@@ -40,16 +41,18 @@ class PortableMatrix:
 PortableStack: TypeAlias = Sequence[PortableMatrix]
 
 
-def keep(library: ArrayLibrary, part: HostMatrix) -> tuple[Array | QuantisedTensor, int]:
+def keep(library: ArrayLibrary, part: HostMatrix) -> tuple[Array | PackedTensor, int]:
     """A copy that outlives the checkpoint's file, and its bytes."""
     if isinstance(part, QuantisedTensor):
         scales = part.scales.astype(ml_dtypes.float8_e8m0fnu if part.kind == "fp4" else np.float32)
         return replace(part, codes=part.codes.copy(), scales=scales), part.codes.nbytes + scales.nbytes
+    if isinstance(part, IntegerTensor):
+        return deepcopy(part), part.codes.nbytes + part.scales.base.nbytes * (1 if part.offsets is None else 2)
     return library.wrap(part.copy()), part.nbytes
 
 
-def weight_rows(library: ArrayLibrary, part: Array | QuantisedTensor, start: int, stop: int) -> Array:
-    if isinstance(part, QuantisedTensor):
+def weight_rows(library: ArrayLibrary, part: Array | PackedTensor, start: int, stop: int) -> Array:
+    if isinstance(part, PackedTensor):
         return library.wrap(part.widen(start, stop))
     return library.xp.astype(part[start:stop, :], library.xp.float32, copy=False)
 
