@@ -4,6 +4,8 @@
     fp4   `X.weight` int8 [outputs, inputs / 2], two E2M1 codes a byte; an E8M0 scale for each 32 inputs of a row
 
 The scales are `X.weight_scale_inv` or `X.scale`. Under either name they are multiplied in.
+
+Integer weights come in many spellings, so an `IntegerFormat` describes only the `IntegerTensor` that they are read as.
 """
 
 from collections.abc import Iterable, Mapping
@@ -43,7 +45,37 @@ class Packing:
 
 FP4 = Packing("fp4", (1, 32))
 
-Format: TypeAlias = np.dtype[Any] | Packing
+
+@dataclass(frozen=True)
+class RunFormat:
+    """How a `RunValues` is kept."""
+
+    dtype: np.dtype[Any]
+    has_steps: bool = False
+    base_inputs: int | None = None
+    """The inputs over which the base does not change, where that is more than a run."""
+
+
+@dataclass(frozen=True)
+class IntegerFormat:
+    """All of an `IntegerTensor` but its shape and values. Tensors whose formats are equal can share a matrix."""
+
+    bits: Literal[4, 5, 6, 8]
+    zero: int
+    run: int
+    scales: RunFormat
+    offsets: RunFormat | None = None
+    rotation: int = 1
+    input_order: bytes | None = None
+    """A digest of the order, if there is one."""
+
+    @property
+    def name(self) -> str:
+        return f"int{self.bits}"
+
+
+PackedFormat: TypeAlias = Packing | IntegerFormat
+Format: TypeAlias = np.dtype[Any] | PackedFormat
 
 
 class Weight(NamedTuple):
@@ -67,8 +99,8 @@ def sibling(weight_name: str, scale_name: str) -> str:
 def common_format(formats: Iterable[Format], conversion: np.dtype[Any] | None, *, unpack: bool = False) -> Format:
     """The format in which weights share a matrix or a stack. `conversion` applies unless they can stay packed."""
     first, *others = set(formats)
-    if isinstance(first, Packing) and not (others or unpack):
+    if isinstance(first, PackedFormat) and not (others or unpack):
         return first
     if conversion is not None:
         return conversion
-    return FLOAT32 if others or isinstance(first, Packing) else first
+    return FLOAT32 if others or isinstance(first, PackedFormat) else first

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from octavo.backends.base import HostMatrix, HostTensor, QuantisedTensor
-from octavo.checkpoint.formats import CODE_DTYPES, Format, Packing, Shape, Weight
+from octavo.checkpoint.formats import CODE_DTYPES, Format, IntegerFormat, Packing, Shape, Weight
 
 POOL_SIZE = 1_000_003
 DEVIATION = 0.02
@@ -34,6 +34,7 @@ class RandomTensors:
         shape, kind = self._weights[name]
         if member is not None:
             name, shape = f"{name}.{member}", shape[1:]
+        assert not isinstance(kind, IntegerFormat)
         if isinstance(kind, Packing):
             scales = np.full(kind.scales_shape(shape), SCALES[kind.name], np.float32)
             return QuantisedTensor(kind.name, self._draw(name, kind.codes_shape(shape), kind), scales, kind.block)
@@ -45,14 +46,14 @@ class RandomTensors:
         starts = np.random.default_rng(zlib.crc32(name.encode())).integers(bound, size=(rows, 1))
         return (starts + np.arange(columns)) % bound
 
-    def _draw(self, name: str, shape: Shape, kind: Format) -> HostTensor:
+    def _draw(self, name: str, shape: Shape, kind: np.dtype[Any] | Packing) -> HostTensor:
         if kind not in self._pools:
             self._pools[kind] = np.tile(_pool(kind), 2)
         start = zlib.crc32(name.encode()) % POOL_SIZE
         return np.resize(self._pools[kind][start : start + min(POOL_SIZE, math.prod(shape))], shape)
 
 
-def _pool(kind: Format) -> np.ndarray[Any, Any]:
+def _pool(kind: np.dtype[Any] | Packing) -> np.ndarray[Any, Any]:
     generator = np.random.default_rng(0)
     if not isinstance(kind, Packing):
         return (generator.standard_normal(POOL_SIZE, np.float32) * DEVIATION).astype(kind)

@@ -62,7 +62,7 @@ class Inventory:
                 tensors[name] = TensorType(kind.codes_shape(shape), CODE_DTYPES[kind.name])
                 scales = TensorType(kind.scales_shape(shape), self._storage.scale_dtype)
                 tensors[sibling(name, self._storage.scale_name)] = scales
-            else:
+            elif isinstance(kind, np.dtype):
                 tensors[name] = TensorType(shape, kind)
         return tensors
 

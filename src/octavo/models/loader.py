@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from octavo.backends.base import Backend, Floats, HostMatrix, HostTensor, Matrix, PackedTensor, Rope, Vector
-from octavo.checkpoint.formats import FLOAT32, Format, Packing, Shape, common_format
+from octavo.checkpoint.formats import FLOAT32, Format, PackedFormat, Shape, common_format
 from octavo.checkpoint.tensors import Tensors
 from octavo.core.errors import StartupError
 from octavo.models.base import Experts, FusedExperts, SeparateExperts, Stacked
@@ -52,7 +52,7 @@ class Loader:
 
     def absorbed(self, module: str, heads: int, key_dim: int, value_dim: int, latent: int) -> tuple[Stacked, Stacked]:
         kind = self._format([module], unpack=True)
-        assert not isinstance(kind, Packing)
+        assert not isinstance(kind, PackedFormat)
         by_head = self._floats(f"{module}.weight", kind).reshape(heads, key_dim + value_dim, latent)
         keys = self._stack(self._backend.load_matrix([np.ascontiguousarray(head[:key_dim].T)]) for head in by_head)
         return keys, self._stack(self._backend.load_matrix([head[key_dim:]]) for head in by_head)
@@ -108,7 +108,7 @@ class Loader:
 
     def _weight(self, module: str, kind: Format, member: int | None = None) -> HostMatrix:
         name = f"{module}.weight"
-        return self._read(name, member) if isinstance(kind, Packing) else self._floats(name, kind, member)
+        return self._read(name, member) if isinstance(kind, PackedFormat) else self._floats(name, kind, member)
 
     def _bias(self, modules: Iterable[str]) -> HostTensor:
         return np.concatenate([self._small(f"{module}.bias").astype(np.float32) for module in modules])

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from octavo.checkpoint.formats import FLOAT32, Format, Packing, common_format
+from octavo.checkpoint.formats import FLOAT32, Format, IntegerFormat, Packing, RunFormat, common_format
 from octavo.models.inventory import Inventory, Product
 
 TILE_OUTPUTS, TILE_INPUTS, INPUTS_PER_SCALE = 64, 4, 256
 """A back end pads a matrix to whole tiles, and may keep a scale for each run of a plain row's inputs."""
 CODE_BITS, SCALE_BYTES = {"fp8": 8, "fp4": 4}, {"fp8": 4, "fp4": 1}
 """It may also repeat a packed block's scale for each of its rows, and wherever such a run cuts it."""
+INTEGER_TILE_INPUTS = 32
 
 
 def matrix_bytes_by_format(
@@ -43,10 +44,20 @@ def adapter_bytes(outputs: int, inputs: int, rank: int) -> int:
 
 def _row_bytes(product: Product, kind: Format) -> int:
     inputs = product.inputs
+    if isinstance(kind, IntegerFormat):
+        runs = sum(_run_bytes(values, inputs, kind.run) for values in (kind.scales, kind.offsets) if values)
+        return _round_up(inputs, INTEGER_TILE_INPUTS) * kind.bits // 8 + runs
     if isinstance(kind, Packing):
         scales = _ceil_div(inputs, math.gcd(kind.block[1], INPUTS_PER_SCALE)) * SCALE_BYTES[kind.name]
         return _round_up(inputs, TILE_INPUTS) * CODE_BITS[kind.name] // 8 + _round_up(scales, 2)
     return (_round_up(inputs, TILE_INPUTS) + _ceil_div(inputs, INPUTS_PER_SCALE)) * kind.itemsize
+
+
+def _run_bytes(values: RunFormat, inputs: int, run: int) -> int:
+    """Of a row's scales or offsets."""
+    runs = _ceil_div(inputs, INPUTS_PER_SCALE if run >= inputs else math.gcd(run, INPUTS_PER_SCALE))
+    bases = _ceil_div(inputs, values.base_inputs) if values.base_inputs else runs
+    return bases * values.dtype.itemsize + runs * values.has_steps
 
 
 def _ceil_div(dividend: int, divisor: int) -> int:
