@@ -142,8 +142,10 @@ def test_keywords_are_honoured_or_refused(tiny_model):
     assert engine.llm_engine.model_config.max_model_len == 4096
     with pytest.raises(TypeError, match="did you mean max_model_len"):
         LLM(folder, max_model_length=5)
-    with pytest.raises(ValueError, match="tensor_parallel_size cannot be honoured"):
-        LLM(folder, tensor_parallel_size=2)
+    with pytest.raises(ValueError, match="decode_context_parallel_size cannot be honoured"):
+        LLM(folder, decode_context_parallel_size=2)
+    with pytest.raises(ValueError, match="--tensor-parallel-size must be a whole number from 1"):
+        LLM(folder, tensor_parallel_size=0)
     with pytest.raises(StartupError, match="generation-config"):
         LLM(folder, generation_config=str(folder / "missing"))
 

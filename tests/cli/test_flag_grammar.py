@@ -87,8 +87,8 @@ def test_a_command_line(line, expected):
         ("M --hf-overrides [1]", "must be a JSON object"),
         ("M --hf-overrides.a 1 --hf-overrides.a.b 2", "conflicts"),
         ("M --port.a 1", "no dotted keys"),
-        ("M -tp 2", "--tensor-parallel-size cannot be honoured, as .*set it to 1"),
-        ("M --tensor-parallel 2", "--tensor-parallel-size cannot be honoured"),
+        ("M -dcp 2", "--decode-context-parallel-size cannot be honoured, as .*set it to 1"),
+        ("M --decode-context 2", "--decode-context-parallel-size cannot be honoured"),
         ("M -sc.method=ngram", "--speculative-config cannot be honoured"),
         ("M --enable-sleep-mode", "where it computes"),
     ],
@@ -165,7 +165,7 @@ def test_a_config_file(tmp_path, encoding):
         ("c.yaml", "port: [1, 2]", "needs one value"),
         ("c.yaml", "enforce-eager: 3", "true or false"),
         ("c.yaml", "config: other.yaml", "cannot name another"),
-        ("c.yaml", "tensor_parallel_size: 2", "cannot be honoured"),
+        ("c.yaml", "decode_context_parallel_size: 2", "cannot be honoured"),
     ],
 )
 def test_a_wrong_config_file(tmp_path, name, content, message):

@@ -143,7 +143,7 @@ def test_the_machine_comes_from_a_report(plan, tmp_path):
     status, output = plan(DISTILL, f"{flags} -tp 2", as_json=False)
     assert status == 0 and "2 x NVIDIA GeForce RTX 3090 (24.00 GiB)" in output
     refusals = output.partition("This version's `octavo serve` cannot run this plan:")[2]
-    assert all(phrase in refusals for phrase in ("only on a CPU", "--tensor-parallel-size", "--enable-sleep-mode"))
+    assert all(phrase in refusals for phrase in ("only on a CPU", "--enable-sleep-mode"))
     assert plan(DISTILL, f"{flags} -tp 4")["reason"] == "These flags need 4 GPUs, not 2."
 
 
@@ -152,7 +152,6 @@ def test_the_machine_comes_from_a_report(plan, tmp_path):
     [
         ("--gpu Owl", "--gpu 'Owl 48GB'"),
         ("--gpu H100 --report x", "not both"),
-        ("--gpu H100 -tp 0", "from 1 to"),
         ("--gpu H100 -ep", "routed experts"),
         ("--gpu H100 --quantization awq", "cannot be honoured"),
     ],

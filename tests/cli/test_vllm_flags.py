@@ -43,6 +43,7 @@ HONOURED = lines("""
     --allowed-headers []; --allow-credentials; --ssl-keyfile k; --ssl-certfile c; --ssl-ca-certs a; --root-path /r
     --middleware m.f; --enable-request-id-headers; --enable-server-load-tracking; --return-tokens-as-token-ids
     --otlp-traces-endpoint e; --shutdown-timeout 5
+    -tp 2; -pp 2; -dp 2; -ep; --distributed-executor-backend ray; --distributed-timeout-seconds 5
 """)
 NOTED = lines("""
     --tokenizer-mode mistral; --tokenizer-mode slow; --load-format pt; --load-format runai_streamer
@@ -57,7 +58,7 @@ NOTED = lines("""
 REFUSED = lines("""
     -q awq; --load-format gguf; --load-format bitsandbytes; --kv-cache-dtype fp8; --runner pooling; --convert embed
     --pooler-config.a 1; --override-pooler-config.a 1; --task embed; --cpu-offload-gb 1; --kv-offloading-size 1
-    -tp 2; -tp 0; -pp 2; -dp 2; -dcp 2; -ep; --distributed-executor-backend ray; --worker-use-ray; -n 2; -r 1
+    -dcp 2; --distributed-executor-backend external_launcher; -n 2; -r 1
     -sc.method ngram; --spec-method ngram; --spec-model m; --spec-tokens 2; --speculative-model m; --device cuda
     --num-speculative-tokens 2; --ngram-prompt-lookup-max 4; --ngram-prompt-lookup-min 1; --enable-sleep-mode
     --mm-processor-kwargs.a 1; --allowed-local-media-path /m; --kv-transfer-config.a 1; --kv-events-config.a 1
@@ -105,6 +106,7 @@ def test_flags_that_are_refused():
         ("--guided-decoding-backend xgrammar", "--structured-outputs-config.backend xgrammar"),
         ("--guided-decoding-disable-any-whitespace", "--structured-outputs-config.disable_any_whitespace true"),
         ("--task generate", ""),
+        ("--worker-use-ray", "--distributed-executor-backend ray"),
     ],
 )
 def test_old_spellings(old, today, caplog):

@@ -76,7 +76,8 @@ class Reference:
 class FakeExecutor:
     """Runs a plan only when it is collected. A slot can be written once and read after that, until it is wiped."""
 
-    def __init__(self, states, max_context=4096):
+    def __init__(self, states, max_context=4096, max_steps_in_flight=1):
+        self.max_steps_in_flight = max_steps_in_flight
         self.model_info = model_info(states, max_context)
         self.device_info = device_info()
         self.layout = None

@@ -42,7 +42,7 @@ def solo_output(states, request):
 class Rig:
     def __init__(self, shape="full", **settings):
         self.states = SHAPES[shape]
-        self.executor = FakeExecutor(self.states)
+        self.executor = FakeExecutor(self.states, max_steps_in_flight=settings.get("pipeline_parallel_size", 1))
         self.args = EngineArgs("fake", **{"block_size": 4, **settings})
         self.engine = build_engine(self.args, self.executor)
         self.scheduler = self.engine._scheduler

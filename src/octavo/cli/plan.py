@@ -16,7 +16,6 @@ from octavo.core.compatibility import is_refused
 from octavo.core.engine_args import EngineArgs, option
 from octavo.core.engine_info import DeviceInfo
 from octavo.core.errors import OctavoError, ValidationError
-from octavo.core.parallelism import Parallelism
 from octavo.doctor.environment import Gpu
 from octavo.doctor.paste import Paste
 from octavo.doctor.reading import read_environment
@@ -30,15 +29,9 @@ USAGE = """usage: octavo plan MODEL [FLAG ...] [--gpu NAME | --report FILE]
 
 Work out from config.json whether a model fits, with what context and for how many users. It also takes every flag of
 `octavo serve`. The exit status is 0 if it fits and 1 if not."""
-ALIASES = {
-    "--tensor-parallel-size": ("-tp",),
-    "--pipeline-parallel-size": ("-pp",),
-    "--enable-expert-parallel": ("-ep",),
-}
 UNPLANNED = (
     "quantization",
     "load_format",
-    "data_parallel_size",
     "decode_context_parallel_size",
     "cpu_offload_gb",
     "speculative_config",
@@ -47,7 +40,6 @@ UNPLANNED = (
     "spec_tokens",
 )
 """Flags that would change the memory in ways that the arithmetic lacks."""
-MAX_RANKS = 1024
 FAST_DEVICE_FLOPS = 1e15
 """For a device that is not at hand. It gives the largest default token budget, so errs towards more memory."""
 
@@ -56,22 +48,16 @@ FAST_DEVICE_FLOPS = 1e15
 class PlanArgs:
     gpu: str | None = option(None, "Plan for a GPU: H100, '2x RTX 5090', or any name with a size, as in 'X1 48GB'.")
     report: str | None = option(None, "Plan for the machine in a report from collect-env, Octavo's or vLLM's.")
-    tensor_parallel_size: int = option(1, "The devices that share each layer.")
-    pipeline_parallel_size: int = option(1, "The stages that the layers are dealt to.")
-    enable_expert_parallel: bool = option(False, "Give each device whole experts, not a slice of every one.")
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla"] = option("auto", "The cache's type.")
     json: bool = option(False, "Print JSON.")
 
     def __post_init__(self) -> None:
         if self.gpu is not None and self.report is not None:
             raise ValidationError("Give --gpu or --report, not both.")
-        for name in ("tensor_parallel_size", "pipeline_parallel_size"):
-            if not 1 <= (size := getattr(self, name)) <= MAX_RANKS:
-                raise ValidationError(f"--{name.replace('_', '-')} must be from 1 to {MAX_RANKS}, not {size}.")
 
 
 def run(argv: Sequence[str]) -> int:
-    flags = flags_of(PlanArgs, ALIASES)
+    flags = flags_of(PlanArgs)
     if wants_help(argv):
         print(format_help(USAGE, {"flags": flags}))
         return 0
@@ -92,7 +78,7 @@ def run(argv: Sequence[str]) -> int:
     spec, setup = ModelSpec(engine_args), _setup(engine_args, args, elsewhere)
     cache_dtype = np.dtype(np.float32 if _is_exact(engine_args) else np.float16)
     sharding = Sharding(spec, cache_dtype, setup.device.bfloat16_bits)
-    if args.enable_expert_parallel and not sharding.has_experts:
+    if engine_args.enable_expert_parallel and not sharding.has_experts:
         raise ValidationError("--enable-expert-parallel needs a model with routed experts; remove it.")
     plan = describe(Planner(sharding, os.environ), sharding.whole, setup)
     plan["serve_cannot_run"] = _refusals(refused, setup)
@@ -108,7 +94,7 @@ def _setup(engine_args: EngineArgs, args: PlanArgs, elsewhere: tuple[DeviceInfo,
         backend = create_backend(engine_args)
         elsewhere = backend.describe(), None
         backend.close()
-    parallel = Parallelism(args.tensor_parallel_size, args.pipeline_parallel_size, args.enable_expert_parallel)
+    parallel = engine_args.parallelism
     return Setup(engine_args, elsewhere[0], parallel, args.kv_cache_dtype != "auto", num_devices=elsewhere[1])
 
 

@@ -64,7 +64,7 @@ def _remedy(old: Setup, new: Setup, planner: Planner) -> dict[str, Any]:
         "without": [name for name, value in changed.items() if value is None],
         "num_devices": new.parallel.num_devices,
         "context": planner.capacity(new).context,
-        "serve_can_run": not (new.device.is_gpu or new.fp8_cache or new.parallel.num_devices > 1),
+        "serve_can_run": not (new.device.is_gpu or new.fp8_cache),
     }
 
 

@@ -34,7 +34,13 @@ T = TypeVar("T")
 
 USAGE = "usage: octavo serve MODEL [FLAG ...]\n\nServe a model from the Hugging Face hub or a folder. Flags are vLLM's."
 CONFIG_FLAG = Flag("--config", placeholder="FILE", help="A YAML file of flags, which the command line beats.")
-ALIASES = {"--gpu-memory-utilization": ("--device-memory-utilization",)}
+ALIASES = {
+    "--gpu-memory-utilization": ("--device-memory-utilization",),
+    "--tensor-parallel-size": ("-tp",),
+    "--pipeline-parallel-size": ("-pp",),
+    "--data-parallel-size": ("-dp",),
+    "--enable-expert-parallel": ("-ep",),
+}
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 LAST_STEP_SECONDS = 2.0
 LOADING_SWITCH_SECONDS = 1e-4

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from octavo.core.compatibility import reconcile_keywords
+from octavo.core.parallelism import Parallelism
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
@@ -67,6 +68,15 @@ class EngineArgs(metaclass=_TakesVllmKeywords):
     backend: Literal["auto", "cpu", "portable"] = option("auto", "cpu runs C kernels; portable runs plain array code.")
     enforce_eager: bool = option(False, "Run each op as it is called, without capturing the step.")
 
+    tensor_parallel_size: int = option(1, "The ranks that share each layer.")
+    pipeline_parallel_size: int = option(1, "The stages that the layers are dealt to.")
+    enable_expert_parallel: bool = option(False, "Give each rank whole experts, not a slice of every one.")
+    data_parallel_size: int = option(1, "Copies of the model, each with its own ranks, that share the requests.")
+    distributed_executor_backend: Literal["uni", "mp", "ray"] | None = option(
+        None, "Where ranks run: in this process (uni), in processes on this machine (mp), or on a Ray cluster."
+    )
+    distributed_timeout_seconds: int = option(120, "How long ranks may take to find each other at start-up.")
+
     gpu_memory_utilization: float | None = option(None, "The share of the device's memory for weights and cache.")
     kv_cache_memory_bytes: int | None = option(None, "The size of the KV cache.", size=True)
     num_gpu_blocks_override: int | None = option(None, "The size of the KV cache in blocks.")
@@ -91,6 +101,11 @@ class EngineArgs(metaclass=_TakesVllmKeywords):
     enable_mixed_moe_lora_format: bool = option(False, "Accepted for vLLM's sake: layouts of experts always mix.")
 
     disable_log_stats: bool = option(False, "Keep no statistics.")
+
+    @property
+    def parallelism(self) -> Parallelism:
+        """How each copy of the model is split."""
+        return Parallelism(self.tensor_parallel_size, self.pipeline_parallel_size, self.enable_expert_parallel)
 
 
 AsyncEngineArgs = EngineArgs

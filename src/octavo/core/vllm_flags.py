@@ -9,13 +9,11 @@ from collections.abc import Mapping
 Table = Mapping[str, tuple[str, ...]]
 
 REFUSED: Table = {
-    "Octavo runs a model as one process on one device": (
-        "--tensor-parallel-size,-tp =1",
-        "--pipeline-parallel-size,-pp =1",
-        "--data-parallel-size,-dp =1",
+    "Octavo splits a model by tensor, layer and expert, and never a context": (
         "--decode-context-parallel-size,-dcp =1",
-        "--enable-expert-parallel,-ep switch",
-        "--distributed-executor-backend =uni|mp",
+    ),
+    "Octavo starts its own ranks, and reaches other machines with --distributed-executor-backend ray": (
+        "--distributed-executor-backend :external_launcher",
         "--nnodes,-n =1",
         "--node-rank,-r =0",
     ),

@@ -1,9 +1,14 @@
-"""The engine: sequences go in, and each step is schedule, execute, update. One thread at a time may call it."""
+"""The engine: sequences go in, and each step is schedule, execute, update. One thread at a time may call it.
+
+An executor may ask for several steps in flight. `step` then tops them up, and waits only for the oldest.
+"""
+
+from collections import deque
 
 from octavo.core.engine_info import EngineInfo, EngineStats, StepSummary
 from octavo.core.errors import EngineDeadError, ValidationError
 from octavo.core.sequence import SequenceRequest, SequenceUpdate
-from octavo.engine.scheduler import Scheduler
+from octavo.engine.scheduler import Scheduler, Step
 from octavo.executor.base import Executor
 
 
@@ -13,11 +18,13 @@ class Engine:
         self.last_step = StepSummary()
         self._scheduler = scheduler
         self._executor = executor
+        self._in_flight: deque[Step | None] = deque()
+        """Oldest first. None stands for a step whose result is no longer wanted."""
         self._closed = False
 
     @property
     def has_work(self) -> bool:
-        return self._scheduler.has_work
+        return self._scheduler.has_work or bool(self._in_flight)
 
     def add(self, request: SequenceRequest) -> None:
         """Queue a sequence. One that could never finish is refused, since it would hold up all behind it."""
@@ -40,16 +47,19 @@ class Engine:
     def step(self) -> list[SequenceUpdate]:
         """If the executor raises, or Ctrl-C interrupts it, the sequences stay queued and are recomputed later."""
         self._check_open()
-        step = self._scheduler.schedule()
-        self.last_step = StepSummary(sum(chunk.end - chunk.start for chunk in step.plan.chunks), step.started_ids)
-        if not step.sequences:
-            return []
+        self.last_step = StepSummary()
         try:
-            self._executor.submit(step.plan)
+            self.last_step.started_ids = self._submit_steps()
+            if not self._in_flight:
+                return []
+            step = self._in_flight.popleft()
             result = self._executor.collect()
         except BaseException:
-            self._scheduler.discard_plans()
+            self._discard_plans()
             raise
+        if step is None:
+            return []
+        self.last_step.num_tokens = sum(chunk.end - chunk.start for chunk in step.plan.chunks)
         return self._scheduler.update(step, result)
 
     def stats(self) -> EngineStats:
@@ -58,13 +68,29 @@ class Engine:
     def reset_prefix_cache(self, recompute_running: bool = False) -> bool:
         """Forget every cached prefix. Running sequences make it do nothing and return False, or else start again."""
         if recompute_running:
-            self._scheduler.discard_plans()
+            self._discard_plans()
         return self._scheduler.reset_prefix_cache()
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
             self._executor.close()
+
+    def _submit_steps(self) -> list[int]:
+        """Returns the sequences that were admitted for the first time."""
+        started_ids = []
+        while len(self._in_flight) < self._executor.max_steps_in_flight:
+            step = self._scheduler.schedule()
+            started_ids += step.started_ids
+            if not step.sequences:
+                break
+            self._executor.submit(step.plan)
+            self._in_flight.append(step)
+        return started_ids
+
+    def _discard_plans(self) -> None:
+        self._in_flight = deque([None] * len(self._in_flight))
+        self._scheduler.discard_plans()
 
     def _check_open(self) -> None:
         if self._closed:

@@ -35,6 +35,8 @@ class SchedulerConfig:
     chunked_prefill: bool
     by_priority: bool
     max_adapters: int = 0
+    num_stages: int = 1
+    """With a pipeline, a step takes only its share of the decoding sequences, so that every stage has a batch."""
 
 
 @dataclass(slots=True)
@@ -45,6 +47,7 @@ class Step:
     sequences: list[SequenceState] = field(default_factory=list)
     """The owner of each chunk."""
     started_ids: list[int] = field(default_factory=list)
+    num_decoding: int = 0
 
 
 @dataclass(slots=True)
@@ -192,6 +195,10 @@ class Scheduler:
         gap = num_tokens - sequence.num_computed
         if gap == 0:  # Its next token is in flight.
             return True
+        if sequence.num_computed >= max(sequence.num_prompt_tokens, num_tokens - 1):
+            if step.num_decoding * self._config.num_stages >= len(self._running):
+                return True
+            step.num_decoding += 1
         if gap > 1:
             if step.spare_tokens == 0:
                 return False

@@ -7,8 +7,11 @@ from octavo.core.errors import SettingError
 from octavo.core.memory import MAX_COUNT
 from octavo.core.structured_outputs import StructuredOutputsConfig
 
+MAX_RANKS = 1024
 _WHOLE_NUMBERS = {
     "block_size": range(1, MAX_COUNT + 1),
+    "data_parallel_size": range(1, MAX_RANKS + 1),
+    "distributed_timeout_seconds": range(1, 86_401),
     "kv_cache_memory_bytes": range(1, 2**63),
     "max_cpu_loras": range(1, MAX_COUNT + 1),
     "max_logprobs": range(-1, MAX_COUNT + 1),
@@ -18,8 +21,10 @@ _WHOLE_NUMBERS = {
     "max_num_batched_tokens": range(1, MAX_COUNT + 1),
     "max_num_seqs": range(1, MAX_COUNT + 1),
     "num_gpu_blocks_override": range(1, MAX_COUNT + 1),
+    "pipeline_parallel_size": range(1, MAX_RANKS + 1),
     "seed": range(-(2**63), 2**64),
     "stream_interval": range(1, MAX_COUNT + 1),
+    "tensor_parallel_size": range(1, MAX_RANKS + 1),
 }
 
 
@@ -28,8 +33,9 @@ def check_settings(args: EngineArgs) -> None:
         value = getattr(args, name)
         if (value is None and type(None) in get_args(hint)) or (name == "max_model_len" and value == -1):
             continue
-        if get_origin(hint) is Literal and value not in get_args(hint):
-            _refuse(name, value, "one of " + ", ".join(get_args(hint)))
+        choices = get_args(hint)[0] if get_args(hint)[1:] == (type(None),) else hint
+        if get_origin(choices) is Literal and value not in get_args(choices):
+            _refuse(name, value, "one of " + ", ".join(map(str, get_args(choices))))
         if hint is bool and value not in (True, False):
             _refuse(name, value, "True or False")
         if (allowed := _WHOLE_NUMBERS.get(name)) and not (type(value) is int and value in allowed):
@@ -39,6 +45,8 @@ def check_settings(args: EngineArgs) -> None:
     share = args.gpu_memory_utilization
     if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
         _refuse("gpu_memory_utilization", share, "above 0 and at most 1")
+    if args.distributed_executor_backend == "uni" and args.parallelism.num_devices * args.data_parallel_size > 1:
+        _refuse("distributed_executor_backend", "uni", "mp or ray for more than one rank")
 
 
 def _refuse(name: str, value: object, expected: str) -> NoReturn:

@@ -5,6 +5,7 @@ import os
 
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, ModelInfo
+from octavo.core.errors import SettingError
 from octavo.core.memory import MemoryPlan, format_bytes, plan_memory
 from octavo.engine.cache_manager import CacheManager
 from octavo.engine.engine import Engine
@@ -17,6 +18,8 @@ logger = logging.getLogger(__name__)
 
 def start_engine(args: EngineArgs) -> Engine:
     check_settings(args)
+    if args.parallelism.num_devices * args.data_parallel_size > 1 or args.distributed_executor_backend == "ray":
+        raise SettingError("Octavo cannot start more than one rank yet.")
     from octavo.executor.in_process import InProcessExecutor  # Brings in numpy and the back ends.
 
     executor = InProcessExecutor(args)
@@ -62,6 +65,7 @@ def build_scheduler(args: EngineArgs, plan: MemoryPlan) -> Scheduler:
         chunked_prefill=args.enable_chunked_prefill,
         by_priority=args.scheduling_policy == "priority",
         max_adapters=args.max_loras if args.enable_lora else 0,
+        num_stages=args.pipeline_parallel_size,
     )
     return Scheduler(config, CacheManager(plan.layout, max_chunk=budget, prefix_caching=args.enable_prefix_caching))
 

@@ -17,6 +17,10 @@ class Executor(Protocol):
     @property
     def device_info(self) -> DeviceInfo: ...
 
+    @property
+    def max_steps_in_flight(self) -> int:
+        """How many plans the engine should submit, if it has the work, before it collects the first."""
+
     def load(self, layout: CacheLayout, *, max_tokens: int, max_sequences: int, max_context: int) -> int:
         """Read the weights and reserve the cache, for steps within these limits. Returns the weights' bytes."""
 

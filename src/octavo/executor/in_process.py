@@ -9,6 +9,8 @@ from octavo.runner.runner import Runner
 
 
 class InProcessExecutor:
+    max_steps_in_flight = 1
+
     def __init__(self, args: EngineArgs) -> None:
         self._runner = Runner(args)
         self._plans: deque[StepPlan] = deque()
