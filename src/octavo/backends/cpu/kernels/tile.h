@@ -130,17 +130,6 @@ INLINE void load_fixed_slice(const uint8_t *quad, Format format, int pair, int s
   weights[1] = v_multiply_bytes(magnitudes, factors ^ even_factors);
 }
 
-INLINE Words splat_pair(const int16_t *x) {
-  uint32_t both;
-  memcpy(&both, x, sizeof both);
-  return (Words){0} + both;
-}
-
-INLINE Words add_pairs(Words a, Words b) {
-  typedef uint16_t Pairs __attribute__((vector_size(sizeof(Words))));
-  return (Words)((Pairs)a + (Pairs)b);
-}
-
 // Folding, after Winograd: (w0 + x1)(w1 + x0) = w0 x0 + w1 x1 + w0 w1 + x0 x1. The last two terms belong to the column
 // and to the row alone, so one multiplication and two additions do the work of two multiplications, and in integers the
 // result is the very same. A tile folds as many rows as keeps the adders and the multipliers equally busy.
@@ -172,15 +161,15 @@ INLINE void fixed_tile(const Tile *tile, const Format format, const int height, 
         if (widens) EACH_VECTOR v_store_words(out + h * LINE + s * sizeof(Words), weights[pair][s][h]);
         EACH_SUM {
           if (folds && folds_row(format, r)) continue;
-          sums[r][s][h] = v_dot_pairs(sums[r][s][h], splat_pair(x + r * GROUP + 2 * pair), weights[pair][s][h]);
+          sums[r][s][h] = v_dot_pairs(sums[r][s][h], v_splat_word(x + r * GROUP + 2 * pair), weights[pair][s][h]);
         }
       }
       if (!folds) continue;
       if (format == FIXED12) EACH_VECTOR crosses[s][h] = v_dot_pairs(crosses[s][h], weights[0][s][h], weights[1][s][h]);
       EACH_SUM {
         if (!folds_row(format, r)) continue;
-        Words left = add_pairs(weights[0][s][h], splat_pair(x + r * GROUP + 2));
-        sums[r][s][h] = v_dot_pairs(sums[r][s][h], left, add_pairs(weights[1][s][h], splat_pair(x + r * GROUP)));
+        Words left = v_add_pairs(weights[0][s][h], v_splat_word(x + r * GROUP + 2));
+        sums[r][s][h] = v_dot_pairs(sums[r][s][h], left, v_add_pairs(weights[1][s][h], v_splat_word(x + r * GROUP)));
       }
     }
 

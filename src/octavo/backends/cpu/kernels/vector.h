@@ -6,6 +6,8 @@
 //   v_fma, v_max, v_any              a * b + c;  a > b ? a : b;  whether a comparison held in any lane
 //   v_load_half, v_store_half        float16 in memory, rounded to nearest even
 //   v_dot_pairs                      sum + the two int16 products in each lane
+//   v_dot_quads                      sum + the four byte products in each lane. The first bytes are unsigned where
+//                                    UNSIGNED_DOT is true and else signed; the second are signed, and never -128
 //   v_lookup, v_multiply_bytes       a 16-byte table; the two uint8 x int8 products in each 16-bit half, added
 #pragma once
 #include <math.h>
@@ -36,6 +38,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 typedef int16_t Shorts __attribute__((vector_size(2 * LANES)));
 typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
+typedef int8_t LaneBytes __attribute__((vector_size(LANES)));
 
 INLINE Words v_load_words(const void *from) {
   Words value;
@@ -56,6 +59,11 @@ INLINE Floats v_select(Ints mask, Floats yes, Floats no) { return (Floats)((mask
 #include "vector_neon.h"
 #else
 #error "Define GENERIC_LANES for this processor"
+#endif
+
+// Whether v_dot_quads goes through sums of pairs, which small enough values can stay in for a while.
+#ifndef DOTS_BY_PAIRS
+#define DOTS_BY_PAIRS false
 #endif
 
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -80,6 +88,34 @@ INLINE Floats v_select(Ints mask, Floats yes, Floats no) { return (Floats)((mask
 INLINE Ints v_lane_indices(void) {
   static const int32_t indices[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return (Ints)v_load_words(indices);
+}
+
+INLINE Words v_splat_word(const void *from) {
+  uint32_t word;
+  memcpy(&word, from, sizeof word);
+  return (Words){0} + word;
+}
+
+// Lane i takes the value of lane i ^ distance.
+INLINE Words v_swap_lanes(Words x, const int distance) {
+#ifdef __clang__
+  Words swapped;
+  UNROLL for (int lane = 0; lane < LANES; lane++) swapped[lane] = x[lane ^ distance];
+  return swapped;
+#else
+  return __builtin_shuffle(x, v_lane_indices() ^ distance);
+#endif
+}
+
+// Sums of each 16-bit half, and of each byte, that wrap around.
+INLINE Words v_add_pairs(Words a, Words b) {
+  typedef uint16_t Pairs __attribute__((vector_size(sizeof(Words))));
+  return (Words)((Pairs)a + (Pairs)b);
+}
+
+INLINE Words v_add_quads(Words a, Words b) {
+  typedef uint8_t Quads __attribute__((vector_size(sizeof(Words))));
+  return (Words)((Quads)a + (Quads)b);
 }
 
 // Loads up to `count` floats, and zeros after them.

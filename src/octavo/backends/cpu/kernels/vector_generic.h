@@ -39,6 +39,19 @@ INLINE Ints v_dot_pairs(Ints sum, Words a, Words b) {
   return sum + ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16) + ((Ints)a >> 16) * ((Ints)b >> 16);
 }
 
+// 16 lanes stand in for AVX-512 with VNNI, so they take its convention.
+#define UNSIGNED_DOT (LANES == 16)
+INLINE Ints v_dot_quads(Ints sum, Words a, Words b) {
+  typedef int16_t Signed __attribute__((vector_size(sizeof(Words))));
+  typedef uint16_t Unsigned __attribute__((vector_size(sizeof(Words))));
+  UNROLL for (int shift = 0; shift <= 8; shift += 8) {
+    Unsigned top = (Unsigned)a << shift;
+    Signed products = (UNSIGNED_DOT ? (Signed)(top >> 8) : (Signed)top >> 8) * ((Signed)((Unsigned)b << shift) >> 8);
+    sum = (Ints)((Words)sum + (Words)((Ints)((Words)products << 16) >> 16) + (Words)((Ints)products >> 16));
+  }
+  return sum;
+}
+
 INLINE Words v_lookup(const int8_t table[16], Words indices) {
   uint8_t bytes[sizeof indices];
   v_store_words(bytes, indices);

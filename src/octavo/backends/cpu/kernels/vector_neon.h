@@ -18,6 +18,16 @@ INLINE Ints v_dot_pairs(Ints sum, Words a, Words b) {
   return sum + (Ints)vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
 }
 
+#define UNSIGNED_DOT false
+INLINE Ints v_dot_quads(Ints sum, Words a, Words b) {
+  int8x16_t x = (int8x16_t)a, y = (int8x16_t)b;
+#ifdef __ARM_FEATURE_DOTPROD
+  return (Ints)vdotq_s32((int32x4_t)sum, x, y);
+#else
+  return (Ints)vpadalq_s16((int32x4_t)sum, vpaddq_s16(vmull_s8(vget_low_s8(x), vget_low_s8(y)), vmull_high_s8(x, y)));
+#endif
+}
+
 INLINE Words v_lookup(const int8_t table[16], Words indices) {
   return (Words)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)indices);
 }

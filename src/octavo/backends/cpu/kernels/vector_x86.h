@@ -43,6 +43,26 @@ INLINE Ints v_dot_pairs(Ints sum, Words a, Words b) {
   return sum;
 }
 
+#ifdef __AVX512VNNI__
+#define UNSIGNED_DOT true
+INLINE Ints v_dot_quads(Ints sum, Words a, Words b) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+#else
+// Moving a's signs to b keeps each pair of products within int16.
+#define UNSIGNED_DOT false
+#define DOTS_BY_PAIRS true
+INLINE Ints v_dot_quads(Ints sum, Words a, Words b) {
+#if LANES == 16
+  Register moved = _mm512_mask_sub_epi8((Register)b, _mm512_movepi8_mask((Register)a), (Register){0}, (Register)b);
+#else
+  Register moved = _mm256_sign_epi8((Register)b, (Register)a);
+#endif
+  return v_dot_pairs(sum, (Words)X86(maddubs_epi16)(X86(abs_epi8)((Register)a), moved), (Words){0} + 0x00010001);
+}
+#endif
+
 INLINE Words v_lookup(const int8_t table[16], Words indices) {
   return (Words)X86(shuffle_epi8)(v_repeat_table(_mm_loadu_si128((const void *)table)), (Register)indices);
 }
