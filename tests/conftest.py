@@ -1,6 +1,7 @@
 """Models for every test: tiny random ones of each family, and one small real one."""
 
 import functools
+import os
 import shutil
 
 import pytest
@@ -9,6 +10,9 @@ from octavo.backends.cpu.library import load_library
 from octavo.checkpoint.source import ModelSource
 from tests.support.tiny_deepseek import DEEPSEEK_CONFIGS, write_tiny_deepseek
 from tests.support.tiny_models import SMOLLM, TOKENIZER_FILES, write_tiny_model
+
+# Triton reads this as it is imported, which torch may do at any time. `make test-gpu` sets it to 0.
+os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,0 +1,91 @@
+"""A step's batch on the device: views of one buffer of integers, which one copy fills.
+
+For a captured graph the views have fixed addresses and more rows than the step. A padding row is harmless: it has token
+0, slot 0 and position -1, at which nothing is visible and nothing may be written. Ops give it finite values.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from octavo.backends.base import Batch, Ints
+
+NO_POSITION = -1
+_ALIGNED_INTS = 4
+"""Triton builds another binary for an address that is not a multiple of 16 bytes."""
+
+
+@dataclass(frozen=True)
+class GpuBatch:
+    """All int32."""
+
+    token_ids: torch.Tensor
+    """[rows]"""
+    positions: torch.Tensor
+    """[rows]"""
+    adapter_slots: torch.Tensor
+    """[rows]"""
+    row_starts: torch.Tensor
+    """[sequences + 1]. Padding sequences are empty, and padding rows belong to none."""
+    output_rows: torch.Tensor
+    """[outputs], padded with row 0."""
+    table_starts: tuple[torch.Tensor, ...]
+    """For each cache group, [rows]: where the block table of the row's sequence begins in `block_tables`."""
+    block_tables: torch.Tensor
+    """Flat, and only as long as this step needs, so a long context limit costs nothing."""
+    max_context: int
+    """No position reaches this. In a graph it is the model's limit, so work that grows with it should end early."""
+
+    @property
+    def num_rows(self) -> int:
+        return len(self.token_ids)
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """The room that a buffer has for each part of a batch."""
+
+    rows: int
+    sequences: int
+    outputs: int
+    groups: int
+    max_context: int
+
+    @classmethod
+    def of(cls, batch: Batch) -> "BatchShape":
+        groups, sequences, _ = batch.block_tables.shape
+        return cls(len(batch.token_ids), sequences, len(batch.output_rows), groups, int(batch.positions.max()) + 1)
+
+    @property
+    def tables_start(self) -> int:
+        return self._parts()[-1].start
+
+    def pack(self, batch: Batch) -> Ints:
+        """The front of the buffer. The rest of it is never read."""
+        token_ids, positions, slots, row_starts, output_rows, *table_starts, tables = self._parts()
+        packed = np.zeros(tables.start + batch.block_tables.size, np.int32)
+        num_rows, (_, num_sequences, width) = len(batch.token_ids), batch.block_tables.shape
+        packed[token_ids][:num_rows] = batch.token_ids
+        packed[positions] = NO_POSITION
+        packed[positions][:num_rows] = batch.positions
+        if batch.adapter_slots is not None:
+            packed[slots][:num_rows] = batch.adapter_slots
+        packed[row_starts] = num_rows
+        packed[row_starts][: num_sequences + 1] = batch.row_starts
+        packed[output_rows][: len(batch.output_rows)] = batch.output_rows
+        owners = np.arange(num_sequences).repeat(np.diff(batch.row_starts))
+        for group, starts in enumerate(table_starts):
+            packed[starts][:num_rows] = (group * num_sequences + owners) * width
+        packed[tables] = batch.block_tables.reshape(-1)
+        return packed
+
+    def view(self, buffer: torch.Tensor) -> GpuBatch:
+        token_ids, positions, slots, row_starts, outputs, *starts, tables = (buffer[part] for part in self._parts())
+        return GpuBatch(token_ids, positions, slots, row_starts, outputs, tuple(starts), tables, self.max_context)
+
+    def _parts(self) -> list[slice]:
+        sizes = [self.rows] * 3 + [self.sequences + 1, self.outputs] + [self.rows] * self.groups
+        *starts, end = accumulate((size + -size % _ALIGNED_INTS for size in sizes), initial=0)
+        return [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)] + [slice(end, None)]

@@ -1,0 +1,63 @@
+"""The device as kernels' wrappers see it: where tensors live, and the one door through which kernels are launched.
+
+Rules for every op, so that a step can be captured in a graph, or traced without a card:
+
+- It reads no device value on the host. Shapes, grids and Python's branches follow from shapes alone.
+- An array is a matrix whose columns are adjacent; its rows may be apart. It has the activations' type unless the op
+  that made it says otherwise, and kernels compute in float32 whatever they load.
+- A number that changes with the batch is named in `do_not_specialize`, so one binary serves every batch.
+- An offset into a weight, the cache or a whole batch's activations can pass 2**31, and is an int64.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from octavo.backends.gpu.specialisation import Specialisation, specialise
+from octavo.backends.gpu.target import Target
+
+
+@dataclass
+class Gpu:
+    target: Target
+    device: torch.device
+    """cuda for a card of either maker, cpu under Triton's interpreter, and meta while kernels are being listed."""
+    dtype: torch.dtype
+    """The activations' type. Under the interpreter it is never bfloat16, which that gets wrong."""
+    batch_invariant: bool = False
+    traced: dict[Specialisation, None] = field(default_factory=dict)
+    """On the meta device, each kernel that would have run."""
+
+    @property
+    def is_card(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def is_tracing(self) -> bool:
+        return self.device.type == "meta"
+
+    def launch(self, kernel: Any, grid: Sequence[int], *args: Any, **keywords: Any) -> None:
+        """`kernel[grid](*args, **keywords)`. Keywords may include Triton's `num_warps` and `num_stages`."""
+        if self.is_tracing:
+            self.traced[specialise(kernel, args, keywords)] = None
+        elif all(grid):
+            kernel[tuple(grid)](*args, **keywords)
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def tensor(self, values: NDArray[Any], dtype: torch.dtype | None = None) -> torch.Tensor:
+        """A contiguous copy, in the array's own type unless one is given. It waits, so it is for loading only."""
+        own: torch.dtype = getattr(torch, values.dtype.name)
+        if self.is_tracing or not values.size:
+            return self.empty(*values.shape, dtype=dtype or own)
+        # torch knows neither ml_dtypes nor read-only memory.
+        raw = torch.from_numpy(np.array(values, order="C").reshape(-1).view(np.uint8))
+        return raw.view(own).reshape(values.shape).to(self.device).to(dtype or own)

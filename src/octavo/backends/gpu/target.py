@@ -1,0 +1,53 @@
+"""What kernels may assume of a card. It needs neither torch nor the card, so that kernels can be built elsewhere."""
+
+from dataclasses import dataclass
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: str
+    """Such as sm_90 or gfx942."""
+    shared_bytes: int
+    """The shared memory that one program may have."""
+    num_units: int
+    """Multiprocessors or compute units. It may size a grid, but never decide the order of a sum."""
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, such as 120; 0 on AMD."""
+        return 0 if self.is_amd else int(self.arch.removeprefix("sm_"))
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether it converts and multiplies E4M3 as checkpoints store it. gfx942's FP8 is another format."""
+        return self.capability >= 89 or self.arch == "gfx950"
+
+    @property
+    def warp_size(self) -> int:
+        return 64 if self.arch.startswith("gfx9") else 32
+
+
+TARGETS = {
+    target.arch: target
+    for target in (
+        Target("sm_80", 163 * KIB, 108),
+        Target("sm_86", 99 * KIB, 84),
+        Target("sm_89", 99 * KIB, 128),
+        Target("sm_90", 227 * KIB, 132),
+        Target("sm_100", 227 * KIB, 148),
+        Target("sm_120", 99 * KIB, 170),
+        Target("gfx90a", 64 * KIB, 104),
+        Target("gfx942", 64 * KIB, 304),
+        Target("gfx950", 160 * KIB, 256),
+    )
+}
+"""The cards that `octavo compile` knows. A card that is present describes itself."""
+
+INTERPRETED = Target("sm_80", 163 * KIB, 2)
+"""What Triton's interpreter stands for: a card that must widen FP8 by itself, with few programs to a grid."""
