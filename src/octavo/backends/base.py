@@ -20,6 +20,7 @@ from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_info import DeviceInfo
 
 if TYPE_CHECKING:
+    from octavo.backends.collectives import RankOps
     from octavo.backends.latent import LatentOps
     from octavo.backends.routing import RoutingOps
     from octavo.backends.streams import StreamOps
@@ -147,6 +148,9 @@ class Backend(Protocol):
     @property
     def streams(self) -> "StreamOps": ...
 
+    @property
+    def ranks(self) -> "RankOps": ...
+
     def describe(self) -> DeviceInfo: ...
 
     def close(self) -> None:
@@ -202,8 +206,11 @@ class Backend(Protocol):
 
     # A model's ops
 
-    def embed(self, table: Matrix, batch: DeviceBatch) -> Array:
-        """The table's row for each token. The same matrix may serve `linear`."""
+    def embed(self, table: Matrix, batch: DeviceBatch, first_token: int = 0) -> Array:
+        """The table's row for each token. The same matrix may serve `linear`.
+
+        A rank's table has the rows from `first_token` on, and gives zeros for the tokens that it lacks.
+        """
 
     def adapter_slots(self, batch: DeviceBatch) -> Array:
         """[tokens, 1]. As a product's `slots`, it adds to each row what the matrix holds in that row's slot."""
@@ -229,10 +236,12 @@ class Backend(Protocol):
         residual: Array | None = None,
         *,
         slots: Array | None = None,
+        first_expert: int = 0,
     ) -> Array:
         """The weighted outputs of each row's gated MLPs, added in the order of its routes, + residual.
 
-        `routes` is [rows, 2k]: k experts, and then their k weights.
+        `routes` is [rows, 2k]: k experts, and then their k weights. A rank's stacks have the experts from
+        `first_expert` on, and a route to any other is skipped.
         """
 
     def slice_columns(self, x: Array, start: int, stop: int) -> Array: ...

@@ -22,3 +22,34 @@ class Parallelism:
         first_larger = self.pipeline - 1 - left_over
         starts = [stage * share + min(max(stage - first_larger, 0), left_over) for stage in range(self.pipeline + 1)]
         return list(map(range, starts, starts[1:]))
+
+    def ranks(self) -> list["Rank"]:
+        """In the order of their `index`."""
+        return [Rank(self, tensor, stage) for stage in range(self.pipeline) for tensor in range(self.tensor)]
+
+
+@dataclass(frozen=True)
+class Rank:
+    """One device's place. The default is the only rank of a model that is not split."""
+
+    parallel: Parallelism = Parallelism()
+    tensor: int = 0
+    """Its number within its stage."""
+    stage: int = 0
+
+    @property
+    def index(self) -> int:
+        """A stage's ranks are neighbours, since they have the most to tell each other."""
+        return self.stage * self.parallel.tensor + self.tensor
+
+    @property
+    def in_last_stage(self) -> bool:
+        return self.stage == self.parallel.pipeline - 1
+
+    @property
+    def reports(self) -> bool:
+        """Whether this is the one rank whose results the engine takes."""
+        return self.in_last_stage and self.tensor == 0
+
+
+SOLE_RANK = Rank()

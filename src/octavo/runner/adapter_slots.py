@@ -97,5 +97,5 @@ class _SlottedOps:
     def grouped_linear(self, x: Array, stack: Stack) -> Array:
         return self._backend.grouped_linear(x, stack, slots=self._slots)
 
-    def mix_experts(self, x: Array, routes: Array, gate_up: Stack, down: Stack, residual: Array | None = None) -> Array:
-        return self._backend.mix_experts(x, routes, gate_up, down, residual, slots=self._slots)
+    def mix_experts(self, *arguments: Any, **options: Any) -> Array:
+        return self._backend.mix_experts(*arguments, slots=self._slots, **options)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from octavo.backends.base import Backend
+from octavo.backends.collectives import Collectives
 from octavo.checkpoint.formats import FLOAT32, WEIGHT_DTYPES, Format
 from octavo.checkpoint.progress import progress_bar
 from octavo.checkpoint.random_tensors import RandomTensors
@@ -16,6 +17,7 @@ from octavo.checkpoint.source import ModelSource
 from octavo.checkpoint.tensors import Checkpoint, Tensors
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import ModelInfo
+from octavo.core.parallelism import SOLE_RANK, Rank
 from octavo.models.base import FamilyConfig, Model
 from octavo.models.config_file import Settings, read_settings, unread_overrides
 from octavo.models.family import Family
@@ -35,7 +37,9 @@ _LIVE_ROWS = 4
 
 
 class ModelSpec:
-    def __init__(self, args: EngineArgs) -> None:
+    def __init__(self, args: EngineArgs, rank: Rank = SOLE_RANK, collectives: Collectives | None = None) -> None:
+        """Refuses a split that the model does not allow. Only `load` needs the collectives."""
+        self._rank, self._collectives = rank, collectives
         self._source = ModelSource(args.model, args.revision, args.download_dir, args.hf_token)
         if args.revision and self._source.is_folder:
             logger.warning("--revision has no effect, since %s is a folder", args.model)

@@ -6,10 +6,12 @@ from functools import partial
 import numpy as np
 
 from octavo.backends.base import Array, Backend, Batch, StepLimits
+from octavo.backends.collectives import Collectives
 from octavo.backends.select import create_backend
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import StartupError
+from octavo.core.parallelism import SOLE_RANK, Rank
 from octavo.core.plan import StepPlan, StepResult
 from octavo.models.base import Model
 from octavo.runner.adapter_slots import AdapterSlots, forward_with_adapters, with_slots
@@ -19,10 +21,23 @@ from octavo.runner.sampler import Sampler
 
 
 class Runner:
-    def __init__(self, args: EngineArgs, backend: Backend | None = None) -> None:
-        """Describe the model and the device, reading no weight. The runner owns its back end, given or chosen."""
+    def __init__(
+        self,
+        args: EngineArgs,
+        backend: Backend | None = None,
+        *,
+        rank: Rank = SOLE_RANK,
+        collectives: Collectives | None = None,
+    ) -> None:
+        """Describe the model and the device, reading no weight. The runner owns its back end, given or chosen.
+
+        The ranks of a split model all report one `model_info`, whose bytes and cache states cover any one of them.
+        They must all be loaded with one layout, and given every plan. Those of the last stage return the same result,
+        and the others an empty one. `collectives` is first used by `load`.
+        """
         self._args = args
-        self._spec = ModelSpec(args)
+        self._rank = rank
+        self._spec = ModelSpec(args, rank, collectives)
         self._backend = backend or create_backend(args)
         self._forward: Callable[[Batch], Array] | None = None
         self._model: Model | None = None
@@ -62,7 +77,10 @@ class Runner:
         batch = build_batch(plan.chunks)
         if self._adapters:
             batch = self._adapters.prepare(plan.chunks, batch)
-        return StepResult(self._sampler(plan.chunks, partial(self._logits, batch, self._forward(batch))))
+        hidden = self._forward(batch)
+        if not self._rank.in_last_stage:
+            return StepResult([])
+        return StepResult(self._sampler(plan.chunks, partial(self._logits, batch, hidden)))
 
     def close(self) -> None:
         """End the back end's threads and let go of the weights and the cache."""

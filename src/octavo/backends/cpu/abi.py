@@ -81,12 +81,17 @@ class LinearArguments(Structure):
     _fields_ = (
         fields(Rows, "x out residual routes slots")
         + fields(c_void_p, "matrices")
-        + fields(c_int32, "matrix_count uses")
+        + fields(c_int32, "matrix_count uses first_matrix")
     )
 
 
 class CombineArguments(Structure):
-    _fields_ = fields(Rows, "x out residual routes") + fields(c_int32, "first_column") + fields(c_float, "factor")
+    _fields_ = (
+        fields(Rows, "x out residual routes")
+        + fields(c_int32, "first_column")
+        + fields(c_float, "factor")
+        + fields(c_int32, "first_expert end_expert")
+    )
 
 
 class SlotsArguments(Structure):
@@ -94,7 +99,9 @@ class SlotsArguments(Structure):
 
 
 class EmbedArguments(Structure):
-    _fields_ = fields(Rows, "out") + fields(Matrix, "table") + fields(c_void_p, "batch")
+    _fields_ = (
+        fields(Rows, "out") + fields(Matrix, "table") + fields(c_void_p, "batch") + fields(c_int32, "first_token")
+    )
 
 
 class NormArguments(Structure):

@@ -22,6 +22,7 @@ from octavo.backends.cpu import abi, products, sampling
 from octavo.backends.cpu.latent import CpuLatent
 from octavo.backends.cpu.library import Library, load_library
 from octavo.backends.cpu.memory import Activations, Cache, reserve
+from octavo.backends.cpu.ranks import CpuRanks
 from octavo.backends.cpu.routing import CpuRouting
 from octavo.backends.cpu.step import Dispatcher, NativeBatch, RecordedStep, Rope
 from octavo.backends.cpu.streams import CpuStreams
@@ -43,6 +44,7 @@ class CpuBackend:
         self.latent = CpuLatent(self._dispatch, self.cache_dtype)
         self.routing = CpuRouting(self._dispatch)
         self.streams = CpuStreams(self._dispatch)
+        self.ranks = CpuRanks(self._dispatch)
 
     def describe(self) -> DeviceInfo:
         variant, threads = self.library.variant, self.library.threads
@@ -118,9 +120,9 @@ class CpuBackend:
     def copy(self, x: Activations) -> Activations:
         return self.from_host(x.values)
 
-    def embed(self, table: PackedMatrix, batch: NativeBatch) -> Activations:
+    def embed(self, table: PackedMatrix, batch: NativeBatch, first_token: int = 0) -> Activations:
         out = self._dispatch.new(batch.max_tokens, table.native.inputs, batch.tokens)
-        self._dispatch.call("embed", abi.EmbedArguments(out.native, table.native, batch.address))
+        self._dispatch.call("embed", abi.EmbedArguments(out.native, table.native, batch.address, first_token))
         return out
 
     def adapter_slots(self, batch: NativeBatch) -> Activations:
@@ -160,10 +162,12 @@ class CpuBackend:
         residual: Activations | None = None,
         *,
         slots: Activations | None = None,
+        first_expert: int = 0,
     ) -> Activations:
-        hidden = products.stacked(self._dispatch, x, gate_up, routes, slots)
-        outputs = products.stacked(self._dispatch, hidden, down, routes, slots)
-        return products.combine(self._dispatch, outputs, down.outputs, residual, routes=routes)
+        hidden = products.stacked(self._dispatch, x, gate_up, routes, slots, first_expert)
+        outputs = products.stacked(self._dispatch, hidden, down, routes, slots, first_expert)
+        experts = range(first_expert, first_expert + len(down.matrices))
+        return products.combine(self._dispatch, outputs, down.outputs, residual, routes=routes, experts=experts)
 
     def slice_columns(self, x: Activations, start: int, stop: int) -> Activations:
         assert 0 <= start < stop <= x.width

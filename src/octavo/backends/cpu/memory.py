@@ -84,6 +84,10 @@ class Activations:
     def values(self) -> Floats:
         return self.data[: self.count.value, : self.width]
 
+    def borrow(self) -> "Activations":
+        """The same rows, without keeping their buffer from being handed out again."""
+        return Activations(self.data, self.width, self.count, None)
+
     def slice(self, start: int, stop: int) -> "Activations":
         data = self.data[: self.count.value][start:stop]
         return Activations(data, self.width, c_int32(len(data)), self.owner)

@@ -21,14 +21,19 @@ def dense(
 
 
 def stacked(
-    dispatch: Dispatcher, x: Activations, stack: PackedStack, routes: Activations | None, slots: Activations | None
+    dispatch: Dispatcher,
+    x: Activations,
+    stack: PackedStack,
+    routes: Activations | None,
+    slots: Activations | None,
+    first: int = 0,
 ) -> Activations:
     """Side by side, each row's products with the matrices that its routes name, or else with all of them."""
     uses = len(stack.matrices) if routes is None else routes.width // 2
     assert x.width in (stack.inputs, uses * stack.inputs)
     out = dispatch.new_like(x, uses * stack.outputs)
     rows = _natives(x, out, None, routes, slots)
-    dispatch.call("linear", abi.LinearArguments(*rows, abi.address(stack.addresses), len(stack.matrices), uses))
+    dispatch.call("linear", abi.LinearArguments(*rows, abi.address(stack.addresses), len(stack.matrices), uses, first))
     return out
 
 
@@ -39,12 +44,14 @@ def combine(
     residual: Activations | None,
     *,
     routes: Activations | None = None,
+    experts: range = range(0),
     first_column: int = 0,
     factor: float = 1.0,
 ) -> Activations:
     assert residual is None or residual.width == width
     out = dispatch.new_like(x, width)
-    dispatch.call("combine", abi.CombineArguments(*_natives(x, out, residual, routes), first_column, factor))
+    rows = _natives(x, out, residual, routes)
+    dispatch.call("combine", abi.CombineArguments(*rows, first_column, factor, experts.start, experts.stop))
     return out
 
 

@@ -1,8 +1,14 @@
-"""A batch as the kernels see it, and a forward pass recorded once and replayed in a single native call."""
+"""A batch as the kernels see it, and a forward pass recorded once and replayed in a single native call.
+
+Only an exchange with other ranks cuts that call in two.
+"""
 
 from collections.abc import Callable
 from ctypes import Structure, addressof, c_int32
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import TypeAlias, cast
 
 import numpy as np
 
@@ -12,6 +18,8 @@ from octavo.backends.cpu.library import Call, Library
 from octavo.backends.cpu.memory import Activations, Buffers
 
 _ARRAYS = ("token_ids", "positions", "row_starts", "block_tables", "output_rows", "adapter_slots")
+
+Pause: TypeAlias = Callable[[], None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,18 +53,23 @@ class NativeBatch:
 
 class RecordedStep:
     def __init__(
-        self, library: Library, calls: list[Call], batch: NativeBatch, result: Activations, owners: object
+        self, library: Library, calls: list[Call | Pause], batch: NativeBatch, result: Activations, owners: object
     ) -> None:
         """`owners` keep alive the memory that the calls point at."""
-        self._library = library
-        self._table = library.link(calls)
+        self._segments: list[Callable[[], None]] = []
+        for are_pauses, run in groupby(calls, callable):
+            if are_pauses:
+                self._segments += cast(list[Pause], list(run))
+            else:
+                self._segments.append(partial(library.run, library.link(cast(list[Call], list(run)))))
         self._batch = batch
         self._result = result
         self._owners = (calls, owners)
 
     def __call__(self, batch: Batch) -> Activations:
         self._batch.fill(batch)
-        self._library.run(self._table)
+        for segment in self._segments:
+            segment()
         return self._result
 
 
@@ -66,7 +79,7 @@ class Dispatcher:
     def __init__(self, library: Library) -> None:
         self._library = library
         self._buffers = Buffers()
-        self._recorded: list[Call] | None = None
+        self._recorded: list[Call | Pause] | None = None
 
     def new(self, capacity: int, width: int, count: c_int32) -> Activations:
         return self._buffers.take(capacity, width, count)
@@ -79,6 +92,13 @@ class Dispatcher:
             self._library.call(name, arguments)
         else:
             self._recorded.append((name, arguments))
+
+    def pause(self, action: Pause) -> None:
+        """Have Python act on activations between the calls so far and the next."""
+        if self._recorded is None:
+            action()
+        else:
+            self._recorded.append(action)
 
     def rotations(self, rope: Rope, batch: NativeBatch) -> Activations:
         """Each token's cosines, and then its sines."""

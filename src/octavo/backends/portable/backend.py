@@ -25,6 +25,7 @@ from octavo.backends.portable.arrays import ArrayLibrary, LibraryName
 from octavo.backends.portable.attention import PortableCache, PortableRope, attention
 from octavo.backends.portable.latent import PortableLatent
 from octavo.backends.portable.products import PortableMatrix, PortableStack
+from octavo.backends.portable.ranks import PortableRanks
 from octavo.backends.portable.routing import PortableRouting
 from octavo.backends.portable.sampling import sample_row, score_row
 from octavo.backends.portable.streams import PortableStreams
@@ -44,6 +45,7 @@ class PortableBackend:
         self.latent = PortableLatent(self._library)
         self.routing = PortableRouting(self._xp)
         self.streams = PortableStreams(self._xp)
+        self.ranks = PortableRanks(self._xp)
 
     def describe(self) -> DeviceInfo:
         return DeviceInfo(
@@ -118,10 +120,13 @@ class PortableBackend:
 
     # A model's ops
 
-    def embed(self, table: PortableMatrix, batch: Batch) -> Array:
+    def embed(self, table: PortableMatrix, batch: Batch, first_token: int = 0) -> Array:
         (weight,) = table.parts
-        rows = [products.weight_rows(self._library, weight, token, token + 1) for token in batch.token_ids.tolist()]
-        return self._xp.concat(rows)
+        out = self._xp.zeros((len(batch.token_ids), weight.shape[1]), dtype=self._xp.float32)
+        for index, row in enumerate((batch.token_ids - first_token).tolist()):
+            if 0 <= row < weight.shape[0]:
+                out[index : index + 1, :] = products.weight_rows(self._library, weight, row, row + 1)
+        return out
 
     def adapter_slots(self, batch: Batch) -> Array:
         slots = np.zeros_like(batch.token_ids) if batch.adapter_slots is None else batch.adapter_slots
@@ -155,8 +160,9 @@ class PortableBackend:
         residual: Array | None = None,
         *,
         slots: Array | None = None,
+        first_expert: int = 0,
     ) -> Array:
-        experts = list(zip(gate_up, down, strict=True))
+        experts = dict(enumerate(zip(gate_up, down, strict=True), first_expert))
         return self.scale(products.mix_experts(self._library, x, routes, experts, slots), 1, residual)
 
     def slice_columns(self, x: Array, start: int, stop: int) -> Array:

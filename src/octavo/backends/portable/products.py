@@ -3,7 +3,7 @@
 Array libraries choose the order of a sum by an array's shape, so rows are multiplied one at a time.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
@@ -88,13 +88,13 @@ def mix_experts(
     library: ArrayLibrary,
     x: Array,
     routes: Array,
-    experts: Sequence[tuple[PortableMatrix, PortableMatrix]],
+    experts: Mapping[int, tuple[PortableMatrix, PortableMatrix]],
     slots: Array | None,
 ) -> Array:
     xp, per_row = library.xp, routes.shape[1] // 2
     chosen = library.to_host(routes[:, :per_row]).astype(np.int64)
-    outputs = xp.empty((x.shape[0], per_row, experts[0][1].outputs), dtype=xp.float32)
-    for expert in np.unique(chosen).tolist():
+    outputs = xp.zeros((x.shape[0], per_row, experts[min(experts)][1].outputs), dtype=xp.float32)
+    for expert in experts.keys() & np.unique(chosen).tolist():
         rows, places = map(library.indices, np.nonzero(chosen == expert))
         own_slots = None if slots is None else xp.take(slots, rows, axis=0)
         gate_up, down = experts[expert]

@@ -31,8 +31,12 @@ static void read_column(const uint8_t *group, Format format, int column, int cou
 static void embed_token(const void *job, int row, const Worker *worker) {
   const EmbedArguments *embed = job;
   const Matrix *table = &embed->table;
-  int token = embed->batch->token_ids[row];
+  int token = embed->batch->token_ids[row] - embed->first_token;
   float *out = row_at(&embed->out, row);
+  if (token < 0 || token >= table->outputs) {
+    memset(out, 0, table->inputs * sizeof(float));
+    return;
+  }
   for (int start = 0; start < table->inputs; start += GROUP) {
     const uint8_t *group = group_at(table, token / PANEL, start / GROUP);
     int count = MIN(GROUP, table->inputs - start);

@@ -136,8 +136,10 @@ static Operand take_operand(Product *product, const Matrix *matrix, int rows) {
 
 static int slot_of(const LinearArguments *linear, int row) { return linear->slots.data ? (int)*row_at(&linear->slots, row) : 0; }
 
+// Matrices that another rank holds all count as number `matrix_count`, so their entries sort last and are dropped.
 static int matrix_of(const LinearArguments *linear, int row, int use) {
-  return linear->routes.data ? (int)row_at(&linear->routes, row)[use] : use;
+  int index = linear->routes.data ? (int)row_at(&linear->routes, row)[use] - linear->first_matrix : use;
+  return index < 0 ? linear->matrix_count : MIN(index, linear->matrix_count);
 }
 
 static const Adapter *adapter_of(const Matrix *matrix, int slot) {
@@ -148,7 +150,7 @@ static const Adapter *adapter_of(const Matrix *matrix, int slot) {
 static const int *sort_entries(Product *product, int slots) {
   const LinearArguments *linear = product->linear;
   const Matrix *shape = linear->matrices[0];
-  int rows = *linear->x.count, keys = linear->matrix_count * slots;
+  int rows = *linear->x.count, keys = (linear->matrix_count + 1) * slots;
   int *next = memset(take(product, (keys + 1) * sizeof(int)), 0, (keys + 1) * sizeof(int));
   for (int row = 0; row < rows; row++)
     for (int use = 0; use < linear->uses; use++) next[matrix_of(linear, row, use) * slots + slot_of(linear, row) + 1]++;
@@ -188,7 +190,7 @@ static size_t scratch_bytes(const LinearArguments *linear, size_t entries, int s
   }
   size_t groups = CEIL_DIV(linear->matrices[0]->inputs, GROUP) + CEIL_DIV(rank, GROUP);
   size_t per_entry = groups * operand_row_bytes(false) + sizeof(Entry) + sizeof(Block) + sizeof(Run);
-  return entries * per_entry + ((size_t)linear->matrix_count * slots + 1) * sizeof(int) + 4 * LINE;
+  return entries * per_entry + ((size_t)(linear->matrix_count + 1) * slots + 1) * sizeof(int) + 4 * LINE;
 }
 
 int octavo_linear(Pool *pool, const void *arguments) {
@@ -203,6 +205,7 @@ int octavo_linear(Pool *pool, const void *arguments) {
   product.runs = take(&product, product.entry_count * sizeof(Run));
 
   const int *ends = sort_entries(&product, slots);
+  product.entry_count = ends[linear->matrix_count * slots - 1];
   for (int index = 0, first = 0; index < linear->matrix_count; index++) {
     int end = ends[index * slots + slots - 1];
     for (int blocks = CEIL_DIV(end - first, BLOCK_ROWS); blocks; blocks--) {

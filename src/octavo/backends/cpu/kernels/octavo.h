@@ -63,6 +63,7 @@ typedef struct {
   Rows residual, routes, slots;  // each may have NULL for its data
   const Matrix *const *matrices;
   int32_t matrix_count, uses;
+  int32_t first_matrix;  // what the routes call matrices[0]; a use that names none of them is left unwritten
 } LinearArguments;
 
 // out = factor * the sum of x's parts, each times its weight in the second half of the routes, + residual.
@@ -72,6 +73,7 @@ typedef struct {
   Rows residual, routes;  // each may have NULL for its data
   int32_t first_column;
   float factor;
+  int32_t first_expert, end_expert;  // a part whose route lies outside these is skipped
 } CombineArguments;
 
 typedef struct {
@@ -83,6 +85,7 @@ typedef struct {
   Rows out;
   Matrix table;
   const Batch *batch;
+  int32_t first_token;  // that of the table's first row; a token outside the table gets zeros
 } EmbedArguments;
 
 typedef struct {

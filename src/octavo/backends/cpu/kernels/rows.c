@@ -22,11 +22,14 @@ int octavo_rms_norm(Pool *pool, const void *arguments) {
 static void combine_row(const CombineArguments *combine, int row) {
   int width = combine->out.width, parts = combine->routes.width / 2;
   const float *x = row_at(&combine->x, row) + combine->first_column;
-  const float *weights = parts ? row_at(&combine->routes, row) + parts : NULL;
+  const float *experts = parts ? row_at(&combine->routes, row) : NULL;
+  float first = (float)combine->first_expert, end = (float)combine->end_expert;
   for (int i = 0; i < width; i += LANES) {
     Floats sum = parts ? v_splat(0) : v_load_some(x + i, width - i);
-    for (int part = 0; part < parts; part++)
-      sum = v_fma(v_load_some(x + part * width + i, width - i), v_splat(weights[part]), sum);
+    for (int part = 0; part < parts; part++) {
+      if (experts[part] >= first && experts[part] < end)
+        sum = v_fma(v_load_some(x + part * width + i, width - i), v_splat(experts[parts + part]), sum);
+    }
     sum *= combine->factor;
     v_store(row_at(&combine->out, row) + i, combine->residual.data ? sum + v_load(row_at(&combine->residual, row) + i) : sum);
   }
