@@ -48,14 +48,15 @@ def test_wide_products_do_not_depend_on_the_batch_or_on_threads(ops, dtype):
 
 def test_the_cache_saturates_and_only_written_slots_matter(ops):
     cache = ops.allocate_cache(one_state(128, 4, offset_bytes=64))
-    cache.pool[:] = np.nan
+    halves = cache.pool.view(np.float16)
+    halves[:] = np.nan
     layer = AttentionLayer(0, 1, 1, 2, 1.0, ops.load_rope(np.zeros(1, np.float32), 1.0))
     qkv = np.array([[0, 0, 1, 1, value, 4.0] for value in (1e9, -1e9, 6, 6)], np.float32)
     rows = np.arange(4, dtype=np.int32)
     batch = Batch(rows, rows, np.array([0, 4], np.int32), np.array([[[3, 1, -7]]], np.int32), rows)
     result = ops.to_host(ops.attention(ops.from_host(qkv), layer, cache, ops.upload(batch)))
     assert result.tolist() == [[65504, 4], [0, 4], [2, 4], [3, 4]]
-    written = np.flatnonzero(~np.isnan(np.asarray(cache.pool))) * 2
+    written = np.flatnonzero(~np.isnan(halves)) * 2
     assert written.tolist() == [*range(128 + 64, 128 + 64 + 8, 2), *range(384 + 64, 384 + 64 + 24, 2)]
 
 
@@ -66,7 +67,7 @@ def test_the_cache_is_reserved_but_not_touched(ops):
 
     before = resident_bytes()
     cache = ops.allocate_cache(one_state(2**20, 1024))
-    assert cache.pool.shape == (2**29,)
+    assert cache.pool.shape == (2**30,)
     assert resident_bytes() - before < 2**24
 
 

@@ -67,7 +67,7 @@ class StepLimits:
 
 @dataclass(frozen=True)
 class AttentionLayer:
-    """One layer's grouped-query attention. Its state takes `2 * num_kv_heads * head_dim` cache values a token."""
+    """One layer's grouped-query attention. Its state has `2 * num_kv_heads * head_dim` values in a `HeadCoding`."""
 
     state: int
     """Its index in `CacheLayout.places`."""
@@ -137,7 +137,7 @@ class Scores:
 
 class Backend(Protocol):
     cache_dtype: np.dtype[Any]
-    """float16, which saturates, or float32."""
+    """What the cache holds. `cache_formats.py` gives the types, and the layout and size of an entry in each."""
 
     @property
     def latent(self) -> "LatentOps": ...

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from octavo.backends.base import Array, Cache, DeviceBatch, Rope, Vector
+from octavo.backends.cache_formats import UNROTATED, LatentCoding
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,12 @@ class Entries:
     state: int
     """Its index in `CacheLayout.places`. It must be declared with the sizes below."""
     width: int
-    """Values in an entry, of the back end's `cache_dtype`."""
+    """Values in an entry."""
     tokens_per_entry: int = 1
     window: int | None = None
     """Only for entries of one token."""
+    coding: LatentCoding = UNROTATED
+    """How the values are stored in the back end's `cache_dtype`."""
 
     def visible(self, position: int) -> range:
         """The entries that the token at `position` may read, its own included."""
@@ -80,7 +83,7 @@ class LatentAttention:
     scale: float
     window: Entries | None = None
     history: Entries | None = None
-    """As wide as `window`, if there are both."""
+    """As wide as `window` and coded like it, if there are both."""
     sinks: Vector | None = None
     """[heads]: a logit, not scaled, that takes weight and has no value."""
 

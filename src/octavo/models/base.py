@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from octavo.backends.base import Array, Backend, Cache, DeviceBatch, Floats, Matrix, Rope, Stack, Vector
+from octavo.backends.cache_formats import UNROTATED, Coding
 
 
 class MlpNames(NamedTuple):
@@ -106,11 +107,17 @@ class Builder(Protocol):
     def rope(self, inverse_frequencies: Floats, magnitude: float) -> Rope: ...
 
     def state(
-        self, values_per_entry: int, window: int | None, *, tokens_per_entry: int = 1, float32: bool = False
+        self,
+        values_per_entry: int,
+        window: int | None,
+        *,
+        coding: Coding = UNROTATED,
+        tokens_per_entry: int = 1,
+        float32: bool = False,
     ) -> int:
         """Declare something kept in the cache, and return its index in `CacheLayout.places`.
 
-        Its values have the cache's type, unless `float32` is set.
+        Its values are stored in the cache's type as `coding` says, unless `float32` is set.
         """
 
 

@@ -1,6 +1,7 @@
 """The blocks that families are assembled from. Attributes carry the checkpoints' names."""
 
 from octavo.backends.base import Array, AttentionLayer, Backend, Cache, DeviceBatch, Rope
+from octavo.backends.cache_formats import HeadCoding
 from octavo.core.model_config import ModelConfig
 from octavo.models.base import Builder, MlpNames
 
@@ -28,7 +29,7 @@ class Attention:
         )
         self.o_proj = build.matrix({f"{name}.o_proj": config.hidden_size}, query_size, bias=config.output_bias)
         self.layer = AttentionLayer(
-            state=build.state(2 * key_size, window),
+            state=build.state(2 * key_size, window, coding=HeadCoding(config.head_dim)),
             num_heads=config.num_heads,
             num_kv_heads=config.num_kv_heads,
             head_dim=config.head_dim,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from octavo.backends.base import Array, Backend, Cache, DeviceBatch, Rope
+from octavo.backends.cache_formats import LatentCoding
 from octavo.backends.latent import Entries, LatentAttention, Rotation
 from octavo.backends.routing import RoutingRule
 from octavo.core.model_config import ModelConfig, RopeConfig
@@ -111,7 +112,8 @@ class V3Attention:
         self.to_latent, self.from_latent = keys.stack, values.stack
         self.o_proj = build.matrix({f"{name}.o_proj": hidden}, heads * config.value_dim, bias=config.output_bias)
         self.rotation = Rotation(rope, config.head_dim, 0, config.adjacent_rope)
-        self.entries = Entries(build.state(entry_dim, None), entry_dim)
+        coding = LatentCoding(rotated=config.head_dim)
+        self.entries = Entries(build.state(entry_dim, None, coding=coding), entry_dim, coding=coding)
         self.layer = LatentAttention(heads, latent, config.softmax_scale, history=self.entries)
 
     def attend(self, ops: Backend, x: Array, cache: Cache, batch: DeviceBatch) -> Array:

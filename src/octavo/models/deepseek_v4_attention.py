@@ -8,6 +8,7 @@ import numpy as np
 
 from octavo.backends import latent
 from octavo.backends.base import Array, Backend, Cache, DeviceBatch, Rope
+from octavo.backends.cache_formats import UNROTATED, LatentCoding
 from octavo.backends.latent import Entries, LatentAttention, Rotation
 from octavo.models.base import Builder
 from octavo.models.deepseek_v4_config import Compression, V4Config
@@ -19,12 +20,16 @@ def _trailing_rotation(rope: Rope, head_dim: int, config: V4Config) -> Rotation:
 
 
 class Compressor:
-    def __init__(self, build: Builder, name: str, config: V4Config, kind: Compression, rotation: Rotation) -> None:
+    def __init__(
+        self, build: Builder, name: str, config: V4Config, kind: Compression, rotation: Rotation, coding: LatentCoding
+    ) -> None:
         width, ratio, overlap = rotation.head_dim, kind.ratio, kind.is_indexed
         carried, carry_window = latent.carry_size(width, ratio, overlap=overlap)
         gates = carried // 2
         self.wkv_gate = build.matrix({f"{name}.wkv": gates, f"{name}.wgate": gates}, config.hidden_size, plain=True)
-        self.entries = Entries(build.state(width, None, tokens_per_entry=ratio), width, ratio)
+        self.entries = Entries(
+            build.state(width, None, coding=coding, tokens_per_entry=ratio), width, ratio, None, coding
+        )
         self.pooling = latent.Compressor(
             entries=self.entries,
             carry=build.state(carried, carry_window, float32=True),
@@ -55,16 +60,17 @@ class V4Attention:
         self.wo_b = build.matrix({f"{name}.wo_b": hidden}, groups * config.output_rank)
         self.rotation = _trailing_rotation(rope, head_dim, config)
         window, kind = config.windows[index], config.compressions[index]
-        self.window = Entries(build.state(head_dim, window), head_dim, window=window)
+        coding = LatentCoding(rotated=config.rope_dim, byte_scales=True)
+        self.window = Entries(build.state(head_dim, window, coding=coding), head_dim, window=window, coding=coding)
 
         self.compressors: list[Compressor] = []
         self.indexer = history = None
         if kind is not None:
-            self.compressors.append(Compressor(build, f"{name}.compressor", config, kind, self.rotation))
+            self.compressors.append(Compressor(build, f"{name}.compressor", config, kind, self.rotation, coding))
             history = self.compressors[0].entries
         if kind is not None and kind.is_indexed:
             rotation = _trailing_rotation(rope, config.indexer.head_dim, config)
-            self.compressors.append(Compressor(build, f"{name}.indexer.compressor", config, kind, rotation))
+            self.compressors.append(Compressor(build, f"{name}.indexer.compressor", config, kind, rotation, UNROTATED))
             self.indexer = Indexer(build, f"{name}.indexer", config.indexer, rotation, self.compressors[1].entries)
         sinks = build.named_vector(f"{name}.attn_sink", (heads,))
         self.layer = LatentAttention(heads, head_dim, head_dim**-0.5, self.window, history, sinks)

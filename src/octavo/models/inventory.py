@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from octavo.backends.base import Floats, Matrix, Rope, Vector
+from octavo.backends.cache_formats import UNROTATED, Coding
 from octavo.checkpoint.formats import CODE_DTYPES, FLOAT32, IDS, Format, Packing, Shape, TensorType, Weight, sibling
 from octavo.core.cache_layout import LayerState
 from octavo.models.base import Experts, FusedExperts, Stacked
@@ -133,10 +134,16 @@ class Inventory:
         """Rope has no weights."""
 
     def state(
-        self, values_per_entry: int, window: int | None, *, tokens_per_entry: int = 1, float32: bool = False
+        self,
+        values_per_entry: int,
+        window: int | None,
+        *,
+        coding: Coding = UNROTATED,
+        tokens_per_entry: int = 1,
+        float32: bool = False,
     ) -> int:
         dtype = FLOAT32 if float32 else self._cache_dtype
-        self.states.append(LayerState(values_per_entry * dtype.itemsize, tokens_per_entry, window))
+        self.states.append(LayerState(coding.entry_bytes(dtype, values_per_entry), tokens_per_entry, window))
         self.state_owners.append(next(reversed(self.weights), ""))
         return len(self.states) - 1
 

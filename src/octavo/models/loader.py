@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from octavo.backends.base import Backend, Floats, HostMatrix, HostTensor, Matrix, PackedTensor, Rope, Vector
+from octavo.backends.cache_formats import UNROTATED, Coding
 from octavo.checkpoint.formats import FLOAT32, Format, PackedFormat, Shape, common_format
 from octavo.checkpoint.tensors import Tensors
 from octavo.core.errors import StartupError
@@ -77,7 +78,13 @@ class Loader:
         return self._backend.load_rope(inverse_frequencies, magnitude)
 
     def state(
-        self, values_per_entry: int, window: int | None, *, tokens_per_entry: int = 1, float32: bool = False
+        self,
+        values_per_entry: int,
+        window: int | None,
+        *,
+        coding: Coding = UNROTATED,
+        tokens_per_entry: int = 1,
+        float32: bool = False,
     ) -> int:
         self._num_states += 1
         return self._num_states - 1

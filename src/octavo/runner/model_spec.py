@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from octavo.backends.base import Backend
+from octavo.backends.cache_formats import cache_name
 from octavo.backends.collectives import Collectives
 from octavo.checkpoint.formats import FLOAT32, WEIGHT_DTYPES, Format
 from octavo.checkpoint.progress import progress_bar
@@ -84,7 +85,7 @@ class ModelSpec:
             num_active_parameters=inventory.num_active_parameters,
             weight_bytes=sizes.total() + vector_bytes(inventory),
             weight_dtype=max(sizes, key=sizes.__getitem__),
-            cache_dtype=cache_dtype.name,
+            cache_dtype=cache_name(cache_dtype),
             states=tuple(inventory.states),
             adapter_targets=adapters.targets,
             adapter_bytes=self._args.max_loras * adapters.slot_bytes(self._args.max_lora_rank),

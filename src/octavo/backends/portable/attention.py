@@ -1,17 +1,18 @@
-"""Paged attention. Within a state's part of a page, tokens follow each other, each as its keys and then its values."""
+"""Paged attention. A token's entry holds its keys and then its values."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from octavo.backends.base import Array, AttentionLayer, Batch, Floats, Ints
+from octavo.backends.cache_formats import INT8, CacheDtype, HeadCoding
 from octavo.backends.portable.arrays import ArrayLibrary
+from octavo.backends.portable.cache_codes import Bytes, decode_heads, encode_heads, spread
 from octavo.backends.portable.layers import rms_norm
 from octavo.core.cache_layout import CacheLayout
-
-FLOAT16_MAX = 65504.0
 
 
 @dataclass(frozen=True)
@@ -22,51 +23,57 @@ class PortableRope:
 
 @dataclass(frozen=True)
 class PortableCache:
-    pool: Array
-    """Flat."""
+    pool: Bytes
     layout: CacheLayout
-    value_bytes: int
+    dtype: CacheDtype
+
+
+class PagedBytes:
+    """One sequence's stored entries of one state. Within the state's part of a page they follow each other."""
+
+    def __init__(
+        self, cache: PortableCache, state: int, block_tables: Ints, entry_bytes: int, tokens_per_entry: int = 1
+    ) -> None:
+        place = cache.layout.places[state]
+        self._blocks = block_tables[place.group]
+        self._block_entries = cache.layout.groups[place.group].block_size // tokens_per_entry
+        parts = cache.pool.reshape(-1, cache.layout.page_bytes)[:, place.offset_bytes :]
+        self._entries = parts[:, : self._block_entries * entry_bytes].reshape(len(parts), -1, entry_bytes)
+
+    def write(self, index: int, stored: Bytes) -> None:
+        block, slot = divmod(index, self._block_entries)
+        self._entries[self._blocks[block], slot] = stored
+
+    def read(self, indices: Iterable[int]) -> Bytes:
+        """[indices, bytes]. No other entry is touched."""
+        blocks, slots = np.divmod(np.fromiter(indices, np.int64), self._block_entries)
+        return self._entries[self._blocks[blocks], slots]
 
 
 class History:
     """One sequence's keys and values in one layer."""
 
-    def __init__(self, xp: Any, cache: PortableCache, layer: AttentionLayer, block_tables: Ints) -> None:
-        place = cache.layout.places[layer.state]
-        self._xp = xp
-        self._pool = cache.pool
-        self._blocks = block_tables[place.group].tolist()
-        self._block_size = cache.layout.groups[place.group].block_size
-        self._page_values = cache.layout.page_bytes // cache.value_bytes
-        self._offset = place.offset_bytes // cache.value_bytes
-        self._entry_shape = (2, layer.num_kv_heads, layer.head_dim)
-        self._entry_values = 2 * layer.num_kv_heads * layer.head_dim
+    def __init__(self, library: ArrayLibrary, cache: PortableCache, layer: AttentionLayer, block_tables: Ints) -> None:
+        entry_bytes = HeadCoding(layer.head_dim).entry_bytes(cache.dtype, 2 * layer.num_kv_heads * layer.head_dim)
+        self._library = library
+        self._dtype = cache.dtype
+        self._layer = layer
+        self._stored = PagedBytes(cache, layer.state, block_tables, entry_bytes)
 
     def write(self, position: int, keys: Array, values: Array) -> None:
-        xp = self._xp
-        entry = xp.reshape(xp.concat([keys, values]), (-1,))
-        if self._pool.dtype == xp.float16:
-            entry = xp.astype(xp.clip(entry, -FLOAT16_MAX, FLOAT16_MAX), xp.float16)
-        self._pool[self._run(position, position + 1)] = entry
+        heads = self._library.to_host(self._library.xp.concat([keys, values]))
+        self._stored.write(position, encode_heads(heads, self._dtype).ravel())
 
     def read(self, start: int, stop: int) -> Array:
-        """[positions, 2, kv_heads, head_dim] in float32. Nothing outside these positions is touched."""
-        xp, size = self._xp, self._block_size
-        edges = [start, *range((start // size + 1) * size, stop, size), stop]
-        entries = xp.concat([self._pool[self._run(first, end)] for first, end in itertools.pairwise(edges)])
-        return xp.reshape(xp.astype(entries, xp.float32), (-1, *self._entry_shape))
-
-    def _run(self, start: int, stop: int) -> slice:
-        """Where some positions of one block lie in the pool."""
-        block, slot = divmod(start, self._block_size)
-        first = self._blocks[block] * self._page_values + self._offset + slot * self._entry_values
-        return slice(first, first + (stop - start) * self._entry_values)
+        """[positions, 2, kv_heads, head_dim] in float32."""
+        stored = self._stored.read(range(start, stop)).reshape(stop - start, 2, self._layer.num_kv_heads, -1)
+        return self._library.wrap(decode_heads(stored, self._dtype, self._layer.head_dim))
 
 
 def attention(library: ArrayLibrary, qkv: Array, layer: AttentionLayer, cache: PortableCache, batch: Batch) -> Array:
     xp, positions = library.xp, batch.positions.tolist()
     sequences = [
-        (range(first, end), History(xp, cache, layer, batch.block_tables[:, index]))
+        (range(first, end), History(library, cache, layer, batch.block_tables[:, index]))
         for index, (first, end) in enumerate(itertools.pairwise(batch.row_starts.tolist()))
         if first < end
     ]
@@ -74,6 +81,8 @@ def attention(library: ArrayLibrary, qkv: Array, layer: AttentionLayer, cache: P
     for rows, history in sequences:  # All writes come first, since one sequence may read what another writes.
         for row in rows:
             queries[row], keys, values = _prepare(library, qkv[row, :], layer, positions[row])
+            if cache.dtype == INT8:
+                queries[row], keys = (library.wrap(spread(library.to_host(x))) for x in (queries[row], keys))
             history.write(positions[row], keys, values)
 
     result = xp.empty((qkv.shape[0], layer.num_heads * layer.head_dim), dtype=xp.float32)

@@ -3,7 +3,6 @@
 import mmap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from octavo.backends.base import (
     Scores,
     StepLimits,
 )
+from octavo.backends.cache_formats import FLOAT16, FLOAT32, CacheDtype
 from octavo.backends.portable import layers, products
 from octavo.backends.portable.arrays import ArrayLibrary, LibraryName
 from octavo.backends.portable.attention import PortableCache, PortableRope, attention
@@ -37,8 +37,8 @@ ROUGH_FLOPS = 1e10
 
 
 class PortableBackend:
-    def __init__(self, *, exact: bool, library: LibraryName = "numpy") -> None:
-        self.cache_dtype: np.dtype[Any] = np.dtype(np.float32 if exact else np.float16)
+    def __init__(self, *, exact: bool, library: LibraryName = "numpy", cache_dtype: CacheDtype | None = None) -> None:
+        self.cache_dtype = (FLOAT32 if exact else FLOAT16) if cache_dtype is None else cache_dtype
         self._library = ArrayLibrary(library)
         self._xp = self._library.xp
         self._loaded_bytes = 0
@@ -95,8 +95,7 @@ class PortableBackend:
             pages = mmap.mmap(-1, layout.num_blocks * layout.page_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
             raise MemoryError(error.strerror) from error
-        pool = self._library.wrap(np.frombuffer(pages, self.cache_dtype))
-        return PortableCache(pool, layout, self.cache_dtype.itemsize)
+        return PortableCache(np.frombuffer(pages, np.uint8), layout, self.cache_dtype)
 
     # Running
 

@@ -2,47 +2,37 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
 from octavo.backends.base import Array, Batch, Ints
+from octavo.backends.cache_formats import FLOAT32
 from octavo.backends.latent import Compressor, Entries, LatentAttention, Rotation, carry_size
 from octavo.backends.portable.arrays import ArrayLibrary
-from octavo.backends.portable.attention import FLOAT16_MAX, PortableCache
+from octavo.backends.portable.attention import PagedBytes, PortableCache
+from octavo.backends.portable.cache_codes import decode_entries, encode_entry
 from octavo.backends.portable.layers import map_rows, rms_norm
 
 
 class PagedEntries:
-    """One sequence's entries of one state. Within the state's part of a page they follow each other."""
+    """One sequence's entries of one state."""
 
     def __init__(
         self, library: ArrayLibrary, cache: PortableCache, entries: Entries, tables: Ints, *, float32: bool = False
     ) -> None:
-        place = cache.layout.places[entries.state]
-        value_bytes = 4 if float32 else cache.value_bytes
         self._library = library
-        self._pool = cache.pool.view(library.xp.float32) if float32 else cache.pool
-        self._blocks = tables[place.group].astype(np.int64)
-        self._block_entries = cache.layout.groups[place.group].block_size // entries.tokens_per_entry
-        self._page_values = cache.layout.page_bytes // value_bytes
-        self._offset = place.offset_bytes // value_bytes
-        self._width = entries.width
+        self._entries = entries
+        self._dtype = FLOAT32 if float32 else cache.dtype
+        entry_bytes = entries.coding.entry_bytes(self._dtype, entries.width)
+        self._stored = PagedBytes(cache, entries.state, tables, entry_bytes, entries.tokens_per_entry)
 
     def write(self, index: int, entry: Array) -> None:
-        xp, first = self._library.xp, int(self._starts([index])[0])
-        if self._pool.dtype == xp.float16:
-            entry = xp.astype(xp.clip(entry, -FLOAT16_MAX, FLOAT16_MAX), xp.float16)
-        self._pool[first : first + self._width] = entry
+        self._stored.write(index, encode_entry(self._library.to_host(entry), self._dtype, self._entries.coding))
 
     def read(self, indices: Iterable[int]) -> Array:
-        """[indices, width] in float32. No other entry is touched."""
-        xp, places = self._library.xp, self._starts(indices)[:, None] + np.arange(self._width)
-        return xp.astype(self._pool[self._library.wrap(places)], xp.float32)
-
-    def _starts(self, indices: Iterable[int]) -> Any:
-        blocks, slots = np.divmod(np.fromiter(indices, np.int64), self._block_entries)
-        return self._blocks[blocks] * self._page_values + self._offset + slots * self._width
+        """[indices, width] in float32."""
+        stored, entries = self._stored.read(indices), self._entries
+        return self._library.wrap(decode_entries(stored, self._dtype, entries.coding, entries.width))
 
 
 def _tokens(batch: Batch) -> Iterator[tuple[int, int, Ints]]:
