@@ -7,6 +7,17 @@ from octavo.core.cache_layout import LayerState
 
 
 @dataclass(frozen=True)
+class DrafterInfo:
+    """A draft model or an MTP layer. Its bytes and cache states are counted in those of the `ModelInfo`."""
+
+    num_parameters: int
+    num_active_parameters: int
+    weight_bytes: int
+    weight_dtype: str
+    max_context: int
+
+
+@dataclass(frozen=True)
 class ModelInfo:
     """What a runner knows before it reads any weight."""
 
@@ -29,6 +40,7 @@ class ModelInfo:
     """The most that the adapters' slots will take on the device."""
     activation_bytes: int = field(default=0, kw_only=True)
     """A generous estimate of the memory that a step needs for each of its tokens."""
+    drafter: DrafterInfo | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -93,3 +105,12 @@ class EngineStats:
     waiting_adapters: frozenset[str] = frozenset()
     num_deferred: int = 0
     """Of the waiting, those that were passed over as it is not their adapter's turn."""
+    num_drafts: int = 0
+    """The times that a step checked some guessed tokens of a sequence."""
+    draft_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()
+    """The accepted tokens at each place in a draft. Without speculation there are no places."""
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by_position)

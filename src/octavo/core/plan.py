@@ -38,6 +38,20 @@ class SamplingRule:
 
 
 @dataclass(slots=True)
+class DraftOrder:
+    """Asks the runner's drafter to guess what follows the tokens that a chunk yields."""
+
+    count: int
+    """The most guesses, at least 1. The block tables reach that far beyond the chunk's last row."""
+    chances: Sequence[float]
+    """For each grade of the drafter's confidence, how often such a guess is right."""
+    min_chance: float
+    """Guess on only while all the guesses so far are at least this likely to be right."""
+    num_fed: int = 0
+    """A draft model has already been fed this many of the chunk's rows, while it made the last guesses."""
+
+
+@dataclass(slots=True)
 class Chunk:
     """Positions `start` to `end - 1` of one sequence, to be computed in this step."""
 
@@ -57,6 +71,15 @@ class Chunk:
     """The tokens that may be drawn: bit `i % 8` of byte `i // 8` stands for token i. None allows all."""
     adapter: Adapter | None = None
     """A plan has at most --max-loras different ones."""
+    drafts: Sequence[int] = ()
+    """Guesses at the tokens from `end` on, for a chunk that samples. Each is a further row, and is drawn from too."""
+    draft_masks: Sequence[bytes | None] = ()
+    """The `mask` for the token after each draft. Without a grammar there are none."""
+    draft_order: DraftOrder | None = None
+
+    @property
+    def num_rows(self) -> int:
+        return self.end - self.start + len(self.drafts)
 
 
 @dataclass(slots=True)
@@ -77,11 +100,23 @@ class TokenLogprobs:
 
 
 @dataclass(slots=True)
+class Guess:
+    """Tokens that may come next, each with a grade for how sure its source is of it."""
+
+    token_ids: list[int]
+    grades: list[int]
+
+
+@dataclass(slots=True)
 class ChunkResult:
     token_id: int | None = None
     logprobs: TokenLogprobs | None = None
     prompt_logprobs: Sequence[TokenLogprobs] = ()
     """One for each position in the chunk's `scored`."""
+    followers: Sequence["ChunkResult"] = ()
+    """The token after each accepted draft. A draft is accepted if it, and each before it, equals the token drawn."""
+    guess: Guess | None = None
+    """The answer to the chunk's `draft_order`."""
 
 
 @dataclass(slots=True)

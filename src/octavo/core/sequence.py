@@ -27,6 +27,9 @@ class Guide(Protocol):
     def advance(self, token_id: int) -> bool:
         """Take the next output token, and say whether it completes the output. A dead end is a `ValidationError`."""
 
+    def fork(self) -> "Guide":
+        """A copy that can advance through drafts without moving this one."""
+
 
 @dataclass(frozen=True)
 class SequenceRequest:

@@ -14,10 +14,15 @@ _LINK_TAG = b"link"
 class KeyChain:
     """The digests of a growing list of tokens, one for each whole span, computed when first asked for."""
 
-    __slots__ = ("_digests", "_span", "_token_ids")
+    __slots__ = ("_digests", "_lookahead", "_span", "_token_ids")
 
-    def __init__(self, token_ids: list[int], span: int, namespace: Mapping[str, str | None]) -> None:
-        """Chains agree only if their namespaces do. A field that is None counts as absent."""
+    def __init__(
+        self, token_ids: list[int], span: int, namespace: Mapping[str, str | None], lookahead: int = 0
+    ) -> None:
+        """Chains agree only if their namespaces do. A field that is None counts as absent.
+
+        A span's content may also depend on the `lookahead` tokens after it, as an MTP layer's does on one.
+        """
         message = bytearray(_ROOT_TAG)
         for name, value in sorted(namespace.items()):
             if value is not None:
@@ -25,14 +30,20 @@ class KeyChain:
         self._digests = [sha256(message).digest()]
         self._token_ids = token_ids
         self._span = span
+        self._lookahead = lookahead
+
+    @property
+    def reach(self) -> int:
+        """Spans that end here or before can be named."""
+        return len(self._token_ids) - self._lookahead
 
     def digest(self, index: int) -> bytes:
         """The name of the tokens up to the end of span `index`."""
         digests = self._digests
         while len(digests) <= index + 1:
             end = len(digests) * self._span
-            assert end <= len(self._token_ids)
-            tokens = array("q", self._token_ids[end - self._span : end])
+            assert end <= self.reach
+            tokens = array("q", self._token_ids[end - self._span : end + self._lookahead])
             digests.append(sha256(_LINK_TAG + digests[-1] + tokens.tobytes()).digest())
         return digests[index + 1]
 

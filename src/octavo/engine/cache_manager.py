@@ -5,7 +5,8 @@ at the end of a span if each group still has the blocks that the next position r
 the last few for a window.
 
 A block is published when the chunk that completes its span is planned, before it has run. That is safe because a
-planned chunk is never withdrawn, plans run in order, and a step's writes land before its reads.
+planned chunk is never withdrawn, plans run in order, and a step's writes land before its reads. What drafts
+write is not published until they are accepted; a rejected draft's place is simply written again.
 """
 
 from collections import Counter
@@ -21,7 +22,7 @@ from octavo.engine.block_pool import BlockPool
 class Lease:
     """One sequence's share of the cache."""
 
-    __slots__ = ("chain", "first_held", "quiet_until", "tables")
+    __slots__ = ("chain", "first_held", "published", "quiet_until", "tables")
 
     def __init__(self, chain: KeyChain | None, num_groups: int) -> None:
         self.chain = chain
@@ -30,6 +31,8 @@ class Lease:
         """Plans in flight refer to these lists, so they are appended to or replaced, and never edited."""
         self.first_held = [0] * num_groups
         """Earlier entries of each table have left the window, and mean nothing."""
+        self.published = 0
+        """The end of the last span that it has published or reused."""
         self.quiet_until = 0
         """A chunk that ends here or before takes, completes and leaves behind no block."""
 
@@ -40,12 +43,13 @@ class Lease:
 
 
 class CacheManager:
-    def __init__(self, layout: CacheLayout, *, max_chunk: int, prefix_caching: bool) -> None:
+    def __init__(self, layout: CacheLayout, *, max_chunk: int, prefix_caching: bool, key_lookahead: int = 0) -> None:
         self.pool = BlockPool(layout.num_blocks, grow_before_evicting=prefix_caching)
         self.prefix_caching = prefix_caching
         self._groups = layout.groups
         self._span = layout.largest_block_size
         self._max_chunk = max_chunk
+        self._key_lookahead = key_lookahead
 
     def new_lease(self, request: SequenceRequest, token_ids: list[int]) -> Lease:
         """An empty lease for a sequence whose tokens, now and later, are in `token_ids`."""
@@ -54,7 +58,7 @@ class CacheManager:
             if request.family_id is None:
                 return Lease(None, len(self._groups))
             namespace["family"] = str(request.family_id)
-        return Lease(KeyChain(token_ids, self._span, namespace), len(self._groups))
+        return Lease(KeyChain(token_ids, self._span, namespace, self._key_lookahead), len(self._groups))
 
     def find_prefix(self, lease: Lease, limit: int) -> int:
         """The furthest position, up to `limit`, at which the cache lets the sequence resume."""
@@ -69,6 +73,7 @@ class CacheManager:
     def resume_at(self, lease: Lease, position: int) -> None:
         """Trade whatever the lease holds for the prefix that `find_prefix` found."""
         self.release(lease)
+        lease.published = position
         for number, group in enumerate(self._groups):
             blocks = self._prefix_blocks(lease, number, position)
             self.pool.share(blocks)
@@ -102,38 +107,56 @@ class CacheManager:
         """Prepare for a chunk, if there are blocks enough. After True, the chunk must be planned."""
         if end <= lease.quiet_until:
             return True
+        self.publish(lease, start)
         self._slide_windows(lease, start)
-        pairs = list(zip(self._groups, lease.tables, strict=True))
-        if sum(_blocks_to(group, end) - len(table) for group, table in pairs) > self.pool.num_free:
+        if not self._grow(lease, end):
             return False
-        for group, table in pairs:
-            table.extend(self.pool.allocate() for _ in range(len(table), _blocks_to(group, end)))
-        self._publish(lease, start, end)
-        lease.quiet_until = min(map(_quiet_until, self._groups, lease.tables, lease.first_held))
+        self.publish(lease, end)
+        lease.quiet_until = min(
+            lease.published + self._span - 1, *map(_quiet_until, self._groups, lease.tables, lease.first_held)
+        )
         return True
+
+    def reserve(self, lease: Lease, start: int, end: int) -> bool:
+        """Let the chunk just planned from `start` write drafts up to `end`, if the free blocks suffice.
+
+        It may reach no further than the longest chunk, which is what the pool is sure to hold of a window.
+        """
+        return end - start <= self._max_chunk and (end <= lease.quiet_until or self._grow(lease, end))
+
+    def publish(self, lease: Lease, end: int) -> None:
+        """Of each span that is complete at `end`, publish the blocks that are still read at the span's end."""
+        chain, span = lease.chain, self._span
+        if chain is None:
+            lease.published = end - end % span
+            return
+        for boundary in range(lease.published + span, min(end, chain.reach) + 1, span):
+            for number, group in enumerate(self._groups):
+                first = max(_first_read(group, boundary), (boundary - span) // group.block_size)
+                for index in range(first, boundary // group.block_size):
+                    self.pool.publish(lease.tables[number][index], self._key(chain, number, index))
+            lease.published = boundary
 
     def release(self, lease: Lease) -> None:
         self.pool.release(lease.blocks())
         lease.tables = [[] for _ in self._groups]
         lease.first_held = [0] * len(self._groups)
-        lease.quiet_until = 0
+        lease.published = lease.quiet_until = 0
+
+    def _grow(self, lease: Lease, end: int) -> bool:
+        pairs = zip(self._groups, lease.tables, strict=True)
+        missing = [max(_blocks_to(group, end) - len(table), 0) for group, table in pairs]
+        if sum(missing) > self.pool.num_free:
+            return False
+        for table, count in zip(lease.tables, missing, strict=True):
+            table.extend(self.pool.allocate() for _ in range(count))
+        return True
 
     def _slide_windows(self, lease: Lease, start: int) -> None:
         for number, group in enumerate(self._groups):
             first = _first_read(group, start)
             self.pool.release(lease.tables[number][lease.first_held[number] : first])
             lease.first_held[number] = first
-
-    def _publish(self, lease: Lease, start: int, end: int) -> None:
-        """Of each span that the chunk completes, publish the blocks that are still read at the span's end."""
-        if lease.chain is None:
-            return
-        for span in range(start // self._span, end // self._span):
-            boundary = (span + 1) * self._span
-            for number, group in enumerate(self._groups):
-                first = max(_first_read(group, boundary), span * self._span // group.block_size)
-                for index in range(first, boundary // group.block_size):
-                    self.pool.publish(lease.tables[number][index], self._key(lease.chain, number, index))
 
     def _find_hole(self, chain: KeyChain, position: int) -> int | None:
         """Where some block begins that resuming at `position` needs and the pool lacks."""

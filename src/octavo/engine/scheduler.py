@@ -10,6 +10,8 @@ the running and the waiting alike. It follows that:
 
 A sequence that waits for its adapter's turn (see adapter_turns.py) counts as absent in all of this.
 
+Speculation comes last, and uses only the tokens and blocks that are left over (see speculation/speculator.py).
+
 Several steps may be planned before the first result arrives, provided that they run, and are reported, in order.
 """
 
@@ -23,6 +25,7 @@ from octavo.core.sequence import SequenceRequest, SequenceUpdate
 from octavo.engine.adapter_turns import AdapterTurns, adapter_names
 from octavo.engine.cache_manager import CacheManager
 from octavo.engine.sequence_state import SequenceState
+from octavo.engine.speculation.speculator import Speculator
 
 _rank = attrgetter("rank")
 
@@ -61,9 +64,10 @@ class _Totals:
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, cache: CacheManager) -> None:
+    def __init__(self, config: SchedulerConfig, cache: CacheManager, speculator: Speculator | None = None) -> None:
         self._config = config
         self._cache = cache
+        self._speculator = speculator
         self._turns = AdapterTurns(config.max_adapters)
         self._sequences: dict[int, SequenceState] = {}
         self._running: list[SequenceState] = []
@@ -107,11 +111,14 @@ class Scheduler:
                     continue
                 admitting = self._admit(step, place, index, min_victims)
             if index == len(running):
-                self._num_deferred = place
-                return step
+                break
             if not self._advance(step, running[index]):
                 admitting = False
             index = min(index + 1, len(running))
+        self._num_deferred = place
+        if self._speculator:
+            self._speculator.add_drafts(step.sequences, step.plan.chunks, step.spare_tokens)
+        return step
 
     def update(self, step: Step, result: StepResult) -> list[SequenceUpdate]:
         updates, totals = [], self._totals
@@ -119,6 +126,8 @@ class Scheduler:
             if sequence.finished or (update := sequence.absorb(chunk, outcome)) is None:
                 continue
             updates.append(update)
+            if self._speculator:
+                self._speculator.learn(sequence, chunk, outcome)
             totals.generated_tokens += len(update.token_ids)
             if chunk.end == sequence.num_prompt_tokens:
                 totals.prompt_tokens += chunk.end
@@ -156,6 +165,7 @@ class Scheduler:
             running_adapters=adapter_names(self._running if has_adapters else ()),
             waiting_adapters=adapter_names(self._waiting if has_adapters else ()),
             num_deferred=min(self._num_deferred, len(self._waiting)),
+            **(self._speculator.counts() if self._speculator else {}),
         )
 
     def _admit(self, step: Step, place: int, index: int, min_victims: int) -> bool:

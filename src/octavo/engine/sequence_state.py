@@ -4,13 +4,18 @@ from octavo.core.errors import ValidationError
 from octavo.core.plan import Chunk, ChunkResult, TokenLogprobs
 from octavo.core.sequence import SequenceRequest, SequenceUpdate
 from octavo.engine.cache_manager import Lease
+from octavo.engine.speculation.guessers import Guesser
 
 
 class SequenceState:
-    """`num_computed` and `next_scored` move when a chunk is planned; the tokens, when its result arrives."""
+    """`num_computed` and `next_scored` move when a chunk is planned; the tokens, when its result arrives.
+
+    Drafts count as computed only once they are accepted.
+    """
 
     __slots__ = (
         "finished",
+        "guesser",
         "guide",
         "lease",
         "next_scored",
@@ -38,6 +43,8 @@ class SequenceState:
         """The scheduler's round in which it last lost its blocks."""
         self.finished = False
         self.guide = None if request.make_guide is None else request.make_guide()
+        self.guesser: Guesser | None = None
+        """Given by the speculator, if there is one."""
         self.prompt_logprobs: list[TokenLogprobs] | None = None if request.rule.num_prompt_logprobs is None else []
         """Those gathered so far; None if none are wanted, or once they are delivered."""
         self.next_scored = self._first_unscored()
@@ -69,7 +76,7 @@ class SequenceState:
         self.next_scored = self._first_unscored()
 
     def absorb(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate | None:
-        """Take a chunk's result. There is an update if it gave a token or ended the sequence."""
+        """Take a chunk's result. There is an update if it gave tokens or ended the sequence."""
         if self.prompt_logprobs is not None:
             self.prompt_logprobs.extend(result.prompt_logprobs)
         if chunk.end < len(self.token_ids):  # Midway, or a recomputed token that an earlier plan has since delivered.
@@ -79,18 +86,26 @@ class SequenceState:
         if not chunk.samples:
             update.finish_reason = "length"
             return update
+        for drawn in (result, *result.followers):
+            self._append(drawn, update)
+            if update.finish_reason is not None:
+                break
+        if result.followers and chunk.block_tables is self.lease.tables:  # Unless it has been preempted meanwhile.
+            self.num_computed = len(self.token_ids) - 1
+        return update
+
+    def _append(self, result: ChunkResult, update: SequenceUpdate) -> None:
         assert result.token_id is not None
         try:
             is_complete = self.guide is not None and self.guide.advance(result.token_id)
         except ValidationError as error:
             update.finish_reason, update.stop_reason = "error", f"The output cannot go on, as {error}"
-            return update
+            return
         self.token_ids.append(result.token_id)
-        update.token_ids = [result.token_id]
+        update.token_ids = [*update.token_ids, result.token_id]
         if result.logprobs is not None:
-            update.logprobs = [result.logprobs]
+            update.logprobs = [*update.logprobs, result.logprobs]
         self._check_stops(result.token_id, is_complete, update)
-        return update
 
     def _check_stops(self, token_id: int, is_complete: bool, update: SequenceUpdate) -> None:
         request = self.request

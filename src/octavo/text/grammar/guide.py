@@ -1,5 +1,6 @@
 """Walks one sample through a compiled grammar."""
 
+import copy
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -51,6 +52,11 @@ class GrammarGuide:
         if matcher.is_error():
             raise ValidationError(f"the grammar failed: {describe_error(matcher)}")
         return not self._set_mask(mask)
+
+    def fork(self) -> "GrammarGuide":
+        twin = copy.copy(self)
+        twin._matcher = None if self._matcher is None else self._matcher.deep_copy()
+        return twin
 
     def _set_mask(self, grammar_mask: bytes) -> bool:
         """Returns whether the output can go on. If it can neither go on nor end, this raises."""

@@ -1,5 +1,6 @@
 """Ends a sample's reasoning for it once it has spent `thinking_token_budget`."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -46,6 +47,11 @@ class BudgetGuide:
             self._read(self._budget.tokenizer.token_bytes(token_id))
         self._set_mask()
         return is_complete
+
+    def fork(self) -> "BudgetGuide":
+        twin = copy.copy(self)
+        twin._inner = None if self._inner is None else self._inner.fork()
+        return twin
 
     def _read(self, piece: bytes) -> None:
         text = self._recent + piece

@@ -1,0 +1,58 @@
+"""What a pass through a model should take, from its size and the device's rates: the engine reads no clock.
+
+Only ratios matter. A pass reads the weights once and computes with them for every row, so its first few rows come
+almost free, and later ones at full price.
+"""
+
+import math
+from dataclasses import dataclass
+
+from octavo.core.engine_info import DeviceInfo, DrafterInfo, ModelInfo
+from octavo.core.memory import bytes_per_token
+
+_CPU_FLOPS_PER_BYTE = 10
+_GPU_FLOPS_PER_BYTE = 150
+"""The arithmetic that a device does in the time that it reads a byte."""
+_PASS_SECONDS = 5e-4
+"""Planning, launching and sampling."""
+_ATTENTION_FLOPS_PER_BYTE = 4
+"""For each row and byte of cache, with four query heads to a KV head."""
+
+
+@dataclass(frozen=True)
+class PassCost:
+    read_seconds: float
+    """For all the weights."""
+    active_share: float
+    """Of the weights, those that one row meets."""
+    row_seconds: float
+
+    @classmethod
+    def of(cls, sizes: ModelInfo | DrafterInfo, weight_bytes: int, device: DeviceInfo) -> "PassCost":
+        active = sizes.num_active_parameters
+        return cls(weight_bytes / _bandwidth(device), active / sizes.num_parameters, 2 * active / device.flops)
+
+    def seconds(self, rows: float) -> float:
+        share_read: float = 1 - (1 - self.active_share) ** rows  # More rows meet more experts.
+        return _PASS_SECONDS + math.hypot(self.read_seconds * share_read, self.row_seconds * rows)
+
+
+class Costs:
+    def __init__(self, model: ModelInfo, device: DeviceInfo) -> None:
+        drafter, cache_bytes = model.drafter, bytes_per_token(model.states)
+        self._model = PassCost.of(model, model.weight_bytes - (drafter.weight_bytes if drafter else 0), device)
+        self._drafter = None if drafter is None else PassCost.of(drafter, drafter.weight_bytes, device)
+        self._cache_read_seconds = cache_bytes / _bandwidth(device)
+        self._attention_seconds = cache_bytes * _ATTENTION_FLOPS_PER_BYTE / device.flops
+
+    def step(self, rows: float, sequences: int, mean_context: float) -> float:
+        attention = sequences * self._cache_read_seconds + rows * self._attention_seconds
+        return self._model.seconds(rows) + mean_context * attention
+
+    def draft(self, sequences: int) -> float:
+        """One pass of the drafter."""
+        return 0.0 if self._drafter is None else self._drafter.seconds(sequences)
+
+
+def _bandwidth(device: DeviceInfo) -> float:
+    return device.flops / (_GPU_FLOPS_PER_BYTE if device.is_gpu else _CPU_FLOPS_PER_BYTE)

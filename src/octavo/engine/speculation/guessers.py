@@ -1,0 +1,51 @@
+"""What the speculator keeps for each sequence: its latest guess, and how such guesses have fared."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from operator import mul
+
+from octavo.core.plan import Chunk, ChunkResult, Guess
+from octavo.engine.speculation.lookup import Lookup
+from octavo.engine.speculation.odds import Odds
+
+_NOTHING = Guess([], [])
+
+
+class Guesser:
+    """Its guesses come from the runner's drafter, with each result, or else from a lookup."""
+
+    __slots__ = ("_guess", "_lookup", "_position", "_tables", "odds")
+
+    def __init__(self, odds: Odds, lookup: Lookup | None) -> None:
+        self.odds = odds
+        self._lookup = lookup
+        self._guess = _NOTHING
+        self._position = 0
+        """Of the guess's first token."""
+        self._tables: object = None
+        """The block tables that the drafter wrote through."""
+
+    def offer(self, chunk: Chunk, count: int) -> tuple[list[int], list[float]]:
+        """Up to `count` tokens to follow the chunk, and for each the chance that all up to it are right."""
+        if self._lookup is not None:
+            self._guess, self._position = self._lookup.guess(count), chunk.end
+        if self._position != chunk.end:
+            return [], []
+        chances = map(self.odds.chances.__getitem__, self._guess.grades[:count])
+        return self._guess.token_ids[:count], list(accumulate(chances, mul))
+
+    def count_fed(self, chunk: Chunk) -> int:
+        """The rows of the chunk that the drafter has in the cache: it was fed a token for each that it guessed."""
+        is_intact = self._tables is chunk.block_tables and self._position == chunk.end == chunk.start + 1
+        return len(self._guess.token_ids) if is_intact else 0
+
+    def learn(self, token_ids: Sequence[int], chunk: Chunk, result: ChunkResult) -> None:
+        """Compare the guess with the sequence, checked or not: so the odds recover even while nothing is drafted."""
+        if self._position == chunk.end:
+            for guessed, grade, actual in zip(
+                self._guess.token_ids, self._guess.grades, token_ids[chunk.end :], strict=False
+            ):
+                self.odds.observe(grade, guessed == actual)
+                if guessed != actual:
+                    break
+        self._guess, self._position, self._tables = result.guess or _NOTHING, len(token_ids), chunk.block_tables

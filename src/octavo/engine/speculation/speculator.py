@@ -1,0 +1,147 @@
+"""Adds drafts to a step that is otherwise planned, and learns from their fate.
+
+A draft is worth its row if the chance of its being accepted, over the time that the row adds, beats the step's own
+tokens per second. So drafts shrink as the batch grows and as guesses fail. They never preempt or delay a sequence,
+and since an accepted draft is the token that the model drew, no choice made here can change an output.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from octavo.core.errors import ValidationError
+from octavo.core.plan import Chunk, ChunkResult, DraftOrder
+from octavo.core.sequence import Guide
+from octavo.core.speculation import SpeculativeConfig
+from octavo.engine.cache_manager import CacheManager
+from octavo.engine.sequence_state import SequenceState
+from octavo.engine.speculation import lookup
+from octavo.engine.speculation.costs import Costs
+from octavo.engine.speculation.guessers import Guesser
+from octavo.engine.speculation.odds import Odds
+
+_DRAFTER_CHANCES = (0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 0.92, 0.97)
+"""The first estimates, for each grade of `CONFIDENCE_STEPS`."""
+_GAIN_MEMORY = 16
+
+
+class Speculator:
+    def __init__(self, config: SpeculativeConfig, costs: Costs, cache: CacheManager, max_context: int) -> None:
+        """Nothing is guessed from position `max_context` on."""
+        self._config = config
+        self._costs = costs
+        self._cache = cache
+        self._max_context = max_context
+        self._has_drafter = config.method != "ngram"
+        chances = _DRAFTER_CHANCES if self._has_drafter else lookup.USUAL_CHANCES
+        self._odds = {is_greedy: Odds(chances) for is_greedy in (False, True)}
+        self._gain = 1.0
+        """How many times faster than plain steps the recent ones were expected to be."""
+        self._num_drafts = self._draft_tokens = 0
+        self._accepted = [0] * config.num_speculative_tokens
+
+    def add_drafts(self, sequences: Sequence[SequenceState], chunks: Sequence[Chunk], spare_tokens: int) -> None:
+        sampling = [pair for pair in zip(sequences, chunks, strict=True) if pair[1].samples]
+        if not sampling or not (longest := self._config.longest_draft(len(sampling))):
+            return
+        offers = [self._offer(sequence, chunk, longest) for sequence, chunk in sampling]
+        context = sum(chunk.end for chunk in chunks) / len(chunks)
+        counts = self._choose([chances for _, chances in offers], chunks, context, spare_tokens)
+        for (sequence, chunk), (token_ids, _), count in zip(sampling, offers, counts, strict=True):
+            if count:
+                self._attach(sequence, chunk, token_ids[:count])
+        if self._has_drafter:
+            min_chance = self._min_chance(len(sampling), sum(counts), context)
+            for sequence, chunk in sampling:
+                self._order(sequence, chunk, longest, min_chance)
+
+    def learn(self, sequence: SequenceState, chunk: Chunk, result: ChunkResult) -> None:
+        """Call it once the sequence has absorbed the result."""
+        self._cache.publish(sequence.lease, sequence.num_computed)
+        if sequence.guesser is not None:
+            sequence.guesser.learn(sequence.token_ids, chunk, result)
+        if chunk.drafts:
+            self._num_drafts += 1
+            self._draft_tokens += len(chunk.drafts)
+            for position in range(len(result.followers)):
+                self._accepted[position] += 1
+
+    def counts(self) -> dict[str, Any]:
+        """Its fields of `EngineStats`."""
+        accepted = tuple(self._accepted)
+        return {"num_drafts": self._num_drafts, "draft_tokens": self._draft_tokens, "accepted_by_position": accepted}
+
+    def _guesser(self, sequence: SequenceState) -> Guesser:
+        if sequence.guesser is None:
+            config, finder = self._config, None
+            if not self._has_drafter:
+                finder = lookup.Lookup(sequence.token_ids, config.prompt_lookup_min, config.prompt_lookup_max)
+            sequence.guesser = Guesser(self._odds[sequence.request.rule.temperature == 0].branch(), finder)
+        return sequence.guesser
+
+    def _room(self, sequence: SequenceState, position: int) -> int:
+        """The drafts that fit from `position` on. The last token of an output is only ever drawn."""
+        return min(sequence.num_prompt_tokens + sequence.request.max_tokens, self._max_context) - 1 - position
+
+    def _offer(self, sequence: SequenceState, chunk: Chunk, longest: int) -> tuple[list[int], list[float]]:
+        count = min(longest, self._room(sequence, chunk.end))
+        if count <= 0 or chunk.end == sequence.num_prompt_tokens:
+            return [], []
+        return self._guesser(sequence).offer(chunk, count)
+
+    def _choose(self, offers: list[list[float]], chunks: Sequence[Chunk], context: float, spare: int) -> list[int]:
+        """How many of each offer to check: the likeliest tokens first, for as long as they speed the step up."""
+        counts, costs = [0] * len(offers), self._costs
+        rows = sum(chunk.end - chunk.start for chunk in chunks)
+        drafting = costs.draft(len(offers)) * max(map(len, offers))
+        tokens, seconds = float(rows), costs.step(rows, len(chunks), context)
+        plain_rate = tokens / seconds
+        ranked = sorted(((chance, index) for index, offer in enumerate(offers) for chance in offer), reverse=True)
+        for chance, index in ranked[:spare]:
+            longer = costs.step(rows + 1, len(chunks), context)
+            if chance * (seconds + drafting) <= tokens * (longer - seconds):
+                break
+            counts[index] += 1
+            rows, tokens, seconds = rows + 1, tokens + chance, longer
+        self._gain += (tokens / (seconds + drafting) / plain_rate - self._gain) / _GAIN_MEMORY
+        return counts
+
+    def _attach(self, sequence: SequenceState, chunk: Chunk, drafts: list[int]) -> None:
+        masks: list[bytes | None] = []
+        if sequence.guide is not None:
+            masks = _masks_along(sequence.guide, drafts)
+            del drafts[len(masks) :]
+        while drafts and not self._cache.reserve(sequence.lease, chunk.start, chunk.end + len(drafts)):
+            drafts.pop()
+        chunk.drafts, chunk.draft_masks = drafts, masks[: len(drafts)]
+
+    def _min_chance(self, sequences: int, drafts: int, context: float) -> float:
+        """How likely a run of guesses must be for one more to repay its pass of the drafter and its row."""
+        costs, rows = self._costs, sequences + drafts
+        rate = max(self._gain, 1) * sequences / costs.step(sequences, sequences, context)
+        row_seconds = costs.step(rows + 1, sequences, context) - costs.step(rows, sequences, context)
+        return rate * (costs.draft(sequences) / sequences + row_seconds)
+
+    def _order(self, sequence: SequenceState, chunk: Chunk, longest: int, min_chance: float) -> None:
+        end = chunk.end + len(chunk.drafts)
+        count = min(longest, self._room(sequence, end + 1))
+        while count > 0 and not self._cache.reserve(sequence.lease, chunk.start, end + count):
+            count -= 1
+        if count > 0:
+            guesser = self._guesser(sequence)
+            odds = guesser.odds
+            chunk.draft_order = DraftOrder(
+                count, tuple(odds.chances), min_chance / odds.overall, guesser.count_fed(chunk)
+            )
+
+
+def _masks_along(guide: Guide, drafts: Sequence[int]) -> list[bytes | None]:
+    """The mask after each draft, as far as the grammar allows them and goes on."""
+    guide, masks = guide.fork(), []
+    for token_id in drafts:
+        try:
+            if guide.advance(token_id):
+                break
+        except ValidationError:
+            break
+        masks.append(guide.mask)
+    return masks
