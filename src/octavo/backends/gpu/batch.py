@@ -1,7 +1,7 @@
 """A step's batch on the device: views of one buffer of integers, which one copy fills.
 
 For a captured graph the views have fixed addresses and more rows than the step. A padding row is harmless: it has token
-0, slot 0 and position -1, at which nothing is visible and nothing may be written. Ops give it finite values.
+0, slot 0 and position -1, at which nothing is visible and nothing may be written. Its values reach no other row.
 """
 
 from dataclasses import dataclass

@@ -20,6 +20,8 @@ from numpy.typing import NDArray
 from octavo.backends.gpu.specialisation import Specialisation, specialise
 from octavo.backends.gpu.target import Target
 
+_PROGRAMS_PER_UNIT = 8
+
 
 @dataclass
 class Gpu:
@@ -40,8 +42,13 @@ class Gpu:
     def is_tracing(self) -> bool:
         return self.device.type == "meta"
 
+    def count_lanes(self, num_programs: int, most: int) -> int:
+        """Into how many parts, up to `most`, to cut each program's work so as to keep the card busy."""
+        return min(max(_PROGRAMS_PER_UNIT * self.target.num_units // max(num_programs, 1), 1), most)
+
     def launch(self, kernel: Any, grid: Sequence[int], *args: Any, **keywords: Any) -> None:
         """`kernel[grid](*args, **keywords)`. Keywords may include Triton's `num_warps` and `num_stages`."""
+        keywords.setdefault("enable_fp_fusion", False)  # Or two kernels could round one formula differently.
         if self.is_tracing:
             self.traced[specialise(kernel, args, keywords)] = None
         elif all(grid):

@@ -8,24 +8,26 @@ import triton.language as tl
 
 from octavo.backends.gpu.device import Gpu
 
-_TILE = 1024
-_NORM_TILE = 4096
+_NORM_VALUES = 4096
+_NORM_TILES = (128, 1024, _NORM_VALUES)
+_ROWS, _COLUMNS = 16, 128
 
 
 def rms_norm(gpu: Gpu, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-    (rows, columns), width = x.shape, len(weight)
-    out = gpu.empty(rows, columns)
-    tile = _NORM_TILE if width > _TILE else _TILE
-    gpu.launch(_rms_norm, (rows, columns // width), x, weight, out, x.stride(0), columns, width, eps, TILE=tile)
+    out, width = gpu.empty(*x.shape), len(weight)
+    tile = next((tile for tile in _NORM_TILES if tile >= width), _NORM_VALUES)
+    num_runs, runs = x.numel() // width, _NORM_VALUES // tile
+    arguments = (x, weight, out, num_runs, x.shape[1] // width, x.stride(0), width, float(eps))
+    gpu.launch(_rms_norm, (triton.cdiv(num_runs, runs),), *arguments, RUNS=runs, TILE=tile)
     return out
 
 
 def activate(gpu: Gpu, x: torch.Tensor, limit: float | None = None) -> torch.Tensor:
     """silu of each row's first half, times its second."""
-    rows, width = len(x), x.shape[1] // 2
-    out = gpu.empty(rows, width)
+    num_rows, width = len(x), x.shape[1] // 2
+    out, grid = gpu.empty(num_rows, width), (triton.cdiv(num_rows, _ROWS), triton.cdiv(width, _COLUMNS))
     bound = math.inf if limit is None else float(limit)
-    gpu.launch(_activate, (rows, triton.cdiv(width, _TILE)), x, out, x.stride(0), width, bound, TILE=_TILE)
+    gpu.launch(_activate, grid, x, out, num_rows, x.stride(0), width, bound, ROWS=_ROWS, COLUMNS=_COLUMNS)
     return out
 
 
@@ -41,37 +43,48 @@ def gated(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tensor:
     return gate / (1 + tl.exp(-gate)) * up
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_runs", "runs_per_row"])
 def _rms_norm(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    num_runs: tl.tensor,
+    runs_per_row: tl.tensor,
     x_stride: tl.tensor,
-    out_stride: tl.tensor,
     width: tl.tensor,
     eps: tl.tensor,
+    RUNS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * width
-    x += row * x_stride + first
-    out += row * out_stride + first
-    squares = tl.zeros([TILE], tl.float32)
+    runs = (tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS))[:, None]
+    x += runs // runs_per_row * x_stride + runs % runs_per_row * width
+    squares = tl.zeros([RUNS, TILE], tl.float32)
     for start in range(0, width, TILE):
-        columns = start + tl.arange(0, TILE)
-        values = tl.load(x + columns, mask=columns < width, other=0).to(tl.float32)
+        columns = start + tl.arange(0, TILE)[None, :]
+        values = tl.load(x + columns, mask=(runs < num_runs) & (columns < width), other=0).to(tl.float32)
         squares += values * values
-    factor = tl.rsqrt(tl.sum(squares) / width + eps)
+    factors = tl.rsqrt(tl.sum(squares, 1) / width + eps)[:, None]
     for start in range(0, width, TILE):
-        columns = start + tl.arange(0, TILE)
-        values = tl.load(x + columns, mask=columns < width).to(tl.float32)
-        tl.store(out + columns, values * factor * tl.load(weight + columns, mask=columns < width), mask=columns < width)
+        columns = start + tl.arange(0, TILE)[None, :]
+        inside = (runs < num_runs) & (columns < width)
+        values = tl.load(x + columns, mask=inside, other=0).to(tl.float32) * factors
+        tl.store(out + runs * width + columns, values * tl.load(weight + columns, mask=columns < width), mask=inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_rows"])
 def _activate(
-    x: tl.tensor, out: tl.tensor, x_stride: tl.tensor, width: tl.tensor, limit: tl.tensor, TILE: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    num_rows: tl.tensor,
+    x_stride: tl.tensor,
+    width: tl.tensor,
+    limit: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    gate = tl.load(x + row * x_stride + columns, mask=columns < width).to(tl.float32)
-    up = tl.load(x + row * x_stride + width + columns, mask=columns < width).to(tl.float32)
-    tl.store(out + row * width + columns, gated(gate, up, limit), mask=columns < width)
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    inside = (rows < num_rows) & (columns < width)
+    gate = tl.load(x + rows * x_stride + columns, mask=inside, other=0).to(tl.float32)
+    up = tl.load(x + rows * x_stride + width + columns, mask=inside, other=0).to(tl.float32)
+    tl.store(out + rows * width + columns, gated(gate, up, limit), mask=inside)

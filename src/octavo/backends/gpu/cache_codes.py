@@ -1,0 +1,74 @@
+"""Rounding into the cache's formats, as `portable/cache_codes.py` has it, and widening out of them.
+
+A kernel names its format by a constant: the `name` of the cache's numpy type. FP8 is kept as plain bytes and rounded
+with integer arithmetic, so every card writes the same codes, whatever FP8 of its own it has.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from octavo.backends.cache_formats import CacheDtype
+
+
+def storage_type(dtype: CacheDtype) -> torch.dtype:
+    """The type of the tensor through which kernels see a cache of this format."""
+    return torch.uint8 if dtype.name.startswith("float8") else getattr(torch, dtype.name)
+
+
+@triton.jit
+def saturate(values: tl.tensor, largest: tl.constexpr) -> tl.tensor:
+    """NaN becomes finite too, so a weight of 0 masks whatever a narrow cache holds."""
+    return tl.where(values < largest, tl.where(values > -largest, values, -largest), largest)
+
+
+@triton.jit
+def encode(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """From float32: saturating, to nearest, and ties to even."""
+    if FORMAT == "float16":
+        codes = saturate(values, 65504.0).to(tl.float16)
+    elif FORMAT == "float8_e4m3fn":
+        codes = _round_to_fp8(saturate(values, 448.0), 3, 7)
+    elif FORMAT == "float8_e5m2":
+        codes = _round_to_fp8(saturate(values, 57344.0), 2, 15)
+    elif FORMAT == "int8":
+        codes = (saturate(values, 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)  # 1.5 * 2**23 rounds it.
+    else:
+        codes = values
+    return codes
+
+
+@triton.jit
+def decode(codes: tl.tensor, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
+    """Exactly: to float16, unless the format is float32."""
+    if FORMAT == "float8_e4m3fn":
+        if HAS_FP8:
+            values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+        else:  # Under float16's exponent, whose bias is larger by 8, the bits stand for a 256th of the value.
+            bits = codes.to(tl.int8, bitcast=True).to(tl.int16) << 7 & -0x4080
+            values = (bits.to(tl.int16).to(tl.float16, bitcast=True) * 256).to(tl.float16)
+    elif FORMAT == "float8_e5m2":
+        values = (codes.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
+    elif FORMAT == "int8":
+        values = codes.to(tl.float16)
+    else:
+        values = codes
+    return values
+
+
+@triton.jit
+def run_scales(values: tl.tensor, largest: tl.constexpr) -> tl.tensor:
+    """For each row, what takes its largest value to `largest`."""
+    peaks = tl.maximum(tl.max(tl.abs(values), 1), 2.0**-24)
+    return tl.div_rn(peaks, tl.full(peaks.shape, largest, tl.float32))
+
+
+@triton.jit
+def _round_to_fp8(values: tl.tensor, MANTISSA: tl.constexpr, BIAS: tl.constexpr) -> tl.tensor:
+    dropped: tl.constexpr = 23 - MANTISSA
+    bits = tl.abs(values).to(tl.int32, bitcast=True)
+    normal = (bits - ((127 - BIAS) << 23) + (1 << dropped) // 2 - 1 + (bits >> dropped & 1)) >> dropped
+    # Adding a number whose last place is a subnormal's step rounds to that step.
+    subnormal = (tl.abs(values) + 1.0 * (1 << (24 - BIAS - MANTISSA))).to(tl.int32, bitcast=True) & 0xFF
+    signs = values.to(tl.int32, bitcast=True) >> 24 & 0x80
+    return (tl.where(bits < (128 - BIAS) << 23, subnormal, normal) | signs).to(tl.uint8)
