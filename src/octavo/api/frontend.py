@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
 
 from octavo.api.adapters import Adapters
 from octavo.api.affinity import on_chosen_processors
@@ -17,7 +16,7 @@ from octavo.api.generation_defaults import load_generation_defaults
 from octavo.api.intake import CheckedRequest, Intake
 from octavo.api.outputs import RequestOutput
 from octavo.api.request import Request
-from octavo.checkpoint.source import ModelSource
+from octavo.checkpoint.locate import config_metadata, open_model, tokenizer_metadata
 from octavo.core.checks import wrong
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineStats
@@ -49,12 +48,13 @@ class Frontend:
         check_environment()
         load_plugins()
         # The small files come first, so that a fault in one shows before gigabytes of weights are fetched.
-        folder = ModelSource(args.model, args.revision, args.download_dir, args.hf_token).metadata_folder()
+        source = open_model(args)
+        metadata = config_metadata(args, source)
         # A folder that holds no model must not be blamed for its tokenizer.
-        family = find_family(read_settings(folder, args.hf_overrides))
-        self.generation_defaults = load_generation_defaults(args, folder)
+        family = find_family(read_settings(metadata, args.hf_overrides))
+        self.generation_defaults = load_generation_defaults(args, metadata)
         mode = family.model_type if args.tokenizer_mode == "auto" else args.tokenizer_mode
-        self._tokenizer = None if args.skip_tokenizer_init else Tokenizer(_tokenizer_folder(args, folder), mode)
+        self._tokenizer = None if args.skip_tokenizer_init else Tokenizer(tokenizer_metadata(args, source), mode)
         with on_chosen_processors():
             engine = start_engine(args)
             self._thread = EngineThread(engine)
@@ -161,11 +161,3 @@ class Frontend:
 
     def shutdown(self) -> None:
         self._finalizer()
-
-
-def _tokenizer_folder(args: EngineArgs, model_folder: Path) -> Path:
-    name = args.tokenizer or args.model
-    revision = args.tokenizer_revision or (args.revision if name == args.model else None)
-    if (name, revision) == (args.model, args.revision):
-        return model_folder
-    return ModelSource(name, revision, args.download_dir, args.hf_token).metadata_folder()

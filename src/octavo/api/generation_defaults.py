@@ -1,4 +1,4 @@
-"""The sampling defaults and EOS ids that come with a model, in generation_config.json."""
+"""The sampling defaults and EOS ids that come with a model, in generation_config.json or a GGUF header."""
 
 import logging
 from collections.abc import Mapping
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from octavo.checkpoint.gguf.config import generation_config
+from octavo.checkpoint.locate import Metadata
 from octavo.core.checks import check_integer
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import StartupError, ValidationError
@@ -37,9 +39,10 @@ class GenerationDefaults:
     eos_token_ids: tuple[int, ...]
 
 
-def load_generation_defaults(args: EngineArgs, model_folder: Path) -> GenerationDefaults:
+def load_generation_defaults(args: EngineArgs, metadata: Metadata) -> GenerationDefaults:
     """--override-generation-config beats the file that --generation-config chooses."""
-    own = _without_nulls(read_optional_json(model_folder / FILE_NAME))
+    stored = read_optional_json(metadata / FILE_NAME) if isinstance(metadata, Path) else generation_config(metadata)
+    own = _without_nulls(stored)
     override = _without_nulls(args.override_generation_config)
     if ignored := sorted(override.keys() - _FIELD_OF_KEY.keys() - {"eos_token_id"}):
         logger.warning("--override-generation-config has no use for %s", ", ".join(map(repr, ignored)))

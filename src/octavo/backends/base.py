@@ -246,6 +246,8 @@ class Backend(Protocol):
 
     def slice_columns(self, x: Array, start: int, stop: int) -> Array: ...
 
+    def join_columns(self, parts: Sequence[Array]) -> Array: ...
+
     def scale(self, x: Array, factor: float, residual: Array | None = None) -> Array:
         """x * factor + residual."""
 

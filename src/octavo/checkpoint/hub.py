@@ -9,7 +9,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -35,7 +35,7 @@ class HubRepo:
         self._storage = self._cache / f"models--{name.replace('/', '--')}"
         self._commit = self._cached_commit()
         self._file_names = self._cached_file_names()
-        self._has_metadata = False
+        self._has_metadata = self._is_unconfirmed = False
 
     def folder(self) -> Path:
         assert self._commit is not None, "fetch_metadata comes first"
@@ -45,19 +45,26 @@ class HubRepo:
         """The commit's files, if we know them."""
         return self._file_names
 
+    def list_files(self, signs: Sequence[str]) -> Collection[str]:
+        """Resolve the revision. If the hub is out of reach, a cached file that matches one of `signs` will do."""
+        if self._file_names is None and not self._is_unconfirmed:
+            try:
+                self._ask_for_files()
+            except StartupError:
+                # Other programs fill the cache without leaving a list. With no hub to ask, their copy has to do.
+                if self._commit is None or not any(any(self.folder().glob(pattern)) for pattern in signs):
+                    raise
+                logger.warning("The hub cannot confirm that the cached %s is complete; using it as it is", self._name)
+                self._is_unconfirmed = True
+        if self._file_names is not None:
+            return self._file_names
+        return [path.relative_to(self.folder()).as_posix() for path in self.folder().rglob("*") if path.is_file()]
+
     def fetch_metadata(self, patterns: Sequence[str]) -> None:
         """Resolve the revision, and download the files that match."""
         if self._has_metadata:
             return
-        if self._file_names is None:
-            try:
-                self._list_files()
-            except StartupError:
-                # Other programs fill the cache without leaving a list. With no hub to ask, their copy has to do.
-                if self._commit is None or not any(any(self.folder().glob(pattern)) for pattern in patterns):
-                    raise
-                logger.warning("The hub cannot confirm that the cached %s is complete; using it as it is", self._name)
-        for name in sorted(self._file_names or ()):
+        for name in sorted(self.list_files(patterns)):
             if any(fnmatchcase(name, pattern) for pattern in patterns):
                 self.fetch(name)
         self._has_metadata = True
@@ -76,6 +83,28 @@ class HubRepo:
             hf_hub_download(self._name, name, revision=self._commit, cache_dir=self._cache, token=self._token)
         return path
 
+    def open_remote(self, name: str) -> tuple[int, Callable[[int, int], bytes]] | None:
+        """A file's size, and a function that fetches so many bytes from an offset, if the hub serves parts of it."""
+        from urllib.request import Request, urlopen
+
+        from huggingface_hub import constants, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        def fetch_range(offset: int, count: int) -> tuple[int, bytes]:
+            url = hf_hub_url(self._name, name, revision=self._commit)
+            request = Request(url, headers={"Range": f"bytes={offset}-{offset + count - 1}"})
+            for key, value in build_hf_headers(token=self._token).items():
+                request.add_unredirected_header(key, value)  # The token is not for the host that holds the bytes.
+            with self._explained(name), urlopen(request, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+                return int(response.headers["Content-Range"].rpartition("/")[2]), response.read(count)
+
+        if constants.HF_HUB_OFFLINE:
+            return None
+        try:
+            return fetch_range(0, 1)[0], lambda offset, count: fetch_range(offset, count)[1]
+        except StartupError:  # A whole download may work where this did not, and else tells the reason better.
+            return None
+
     def _cached_commit(self) -> str | None:
         if COMMIT.fullmatch(self._revision):
             return self._revision
@@ -90,7 +119,7 @@ class HubRepo:
                 return set(json.loads((self._storage / lists / f"{self._commit}.json").read_bytes())["files"])
         return None
 
-    def _list_files(self) -> None:
+    def _ask_for_files(self) -> None:
         from huggingface_hub import HfApi, constants
 
         with self._explained(f"its revision {self._revision!r}"):

@@ -71,9 +71,9 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             if prefix == LFS_POINTER:
                 raise StartupError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder.")
             if length > MAX_HEADER_BYTES:
-                raise _damaged(path, "is not a safetensors file")
+                raise damaged(path, "is not a safetensors file")
             if size < LENGTH_BYTES + length:
-                raise _damaged(path, "is truncated within its header")
+                raise damaged(path, "is truncated within its header")
             text = file.read(length)
     except OSError as error:
         raise StartupError(f"{path} cannot be read ({error.strerror}); check the file and its permissions.") from error
@@ -82,7 +82,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict):
-        raise _damaged(path, "has a corrupt header")
+        raise damaged(path, "has a corrupt header")
     header.pop("__metadata__", None)
     data_start = LENGTH_BYTES + length
     tensors = {name: _parse_entry(path, name, entry, data_start) for name, entry in header.items()}
@@ -100,22 +100,22 @@ def _parse_entry(path: Path, name: str, entry: Any, data_start: int) -> StoredTe
             tensor = StoredTensor(path, np.dtype(DTYPES[dtype]), tuple(shape), data_start + begin)
             if tensor.num_bytes == end - begin:
                 return tensor
-    raise _damaged(path, f"has a corrupt header entry for {name!r}")
+    raise damaged(path, f"has a corrupt header entry for {name!r}")
 
 
 def _check_extents(path: Path, tensors: dict[str, StoredTensor], data_start: int, size: int) -> None:
     end = data_start
     for name, tensor in sorted(tensors.items(), key=lambda item: (item[1].offset, item[1].num_bytes)):
         if tensor.offset != end:
-            raise _damaged(path, f"has a corrupt header, with a gap or an overlap before {name!r}")
+            raise damaged(path, f"has a corrupt header, with a gap or an overlap before {name!r}")
         end += tensor.num_bytes
     if size < end:
-        raise _damaged(path, f"is truncated, at {size:,} of {end:,} bytes")
+        raise damaged(path, f"is truncated, at {size:,} of {end:,} bytes")
     if size > end:
-        raise _damaged(path, f"is corrupt, with {size - end:,} bytes after its last tensor")
+        raise damaged(path, f"is corrupt, with {size - end:,} bytes after its last tensor")
 
 
-def _damaged(path: Path, fault: str) -> StartupError:
+def damaged(path: Path, fault: str) -> StartupError:
     # In the hub's cache the path is a link, and a new download would only link the same damaged file again.
     target = path.resolve() if path.is_symlink() else "it"
     return StartupError(f"{path} {fault}; delete {target} and download or copy it again.")

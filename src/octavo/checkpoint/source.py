@@ -35,6 +35,10 @@ class LocalFolder:
     def file_names(self) -> Collection[str]:
         return [path.name for path in self._path.glob("*")]
 
+    def list_files(self, signs: Sequence[str]) -> Collection[str]:
+        """With the GGUF files one folder down, where repositories keep a model of several parts."""
+        return [*self.file_names(), *(path.relative_to(self._path).as_posix() for path in self._path.glob("*/*.gguf"))]
+
     def fetch_metadata(self, patterns: Sequence[str]) -> None:
         """Everything is here already."""
 
@@ -50,8 +54,12 @@ class ModelSource:
         self, name: str, revision: str | None = None, download_dir: str | None = None, token: str | None = None
     ) -> None:
         self.name = name
-        self._files = _locate(name, revision, download_dir, token)
-        self.is_folder = isinstance(self._files, LocalFolder)
+        self.files = locate_files(name, revision, download_dir, token)
+        self.is_folder = isinstance(self.files, LocalFolder)
+
+    @property
+    def metadata(self) -> Path:
+        return self.metadata_folder()
 
     def metadata_folder(self) -> Path:
         """A folder with whichever config, tokenizer, template and generation files the model has."""
@@ -59,23 +67,23 @@ class ModelSource:
 
     def folder_with(self, patterns: Sequence[str]) -> Path:
         """A folder with whichever files match. Use one source for one set of patterns."""
-        self._files.fetch_metadata(patterns)
-        return self._files.folder()
+        self.files.fetch_metadata(patterns)
+        return self.files.folder()
 
     def weight_files(self, is_spare: Callable[[str], bool] = lambda name: False) -> list[Path]:
         """The model's safetensors files, downloaded if need be, less the shards that hold only spare tensors."""
         folder = self.metadata_folder()
         if not (folder / SINGLE_FILE).is_file():
-            self._files.fetch(INDEX_FILE)
+            self.files.fetch(INDEX_FILE)
         names = self._weight_names(folder, is_spare)
         if not names:
             raise StartupError(
-                f"{self.name} has no safetensors weights, the only format that Octavo reads; convert it with "
+                f"{self.name} has no safetensors weights and no GGUF file; convert it with "
                 "transformers' save_pretrained, or pass --load-format dummy for random weights."
             )
         paths = []
         for name in names:
-            if (path := self._files.fetch(name)) is None:
+            if (path := self.files.fetch(name)) is None:
                 raise StartupError(f"{self.name} lacks its weight file {name}; download or copy the checkpoint again.")
             paths.append(path)
         return paths
@@ -92,13 +100,13 @@ class ModelSource:
             return [SINGLE_FILE]
         if (folder / INDEX_FILE).is_file():
             return _shard_names(folder / INDEX_FILE, is_spare)
-        known = self._files.file_names()
+        known = self.files.file_names()
         if known is None or SINGLE_FILE in known:
             return [SINGLE_FILE]
         return sorted(name for name in known if _is_unindexed_shard(name))
 
 
-def _locate(name: str, revision: str | None, download_dir: str | None, token: str | None) -> LocalFolder | HubRepo:
+def locate_files(name: str, revision: str | None, download_dir: str | None, token: str | None) -> LocalFolder | HubRepo:
     try:
         path = Path(name).expanduser()
         is_folder, is_file = bool(name) and path.is_dir(), path.is_file()
@@ -107,7 +115,7 @@ def _locate(name: str, revision: str | None, download_dir: str | None, token: st
     if is_folder:
         return LocalFolder(path)
     if is_file:
-        raise StartupError(f"{name} is a file; pass the folder that holds config.json and the safetensors weights.")
+        raise StartupError(f"{name} is a file, and not GGUF; pass the folder that holds config.json and the weights.")
     if not HUB_NAME.fullmatch(name):
         raise StartupError(f"There is no folder {name!r}; pass a model's folder, or a hub name such as owner/model.")
     return HubRepo(name, revision, download_dir, token)

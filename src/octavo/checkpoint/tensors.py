@@ -55,7 +55,7 @@ class Checkpoint:
     def check(self, expected: Mapping[str, Weight], is_spare: Callable[[str], bool]) -> None:
         """Refuse unless the tensors are exactly the expected weights, their scales, and spare ones."""
         if missing := [name for name in expected if name not in self.stored]:
-            raise StartupError(f"The checkpoint lacks {_some(missing)}; {REMEDY}.")
+            raise StartupError(f"The checkpoint lacks {some_tensors(missing)}; {REMEDY}.")
         used = set(expected)
         for name, weight in expected.items():
             if scales := self._scales_name(name):
@@ -64,7 +64,7 @@ class Checkpoint:
             else:
                 self._check_plain(name, weight)
         if unused := [name for name in self.stored if name not in used and not is_spare(name)]:
-            raise StartupError(f"The model has no use for the checkpoint's {_some(unused)}; {REMEDY}.")
+            raise StartupError(f"The model has no use for the checkpoint's {some_tensors(unused)}; {REMEDY}.")
 
     def format(self, name: str) -> Format:
         return self._packing(name) if self._scales_name(name) else self.stored[name].dtype
@@ -129,5 +129,5 @@ def _wrong_type(name: str, dtype: np.dtype[Any], fault: str) -> StartupError:
     )
 
 
-def _some(names: Sequence[str]) -> str:
+def some_tensors(names: Sequence[str]) -> str:
     return f"tensor {names[0]!r}" + (f" and {len(names) - 1} more" if len(names) > 1 else "")

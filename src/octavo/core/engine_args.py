@@ -31,14 +31,17 @@ class _TakesVllmKeywords(type):
 class EngineArgs(metaclass=_TakesVllmKeywords):
     """What the user asked for. None leaves the choice to the engine, and `EngineInfo` reports what it chose."""
 
-    model: str = field(metadata={"help": "A name on the Hugging Face hub, or a folder."})
+    model: str = field(metadata={"help": "A name on the Hugging Face hub, a folder, a GGUF file or repo:quant."})
     served_model_name: str | list[str] | None = option(None, "Names that the API accepts; replies carry the first.")
     revision: str | None = option(None, "The model's branch, tag or commit on the hub.")
     download_dir: str | None = option(None, "Where downloads go, in place of the Hugging Face cache.")
     hf_token: str | None = option(None, "The hub token, in place of HF_TOKEN.")
     trust_remote_code: bool = option(False, "Accepted for vLLM's sake: no code from a repository ever runs.")
-    load_format: Literal["auto", "safetensors", "dummy"] = option("auto", "dummy fills the weights at random.")
-    config_format: Literal["auto", "hf"] = option("auto", "The config is always config.json.")
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = option(
+        "auto", "Which of a repository's files to read; dummy fills the weights at random."
+    )
+    config_format: Literal["auto", "hf"] = option("auto", "The config is config.json, or a GGUF file's header.")
+    hf_config_path: str | None = option(None, "A hub name or folder for the config, in place of the model's.")
     hf_overrides: dict[str, Any] = option({}, "Keys to replace in config.json.")
     dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = option(
         "auto", "The weights' type; auto keeps the checkpoint's. float32 also makes the cache and all products float32."

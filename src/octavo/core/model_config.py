@@ -28,9 +28,15 @@ class YarnScaling:
 
 
 @dataclass(frozen=True)
+class DividedScaling:
+    divisors: tuple[float, ...]
+    """One for each frequency, which is how GGUF spells Llama 3's scaling."""
+
+
+@dataclass(frozen=True)
 class RopeConfig:
     theta: float
-    scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
+    scaling: LinearScaling | Llama3Scaling | YarnScaling | DividedScaling | None = None
 
 
 @dataclass(frozen=True)

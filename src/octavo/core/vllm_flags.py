@@ -20,7 +20,7 @@ REFUSED: Table = {
     "Octavo runs only on CPUs": ("--device =auto|cpu",),
     "Octavo quantises nothing at load, and finds the format of an FP8 or FP4 checkpoint by itself": (
         "--quantization,-q =None",
-        "--load-format :gguf|bitsandbytes",
+        "--load-format :bitsandbytes",
     ),
     "Octavo has no FP8 cache": ("--kv-cache-dtype :fp8|fp8_e4m3|fp8_e5m2|fp8_inc|fp8_ds_mla",),
     "Octavo does not speculate": ("--speculative-config,-sc json", "--spec-method", "--spec-model", "--spec-tokens"),
@@ -59,7 +59,7 @@ IGNORED: Table = {
         "--disable-cascade-attn switch",
     ),
     "Octavo runs its own code for every model": ("--model-impl =auto|vllm", "--code-revision"),
-    "Octavo always reads config.json, tokenizer.json and safetensors files": (
+    "Octavo reads config.json, tokenizer.json and safetensors files, or else GGUF": (
         "--load-format :hf|pt|npcache|mistral|runai_streamer|tensorizer|fastsafetensors|sharded_state",
         "--config-format :mistral",
         "--tokenizer-mode :slow|mistral",

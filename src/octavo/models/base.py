@@ -4,7 +4,7 @@ A model's constructor names each weight and cache state that it needs, and keeps
 It never sees a file or an array. So the same constructor serves to list a model without allocating it, and to load it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -66,11 +66,14 @@ class Stacked(NamedTuple):
 class Builder(Protocol):
     """Modules go by their checkpoint names, without the closing `.weight` or `.bias`."""
 
+    def packing(self, module: str) -> Hashable:
+        """Equal for modules that can share a matrix without being widened."""
+
     def matrix(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, plain: bool = False) -> Matrix:
         """One or more modules, each with its number of outputs, stacked into one product.
 
         `plain` marks what quantised checkpoints are expected to leave as it was, such as embeddings and routers.
-        Stack only modules that are stored alike: a product of unlike parts has to be widened.
+        Stack only modules that are stored alike: unlike ones have to be widened, which `Projections` avoids.
         """
 
     def gated_matrix(

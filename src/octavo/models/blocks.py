@@ -1,5 +1,8 @@
 """The blocks that families are assembled from. Attributes carry the checkpoints' names."""
 
+from collections.abc import Mapping
+from itertools import groupby
+
 from octavo.backends.base import Array, AttentionLayer, Backend, Cache, DeviceBatch, Rope
 from octavo.backends.cache_formats import HeadCoding
 from octavo.core.model_config import ModelConfig
@@ -15,6 +18,18 @@ class RmsNorm:
         return ops.rms_norm(x, self.weight, self.eps)
 
 
+class Projections:
+    """Modules with one input, and their outputs side by side. Neighbours that are packed alike make one product."""
+
+    def __init__(self, build: Builder, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> None:
+        runs = [{module: outputs[module] for module in run} for _, run in groupby(outputs, build.packing)]
+        self.matrices = [build.matrix(run, inputs, bias=bias) for run in runs]
+
+    def __call__(self, ops: Backend, x: Array) -> Array:
+        products = [ops.linear(x, matrix) for matrix in self.matrices]
+        return products[0] if len(products) == 1 else ops.join_columns(products)
+
+
 class Attention:
     """Grouped-query attention, in two halves so that rows can be dropped between them."""
 
@@ -22,7 +37,8 @@ class Attention:
         self, build: Builder, name: str, config: ModelConfig, rope: Rope, window: int | None, scale: float | None = None
     ) -> None:
         query_size, key_size = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        self.qkv_proj = build.matrix(
+        self.qkv_proj = Projections(
+            build,
             {f"{name}.q_proj": query_size, f"{name}.k_proj": key_size, f"{name}.v_proj": key_size},
             config.hidden_size,
             bias=config.qkv_bias,
@@ -43,7 +59,7 @@ class Attention:
 
     def attend(self, ops: Backend, x: Array, cache: Cache, batch: DeviceBatch) -> Array:
         """[tokens, hidden] to [tokens, heads * head_dim]."""
-        return ops.attention(ops.linear(x, self.qkv_proj), self.layer, cache, batch)
+        return ops.attention(self.qkv_proj(ops, x), self.layer, cache, batch)
 
     def project(self, ops: Backend, heads: Array, residual: Array) -> Array:
         return ops.linear(heads, self.o_proj, residual)

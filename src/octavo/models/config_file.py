@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from octavo.checkpoint.gguf.config import model_config
 from octavo.checkpoint.json_file import read_json_object
+from octavo.checkpoint.locate import Metadata
 from octavo.core.errors import SettingError, StartupError
 
 
@@ -84,25 +86,33 @@ class Settings:
         return value
 
 
-def read_settings(folder: Path, overrides: Mapping[str, Any]) -> Settings:
-    path = folder / "config.json"
-    if not path.exists():
-        raise StartupError(f"{folder} has no config.json; pass a model in the Hugging Face format.")
+def read_settings(metadata: Metadata, overrides: Mapping[str, Any]) -> Settings:
+    stored = _read_config(metadata)
     if not isinstance(overrides, Mapping):
         raise SettingError("--hf-overrides must be a JSON object; pass the keys to replace in config.json.")
-    config, changes = _modernised(read_json_object(path)), _modernised(overrides)
+    config, changes = _modernised(stored), _modernised(overrides)
     if any(key in overrides and overrides[key] is None for key in ("rope_scaling", "rope_parameters")):
         changes["rope_parameters"].setdefault("rope_type", "default")
     _drop_outdated(config, changes)
     return Settings(_merged(config, changes))
 
 
-def unread_overrides(folder: Path, overrides: Mapping[str, Any], read: Callable[[Settings], object]) -> Iterator[str]:
+def unread_overrides(
+    metadata: Metadata, overrides: Mapping[str, Any], read: Callable[[Settings], object]
+) -> Iterator[str]:
     """The dotted keys that `read` never looks at. Every read is checked, so only these may hold any nonsense."""
     for key, spoiled in _each_spoiled(overrides):
         with contextlib.suppress(StartupError):
-            read(read_settings(folder, spoiled))
+            read(read_settings(metadata, spoiled))
             yield key
+
+
+def _read_config(metadata: Metadata) -> dict[str, Any]:
+    if not isinstance(metadata, Path):
+        return model_config(metadata)
+    if not (path := metadata / "config.json").exists():
+        raise StartupError(f"{metadata} has no config.json; pass a model in the Hugging Face format, or in GGUF.")
+    return read_json_object(path)
 
 
 def _each_spoiled(values: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:

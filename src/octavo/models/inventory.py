@@ -1,7 +1,7 @@
 """Lists a model's tensors and cache states from its config, allocating nothing."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,18 @@ import numpy as np
 
 from octavo.backends.base import Floats, Matrix, Rope, Vector
 from octavo.backends.cache_formats import UNROTATED, Coding
-from octavo.checkpoint.formats import CODE_DTYPES, FLOAT32, IDS, Format, Packing, Shape, TensorType, Weight, sibling
+from octavo.checkpoint.formats import (
+    CODE_DTYPES,
+    FLOAT32,
+    IDS,
+    Format,
+    PackedFormat,
+    Packing,
+    Shape,
+    TensorType,
+    Weight,
+    sibling,
+)
 from octavo.core.cache_layout import LayerState
 from octavo.models.base import Experts, FusedExperts, Stacked
 from octavo.models.storage import Storage
@@ -74,6 +85,9 @@ class Inventory:
     @property
     def num_active_parameters(self) -> int:
         return self.num_parameters - self._num_idle_parameters
+
+    def packing(self, module: str) -> Hashable:
+        return kind if isinstance(kind := self._format(module), PackedFormat) else None
 
     def matrix(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, plain: bool = False) -> Matrix:
         sources = []
@@ -148,9 +162,13 @@ class Inventory:
         return len(self.states) - 1
 
     def _linear(self, module: str, shape: Shape, *, plain: bool = False, is_expert: bool = False) -> str:
-        kind = self._storage.dtype if plain else self._storage.format(module, is_expert=is_expert)
-        self.weights[name := f"{module}.weight"] = Weight(shape, kind)
+        self.weights[name := f"{module}.weight"] = Weight(shape, self._format(module, plain, is_expert))
         return name
+
+    def _format(self, module: str, plain: bool = False, is_expert: bool = False) -> Format:
+        if (stated := self._storage.stated_format(f"{module}.weight")) is not None:
+            return stated
+        return self._storage.dtype if plain else self._storage.format(module, is_expert=is_expert)
 
     def _vector(self, name: str, shape: Shape, kind: Format) -> None:
         self.weights[name] = Weight(shape, kind)

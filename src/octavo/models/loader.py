@@ -1,7 +1,7 @@
 """Loads a model onto a back end, holding only the tensors of one matrix at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,9 @@ class Loader:
         self._dtype = dtype
         self._on_read = on_read
         self._num_states = 0
+
+    def packing(self, module: str) -> Hashable:
+        return kind if isinstance(kind := self._format([module]), PackedFormat) else None
 
     def matrix(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False, plain: bool = False) -> Matrix:
         kind = self._format(outputs)

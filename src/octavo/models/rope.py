@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from octavo.backends.base import Floats
 from octavo.core.errors import StartupError
-from octavo.core.model_config import LinearScaling, Llama3Scaling, RopeConfig, YarnScaling
+from octavo.core.model_config import DividedScaling, LinearScaling, Llama3Scaling, RopeConfig, YarnScaling
 from octavo.models.config_file import Settings
 
 
@@ -36,6 +36,11 @@ def read_rope(settings: Settings, max_positions: int) -> RopeConfig:
         case "yarn":
             factor = settings.number("factor", max_positions / original_context)
             return RopeConfig(theta, _read_yarn(settings, factor, original_context))
+        case "divided":
+            divisors = settings.items("divisors", float)
+            if not all(0 < divisor < math.inf for divisor in divisors):
+                raise settings.invalid("divisors", "positive numbers")
+            return RopeConfig(theta, DividedScaling(tuple(divisors)))
         case other:
             raise StartupError(
                 f"Octavo does not support the rope type {other!r}; "
@@ -83,6 +88,10 @@ def inverse_frequencies(rope: RopeConfig, head_dim: int) -> Floats:
     match rope.scaling:
         case LinearScaling(factor):
             frequencies = frequencies / factor
+        case DividedScaling(divisors):
+            if len(divisors) != len(frequencies):
+                raise StartupError(f"The rope's divisors do not suit heads of {head_dim}; correct --hf-overrides.")
+            frequencies = frequencies / np.array(divisors, np.float32)
         case Llama3Scaling() as scaling:
             frequencies = _llama3(frequencies, scaling)
         case YarnScaling() as scaling:

@@ -38,6 +38,8 @@ class Storage:
         self.norm_dtype = FLOAT32 if conventions.float32_norms else self.dtype
         self.fp8_block = _read_block(quantisation) if quantisation.values else USUAL_FP8_BLOCK
         self.scale_name = conventions.scale_name
+        self.stated_format: Callable[[str], Format | None] = lambda name: None
+        """Of a weight, where the config comes with a table of them, as in GGUF."""
         self._linears: Format = self.dtype
         self._experts: Format = self.dtype
         if quantisation.values:

@@ -12,9 +12,11 @@ from octavo.backends.base import Backend
 from octavo.backends.cache_formats import cache_name
 from octavo.backends.collectives import Collectives
 from octavo.checkpoint.formats import FLOAT32, WEIGHT_DTYPES, Format
+from octavo.checkpoint.gguf.source import GgufSource
+from octavo.checkpoint.gguf.tensors import GgufCheckpoint
+from octavo.checkpoint.locate import config_metadata, open_model
 from octavo.checkpoint.progress import progress_bar
 from octavo.checkpoint.random_tensors import RandomTensors
-from octavo.checkpoint.source import ModelSource
 from octavo.checkpoint.tensors import Checkpoint, Tensors
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import ModelInfo
@@ -41,13 +43,15 @@ class ModelSpec:
     def __init__(self, args: EngineArgs, rank: Rank = SOLE_RANK, collectives: Collectives | None = None) -> None:
         """Refuses a split that the model does not allow. Only `load` needs the collectives."""
         self._rank, self._collectives = rank, collectives
-        self._source = ModelSource(args.model, args.revision, args.download_dir, args.hf_token)
+        self._source = open_model(args)
         if args.revision and self._source.is_folder:
-            logger.warning("--revision has no effect, since %s is a folder", args.model)
-        folder = self._source.metadata_folder()
-        self.family, self.config, self._storage, self._mtp_layers = _read(read_settings(folder, args.hf_overrides))
-        if unread := list(unread_overrides(folder, args.hf_overrides, _read)):
+            logger.warning("--revision has no effect, since %s is on this machine", args.model)
+        metadata = config_metadata(args, self._source)
+        self.family, self.config, self._storage, self._mtp_layers = _read(read_settings(metadata, args.hf_overrides))
+        if unread := list(unread_overrides(metadata, args.hf_overrides, _read)):
             logger.warning("This model has no use for %s in --hf-overrides; check the spelling", ", ".join(unread))
+        if isinstance(self._source, GgufSource):
+            self._storage.stated_format = GgufCheckpoint(self._source.metadata).stated_format
         self._args = args
         self._is_dummy = args.load_format == "dummy"
         self._conversion = WEIGHT_DTYPES[CONVERSIONS[args.dtype]] if args.dtype in CONVERSIONS else None
@@ -62,7 +66,10 @@ class ModelSpec:
         """The inventory, and a function that gives the bytes in each format of its matrices, or of a part of them."""
         inventory, is_spare = self._outline(cache_dtype)
         # Configs often misstate the weights' type, so ask the files' headers if they are at hand.
-        headers = self._open([] if self._is_dummy else self._source.present_weight_files(is_spare))
+        source = self._source
+        headers = self._open(
+            [] if self._is_dummy or isinstance(source, GgufSource) else source.present_weight_files(is_spare)
+        )
 
         def format_of(name: str) -> Format:
             return headers.format(name) if name in headers.stored else inventory.weights[name].format
@@ -95,12 +102,7 @@ class ModelSpec:
     def load(self, backend: Backend) -> tuple[Model, AdapterMap | None]:
         """The model and, under --enable-lora, where adapters go in it."""
         inventory, is_spare = self._outline(backend.cache_dtype)
-        tensors: Tensors
-        if self._is_dummy:
-            tensors = RandomTensors(inventory.weights)
-        else:
-            tensors = checkpoint = self._open(self._source.weight_files(is_spare))
-            checkpoint.check(inventory.weights, is_spare)
+        tensors = RandomTensors(inventory.weights) if self._is_dummy else self._checked_checkpoint(inventory, is_spare)
         with progress_bar("Loading weights", inventory.num_parameters) as advance:
             loader = Loader(backend, tensors, self._conversion, advance)
             adapters = AdapterMap(loader) if self._args.enable_lora else None
@@ -111,6 +113,14 @@ class ModelSpec:
         inventory = Inventory(self._storage, cache_dtype)
         model, rename = self.family.build(inventory, self.config), self.family.conventions.rename
         return inventory, lambda name: is_mtp(name, self._mtp_layers) or model.is_spare(rename(name))
+
+    def _checked_checkpoint(self, inventory: Inventory, is_spare: Callable[[str], bool]) -> Tensors:
+        if isinstance(self._source, GgufSource):
+            GgufCheckpoint(self._source.metadata).check(inventory.weights, is_spare)
+            return GgufCheckpoint(self._source.download())
+        checkpoint = self._open(self._source.weight_files(is_spare))
+        checkpoint.check(inventory.weights, is_spare)
+        return checkpoint
 
     def _open(self, paths: Sequence[Path]) -> Checkpoint:
         return Checkpoint(paths, self.family.conventions.rename, self._storage.fp8_block)

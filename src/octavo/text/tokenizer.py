@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer.json, as it stands, with its special tokens and chat templates."""
+"""A checkpoint's tokenizer.json as it stands, or its GGUF vocabulary, with its special tokens and chat templates."""
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,12 +7,14 @@ from typing import Any
 
 import tokenizers
 
+from octavo.checkpoint.locate import Metadata
 from octavo.core.checks import check_unicode, wrong
 from octavo.core.errors import StartupError
 from octavo.text.chat_template import ChatTemplates, ContentFormat
 from octavo.text.deepseek_chat import DeepSeekChat
 from octavo.text.deepseek_formats import FORMATS
 from octavo.text.detokenizer import Detokenizer
+from octavo.text.gguf_tokenizer import read_gguf_tokenizer
 from octavo.text.parsing.choice import Parsers, choose_parsers
 from octavo.text.token_bytes import TokenBytes
 from octavo.text.tokenizer_files import read_chat_templates, read_optional_json, read_special_tokens
@@ -28,15 +30,14 @@ _CUT_MARGIN_TOKENS = 1024
 class Tokenizer:
     """Any thread may use it. Methods that share a name with transformers' take the same arguments."""
 
-    def __init__(self, folder: Path, mode: str = "hf") -> None:
+    def __init__(self, metadata: Metadata, mode: str = "hf") -> None:
         """`mode` is a value of `--tokenizer-mode` or a `model_type`. One with a built-in chat format selects it."""
-        self._backend = _load_backend(folder / "tokenizer.json")
+        parts = _read_folder(metadata) if isinstance(metadata, Path) else read_gguf_tokenizer(metadata)
+        self._backend, self.special_tokens_map, templates = parts
         self._pieces = TokenBytes(self._backend)
-        config = read_optional_json(folder / "tokenizer_config.json")
-        self.special_tokens_map = read_special_tokens(folder, config)
         self._built_in = mode if mode in FORMATS else None
         built_in = DeepSeekChat(FORMATS[mode]) if self._built_in else None
-        self._templates = ChatTemplates(read_chat_templates(folder, config), self.special_tokens_map, built_in)
+        self._templates = ChatTemplates(templates, self.special_tokens_map, built_in)
 
         ids = {name: self._backend.token_to_id(token) for name, token in self.special_tokens_map.items()}
         self.bos_token, self.bos_token_id = self.special_tokens_map.get("bos_token"), ids.get("bos_token")
@@ -185,6 +186,11 @@ class Tokenizer:
             chat_template_kwargs=chat_template_kwargs,
         )
         return self.encode(text, add_special_tokens=False) if tokenize else text
+
+
+def _read_folder(folder: Path) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[str, str]]:
+    backend, config = _load_backend(folder / "tokenizer.json"), read_optional_json(folder / "tokenizer_config.json")
+    return backend, read_special_tokens(folder, config), read_chat_templates(folder, config)
 
 
 def _load_backend(path: Path) -> tokenizers.Tokenizer:

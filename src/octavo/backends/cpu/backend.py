@@ -173,6 +173,9 @@ class CpuBackend:
         assert 0 <= start < stop <= x.width
         return products.combine(self._dispatch, x, stop - start, None, first_column=start)
 
+    def join_columns(self, parts: Sequence[Activations]) -> Activations:
+        return products.join(self._dispatch, parts)
+
     def scale(self, x: Activations, factor: float, residual: Activations | None = None) -> Activations:
         return products.combine(self._dispatch, x, x.width, residual, factor=factor)
 

@@ -1,5 +1,6 @@
 """Describes products to the kernels, where dense, grouped and routed ones are a single op."""
 
+from collections.abc import Sequence
 from ctypes import addressof
 
 from octavo.backends.cpu import abi
@@ -53,6 +54,16 @@ def combine(
     rows = _natives(x, out, residual, routes)
     dispatch.call("combine", abi.CombineArguments(*rows, first_column, factor, experts.start, experts.stop))
     return out
+
+
+def join(dispatch: Dispatcher, parts: Sequence[Activations]) -> Activations:
+    """Each copy ends with a whole vector, so it spills into the next part's place, or into a margin after the last."""
+    out, first = dispatch.new_like(parts[0], sum(part.width for part in parts) + abi.PANEL), 0
+    for part in parts:
+        place = abi.Rows(out.native.data + first * out.data.itemsize, out.native.count, part.width, out.native.stride)
+        dispatch.call("combine", abi.CombineArguments(part.native, place, factor=1.0))
+        first += part.width
+    return Activations(out.data, first, out.count, out.owner)
 
 
 def _natives(*arrays: Activations | None) -> list[abi.Rows]:

@@ -167,6 +167,9 @@ class PortableBackend:
     def slice_columns(self, x: Array, start: int, stop: int) -> Array:
         return self.copy(x[:, start:stop])
 
+    def join_columns(self, parts: Sequence[Array]) -> Array:
+        return self._xp.concat(list(parts), axis=1)
+
     def scale(self, x: Array, factor: float, residual: Array | None = None) -> Array:
         return x * factor if residual is None else x * factor + residual
 

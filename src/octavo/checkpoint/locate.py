@@ -1,0 +1,69 @@
+"""From the names in the settings to a source: safetensors files beside their config, or GGUF."""
+
+import os
+from pathlib import Path
+from typing import TypeAlias
+
+from octavo.checkpoint.gguf.header import MAGIC, local_file
+from octavo.checkpoint.gguf.model import GgufModel
+from octavo.checkpoint.gguf.source import SUFFIX, GgufSource, choose_file, gguf_models
+from octavo.checkpoint.source import HUB_NAME, LocalFolder, ModelSource, locate_files
+from octavo.core.engine_args import EngineArgs
+from octavo.core.errors import SettingError
+
+Metadata: TypeAlias = Path | GgufModel
+"""What tells a model's config, tokenizer and template: a folder of files, or a GGUF header."""
+Source: TypeAlias = ModelSource | GgufSource
+
+
+def open_model(args: EngineArgs) -> Source:
+    """A folder or a repository means its safetensors files, unless it has only GGUF or a flag asks for that."""
+    source = _open(args.model, args.revision, args)
+    if isinstance(source, GgufSource):
+        if args.load_format == "safetensors":
+            raise SettingError(f"{args.model} is GGUF; remove --load-format safetensors, or name another model.")
+        return source
+    wants_gguf = "gguf" in (args.load_format, getattr(args, "quantization", None))
+    if not wants_gguf and args.load_format == "safetensors":
+        return source
+    names = source.files.list_files(("config.json", f"**/*{SUFFIX}"))
+    if wants_gguf or (gguf_models(names) and not any(name.endswith(".safetensors") for name in names)):
+        return GgufSource(args.model, source.files, choose_file(args.model, names, None))
+    return source
+
+
+def config_metadata(args: EngineArgs, model: Source) -> Metadata:
+    """Where the config and the sampling defaults come from."""
+    if args.hf_config_path in (None, args.model):
+        return model.metadata
+    return _open(str(args.hf_config_path), None, args).metadata
+
+
+def tokenizer_metadata(args: EngineArgs, model: Source) -> Metadata:
+    name = args.tokenizer or args.model
+    revision = args.tokenizer_revision or (args.revision if name == args.model else None)
+    return (model if (name, revision) == (args.model, args.revision) else _open(name, revision, args)).metadata
+
+
+def _open(name: str, revision: str | None, args: EngineArgs) -> Source:
+    """GGUF where the name says so: a file, `place:quantisation` or `owner/model/file.gguf`."""
+    path = Path(os.path.expanduser(name := str(name)))  # noqa: PTH111  (pathlib's raises on an unknown user)
+    if os.path.isfile(path) and (path.suffix == SUFFIX or local_file(path).read(0, len(MAGIC)) == MAGIC):  # noqa: PTH113
+        return GgufSource(name, LocalFolder(path.parent), path.name)
+    place, wanted = _split(name)
+    if not wanted or os.path.exists(path):  # noqa: PTH110
+        return ModelSource(name, revision, args.download_dir, args.hf_token)
+    files = locate_files(place, revision, args.download_dir, args.hf_token)
+    return GgufSource(name, files, choose_file(place, files.list_files((f"**/*{SUFFIX}",)), wanted))
+
+
+def _split(name: str) -> tuple[str, str]:
+    if ":" in name:
+        place, _, wanted = name.rpartition(":")
+        return place, wanted
+    if name.endswith(SUFFIX) and name.count("/") != 1:
+        *repository, file_name = name.split("/", 2)
+        if not (repository and HUB_NAME.fullmatch("/".join(repository))):
+            raise SettingError(f"There is no file {name!r}; check the path, or name a model as owner/model:Q4_K_M.")
+        return "/".join(repository), file_name
+    return name, ""

@@ -1,0 +1,48 @@
+"""How text is cut into words before its bytes are merged. A GGUF file gives only a name for its rule."""
+
+from dataclasses import dataclass
+
+_CONTRACTION = "'(?:s|t|re|ve|m|ll|d)"
+_ANY_CASE_CONTRACTION = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
+_SPACES = r"\s+(?!\S)|\s+"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_DIGIT = r"\p{N}"
+_GPT2 = rf"{_CONTRACTION}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_SPACES}"
+
+
+@dataclass(frozen=True)
+class Splitter:
+    patterns: tuple[str, ...]
+    """Each cuts the pieces that the one before left."""
+    keeps_known_words: bool = False
+    """A word that is a token is not built up by merges."""
+    adds_bos: bool = False
+
+
+def _lines_apart(words: str, number: str, after_signs: str = r"\r\n") -> str:
+    """The rule of GPT-4 and its followers, in which line breaks stay with what is before them."""
+    return rf"{words}|{number}| ?[^\s\p{{L}}\p{{N}}]+[{after_signs}]*|\s*[\r\n]+|{_SPACES}"
+
+
+_WORDS = rf"{_ANY_CASE_CONTRACTION}|{_LEAD}\p{{L}}+"
+_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_LLAMA3 = _lines_apart(_WORDS, _DIGIT + "{1,3}")
+_HAN_AND_HANGUL = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+
+SPLITTERS = {
+    name: splitter
+    for names, splitter in {
+        "llama-bpe llama3 llama-v3 falcon3": Splitter((_LLAMA3,), keeps_known_words=True, adds_bos=True),
+        "dbrx smaug-bpe": Splitter((_LLAMA3,)),
+        "qwen2 deepseek-r1-qwen stablelm2 megrez": Splitter((_lines_apart(_WORDS, _DIGIT),)),
+        "tekken pixtral": Splitter(
+            (_lines_apart(_CASED_WORDS, _DIGIT, r"\r\n/"),), keeps_known_words=True, adds_bos=True
+        ),
+        "smollm refact starcoder command-r codeshell exaone minerva-7b": Splitter((_DIGIT, _GPT2)),
+        "gpt-2 phi-2 mpt olmo jais trillion mellum": Splitter((_GPT2,)),
+        "deepseek-coder": Splitter((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _HAN_AND_HANGUL, _DIGIT)),
+        "default": Splitter((r"[\p{P}$+<=>^~|]+", _GPT2, _DIGIT + "+", "[0-9]{3}")),
+    }.items()
+    for name in names.split()
+}
