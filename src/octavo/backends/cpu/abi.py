@@ -23,6 +23,10 @@ class Format(IntEnum):
     FIXED12 = 4
     FP8 = 5
     FP4 = 6
+    INT4 = 7
+    INT5 = 8
+    INT6 = 9
+    INT8 = 10
 
 
 FLOAT_FORMATS: dict[type, Format] = {
@@ -36,6 +40,11 @@ def address(array: NDArray[Any] | None) -> int | None:
     return None if array is None else array.ctypes.data
 
 
+def row_addresses(array: NDArray[Any]) -> NDArray[np.int64]:
+    assert array.shape[1] == 1 or array.strides[1] == array.itemsize, "rows are contiguous"
+    return array.ctypes.data + array.strides[0] * np.arange(len(array), dtype=np.int64)
+
+
 def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     """Neighbouring fields of one type, as C declares them."""
     return [(name, kind) for name in names.split()]
@@ -45,11 +54,18 @@ class Rows(Structure):
     _fields_ = fields(c_void_p, "data count") + fields(c_int32, "width stride")
 
 
+class RunLayout(Structure):
+    _fields_ = fields(c_int32, "format has_steps base_inputs")
+
+
 class Matrix(Structure):
     _fields_ = (
         fields(c_void_p, "data bias adapters")
         + fields(c_int32, "format outputs inputs gated adapter_slots scale_inputs")
         + fields(c_float, "limit")
+        + fields(c_void_p, "input_order")
+        + fields(RunLayout, "scales offsets")
+        + fields(c_int32, "zero rotation byte_products")
     )
 
 
@@ -71,9 +87,16 @@ class LayerCache(Structure):
     )
 
 
+class RunSource(Structure):
+    _fields_ = fields(c_void_p, "bases steps")
+
+
 class PackArguments(Structure):
     _fields_ = (
-        fields(Matrix, "matrix") + fields(c_void_p, "rows scale_rows") + fields(c_int32, "source_format block_inputs")
+        fields(Matrix, "matrix")
+        + fields(c_void_p, "rows scale_rows")
+        + fields(c_int32, "source_format block_inputs")
+        + fields(RunSource, "scales offsets")
     )
 
 

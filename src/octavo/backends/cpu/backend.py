@@ -38,8 +38,7 @@ class CpuBackend:
         """`exact` keeps the cache and all products in float32."""
         self.cache_dtype: np.dtype[Any] = np.dtype(np.float32 if exact else np.float16)
         self.library = library or load_library()
-        self._integer_products = self.library.variant.integer_products and not exact
-        self._packer = Packer(self.library, integer_products=self._integer_products)
+        self._packer = Packer(self.library, exact=exact)
         self._dispatch = Dispatcher(self.library)
         self.latent = CpuLatent(self._dispatch, self.cache_dtype)
         self.routing = CpuRouting(self._dispatch)
@@ -48,7 +47,7 @@ class CpuBackend:
 
     def describe(self) -> DeviceInfo:
         variant, threads = self.library.variant, self.library.threads
-        products = "int16 products for 16-bit weights" if self._integer_products else "float32 products"
+        products = "int16 products for 16-bit weights" if self._packer.integer_products else "float32 products"
         return DeviceInfo(
             backend="cpu",
             name=host.cpu_name(),
@@ -56,7 +55,7 @@ class CpuBackend:
             total_memory_bytes=host.total_memory_bytes(),
             free_memory_bytes=host.free_memory_bytes(),
             flops=variant.flops_per_core * threads,
-            bfloat16_bits=12 if self._integer_products else 16,
+            bfloat16_bits=12 if self._packer.integer_products else 16,
         )
 
     def close(self) -> None:

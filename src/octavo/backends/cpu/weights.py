@@ -1,18 +1,17 @@
 """Packs weights and adapters into the panels that kernels/matrix.h describes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import addressof, c_void_p
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
-from octavo.backends.base import Floats, HostMatrix, HostTensor, LowRank, QuantisedTensor
+from octavo.backends.base import Floats, HostMatrix, HostTensor, IntegerTensor, Ints, LowRank, QuantisedTensor
 from octavo.backends.cpu import abi
+from octavo.backends.cpu.integer_weights import IntegerSource
 from octavo.backends.cpu.library import Library
 from octavo.backends.cpu.memory import Arena, Bytes, round_up
 
@@ -28,6 +27,7 @@ class PackedMatrix:
     native: abi.Matrix
     data: Bytes
     bias: Floats | None
+    input_order: Ints | None
     adapters: dict[int, tuple["PackedMatrix", "PackedMatrix"]] = field(default_factory=dict)
     adapter_table: object = None
 
@@ -47,32 +47,32 @@ class PackedStack:
 
 
 class Packer:
-    def __init__(self, library: Library, *, integer_products: bool) -> None:
+    def __init__(self, library: Library, *, exact: bool) -> None:
         self.arena = Arena(256 << 20)
         self._adapter_arena = Arena(8 << 20)  # small regions, since one is freed only when all its adapters are
         self._library = library
-        self._formats = _INTEGER_FORMATS if integer_products else {}
+        self._exact = exact
+        self.integer_products = library.variant.integer_products and not exact
+        """Whether 16-bit weights multiply as int16."""
 
     def pack(
         self, parts: Sequence[HostMatrix], bias: HostTensor | None, *, gated: bool, arena: Arena | None = None
     ) -> PackedMatrix:
         inputs, num_rows = parts[0].shape[1], sum(part.shape[0] for part in parts)
         assert all(part.shape[1] == inputs for part in parts)
-        source = _Source(parts)
-        native = abi.Matrix(
-            format=self._formats.get(source.format, source.format),
-            outputs=num_rows // 2 if gated else num_rows,
-            inputs=inputs,
-            gated=gated,
-            scale_inputs=math.gcd(source.block_inputs, abi.GROUP),
-            limit=math.inf,
-        )
+        source: _Source | IntegerSource
+        if integers := [part for part in parts if isinstance(part, IntegerTensor)]:
+            source = IntegerSource(integers, exact=self._exact)
+        else:
+            source = _Source(parts, _INTEGER_FORMATS if self.integer_products else {})
+        native = source.arguments.matrix
+        native.outputs, native.inputs = num_rows // 2 if gated else num_rows, inputs
+        native.gated, native.limit = gated, math.inf
         data = (arena or self.arena).take(self._library.matrix_bytes(native))
         packed_bias = None if bias is None else _pack_bias(bias, 2 if gated else 1)
         native.data, native.bias = abi.address(data), abi.address(packed_bias)
-        rows, scales = abi.address(source.rows), abi.address(source.scale_rows)
-        self._library.call("pack", abi.PackArguments(native, rows, scales, source.format, source.block_inputs))
-        return PackedMatrix(native, data, packed_bias)
+        self._library.call("pack", source.arguments)
+        return PackedMatrix(native, data, packed_bias, source.input_order)
 
     def set_adapter(self, matrix: PackedMatrix, slot: int, parts: Sequence[LowRank]) -> None:
         assert slot >= 1
@@ -86,8 +86,9 @@ class Packer:
         matrix.native.adapters, matrix.native.adapter_slots = addressof(table), len(table)
 
     def _pack_adapter(self, base: abi.Matrix, parts: Sequence[LowRank]) -> tuple[PackedMatrix, PackedMatrix]:
-        """Joins the parts into one pair of factors, which multiply in the same arithmetic as their base."""
-        dtype = ml_dtypes.bfloat16 if base.format in _INTEGER_FORMATS.values() else np.float32
+        """Joins the parts into one pair of factors, which multiply as int16 if their base multiplies integers."""
+        as_integers = base.format in _INTEGER_FORMATS.values() or (base.byte_products and self.integer_products)
+        dtype = ml_dtypes.bfloat16 if as_integers else np.float32
         a = np.concatenate([part.a for part in parts]).astype(dtype, order="C")
         b, rank = np.zeros((base.outputs * (2 if base.gated else 1), len(a)), dtype), 0
         assert a.shape[1] == base.inputs
@@ -101,26 +102,26 @@ class Packer:
 class _Source:
     """The address of each weight row of some parts, and of its scales."""
 
-    def __init__(self, parts: Sequence[HostMatrix]) -> None:
-        plain = [part for part in parts if not isinstance(part, QuantisedTensor)]
+    input_order = None
+
+    def __init__(self, parts: Sequence[HostMatrix], conversions: Mapping[abi.Format, abi.Format]) -> None:
+        plain = [part for part in parts if isinstance(part, np.ndarray)]
         scaled = [part for part in parts if isinstance(part, QuantisedTensor)]
         formats = {abi.FLOAT_FORMATS[part.dtype.type] for part in plain} | {_SCALED_FORMATS[p.kind] for p in scaled}
         widths = {round_up(p.block[1], abi.GROUP if p.block[1] >= p.shape[1] else 1) for p in scaled} or {abi.GROUP}
         assert len(formats) == len(widths) == 1, "the parts of a matrix are stored alike"
-        self.format, self.block_inputs = formats.pop(), widths.pop()
-        assert self.block_inputs % 8 == 0
-        self.rows = np.concatenate([_row_addresses(array) for array in plain or [part.codes for part in scaled]])
+        stored, block_inputs = formats.pop(), widths.pop()
+        assert block_inputs % 8 == 0
+        self._rows = np.concatenate([abi.row_addresses(array) for array in plain or [part.codes for part in scaled]])
         self._scales = [np.ascontiguousarray(part.scales, np.float32) for part in scaled]
         scale_rows = [
-            _row_addresses(scales)[np.arange(part.shape[0]) // part.block[0]]
+            abi.row_addresses(scales)[np.arange(part.shape[0]) // part.block[0]]
             for part, scales in zip(scaled, self._scales, strict=True)
         ]
-        self.scale_rows = np.concatenate(scale_rows) if scaled else None
-
-
-def _row_addresses(array: NDArray[Any]) -> NDArray[np.int64]:
-    assert array.shape[1] == 1 or array.strides[1] == array.itemsize, "rows are contiguous"
-    return array.ctypes.data + array.strides[0] * np.arange(len(array), dtype=np.int64)
+        self._scale_rows = np.concatenate(scale_rows) if scaled else None
+        matrix = abi.Matrix(format=conversions.get(stored, stored), scale_inputs=math.gcd(block_inputs, abi.GROUP))
+        addresses = abi.address(self._rows), abi.address(self._scale_rows)
+        self.arguments = abi.PackArguments(matrix, *addresses, stored, block_inputs)
 
 
 def _pack_bias(bias: HostTensor, halves: int) -> Floats:

@@ -1,5 +1,5 @@
 // Reads single rows back from a packed matrix, so that tied embeddings are held only once.
-#include "panel.h"
+#include "integers.h"
 #include "pool.h"
 
 static float narrow_at(const uint8_t *line, int slot, Format format) {
@@ -28,6 +28,14 @@ static void read_column(const uint8_t *group, Format format, int column, int cou
   }
 }
 
+// Undoes what arrange_inputs does.
+static void read_integers(const Matrix *table, const uint8_t *widened, int column, int start, int count, float *out) {
+  float values[GROUP] = {0};
+  read_column(widened, FLOAT32, column, count, values);
+  if (table->rotation > 1) rotate(values, count, table->rotation);
+  for (int i = 0; i < count; i++) out[table->input_order ? table->input_order[start + i] : start + i] = values[i];
+}
+
 static void embed_token(const void *job, int row, const Worker *worker) {
   const EmbedArguments *embed = job;
   const Matrix *table = &embed->table;
@@ -40,7 +48,10 @@ static void embed_token(const void *job, int row, const Worker *worker) {
   for (int start = 0; start < table->inputs; start += GROUP) {
     const uint8_t *group = group_at(table, token / PANEL, start / GROUP);
     int count = MIN(GROUP, table->inputs - start);
-    if (is_scaled(table->format)) {
+    if (is_integer(table->format)) {
+      widen_group(table, group, count, worker->scratch);
+      read_integers(table, worker->scratch, token % PANEL, start, count, out);
+    } else if (is_scaled(table->format)) {
       widen_group(table, group, count, worker->scratch);
       read_column(worker->scratch, FLOAT32, token % PANEL, count, out + start);
     } else {

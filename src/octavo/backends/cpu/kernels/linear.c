@@ -25,7 +25,7 @@ typedef struct {
   const Block *block;
   const Adapter *adapter;
   int first_row;
-  Operand shrunk;
+  Operand x, shrunk;  // x is the run's own only if the block's is no use to an adapter
 } Run;
 
 typedef struct {
@@ -48,8 +48,7 @@ static void prepare_rows(const void *job, int item, const Worker *worker) {
   for (int index = item * PREPARE_ROWS; index < MIN(product->entry_count, (item + 1) * PREPARE_ROWS); index++) {
     const Entry *entry = &product->entries[index];
     const Block *block = &product->blocks[entry->block];
-    for (int start = 0, inputs = block->matrix->inputs; start < inputs; start += GROUP)
-      prepare_group(entry->x + start, MIN(GROUP, inputs - start), &block->x, start / GROUP, entry - block->entries);
+    prepare_row(block->matrix, entry->x, &block->x, entry - block->entries);
   }
 }
 
@@ -59,12 +58,14 @@ static void shrink_run(const void *job, int item, const Worker *worker) {
   const Matrix *shrink = run->adapter->shrink;
   Scratch *scratch = worker->scratch;
   int rows = run->shrunk.rows;
+  bool has_own = run->x.data != run->block->x.data;
+  for (int row = 0; has_own && row < rows; row++) prepare_row(shrink, run->block->entries[run->first_row + row].x, &run->x, row);
   for (int start = 0; start < shrink->outputs; start += GROUP) {
     int count = MIN(GROUP, shrink->outputs - start);
     for (int column = 0; column < count; column += PANEL) {
       memset(scratch->sums, 0, rows * sizeof scratch->sums[0]);
       int panel = (start + column) / PANEL;
-      multiply_panel(shrink, panel, &run->block->x, run->first_row, rows, scratch->sums, &scratch->widened);
+      multiply_panel(shrink, panel, &run->x, has_own ? 0 : run->first_row, rows, scratch->sums, &scratch->widened);
       for (int row = 0; row < rows; row++) memcpy(&scratch->shrunk[row][column], scratch->sums[row], sizeof(float[PANEL]));
     }
     for (int row = 0; row < rows; row++) prepare_group(scratch->shrunk[row], count, &run->shrunk, start / GROUP, row);
@@ -130,7 +131,7 @@ static void *take(Product *product, size_t bytes) {
 
 static Operand take_operand(Product *product, const Matrix *matrix, int rows) {
   size_t slots = (size_t)CEIL_DIV(matrix->inputs, GROUP) * rows;
-  bool fixed = is_fixed(matrix->format);
+  bool fixed = takes_integers(matrix);
   return (Operand){take(product, slots * operand_row_bytes(fixed)), fixed ? take(product, slots * sizeof(FixedRow)) : NULL, rows};
 }
 
@@ -174,7 +175,8 @@ static void add_block(Product *product, const Matrix *matrix, Entry *entries, in
     while (end < MIN(rows, first + RUN_ROWS) && entries[end].slot == entries[first].slot) entries[end++].block = index;
     const Adapter *adapter = adapter_of(matrix, entries[first].slot);
     if (!adapter) continue;
-    product->runs[product->run_count++] = (Run){block, adapter, first, take_operand(product, adapter->expand, end - first)};
+    Operand x = is_integer(matrix->format) ? take_operand(product, adapter->shrink, end - first) : block->x;
+    product->runs[product->run_count++] = (Run){block, adapter, first, x, take_operand(product, adapter->expand, end - first)};
     block->runs++;
   }
 }
@@ -188,7 +190,7 @@ static size_t scratch_bytes(const LinearArguments *linear, size_t entries, int s
       if (adapter) rank = MAX(rank, adapter->expand->inputs);
     }
   }
-  size_t groups = CEIL_DIV(linear->matrices[0]->inputs, GROUP) + CEIL_DIV(rank, GROUP);
+  size_t groups = CEIL_DIV(linear->matrices[0]->inputs, GROUP) * (rank ? 2 : 1) + CEIL_DIV(rank, GROUP);
   size_t per_entry = groups * operand_row_bytes(false) + sizeof(Entry) + sizeof(Block) + sizeof(Run);
   return entries * per_entry + ((size_t)(linear->matrix_count + 1) * slots + 1) * sizeof(int) + 4 * LINE;
 }

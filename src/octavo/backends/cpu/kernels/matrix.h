@@ -1,4 +1,4 @@
-// How weights lie in memory. The layout is the same for every instruction set.
+// How weights lie in memory.
 //
 // A matrix is a run of panels of 32 outputs ("columns"), and a panel a run of groups of 256 inputs, so a product reads
 // memory straight through. In a gated matrix, columns 0-15 of a panel are the gate's and 16-31 their partners.
@@ -14,6 +14,7 @@
 //                      of column 16h + c.
 //   FP4                the scales' exponent bytes [run][column], then codes [four inputs][16 words]. Byte i of word c
 //                      is input i, of column c in the low nibble and of column 16 + c in the high one.
+//   INT4 to INT8       see integers.h
 //
 // The fixed formats serve integer dot products, which take twice as many terms an instruction as float32 does. A
 // group's weights and activations are scaled to the Euclidean lengths below, so by Cauchy-Schwarz no sum leaves int32.
@@ -23,7 +24,7 @@
 #include "vector.h"
 
 enum { PANEL = 32, HALF_PANEL = 16, GROUP = 256, LINE = 64 };
-enum { QUAD = 4 };  // the inputs that fill whole lines in every format
+enum { QUAD = 4, STRIDE = 16 };  // the inputs that fill whole lines: in float and fixed formats, and in integer ones
 
 #define WEIGHT_LENGTH 32750.0f
 #define ACTIVATION_LENGTH 65400.0f
@@ -40,23 +41,39 @@ static const int8_t FIXED12_FACTORS[16] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4
 
 INLINE bool is_fixed(Format format) { return format == FIXED16 || format == FIXED12; }
 INLINE bool is_scaled(Format format) { return format == FP8 || format == FP4; }
+INLINE bool is_integer(Format format) { return format >= INT4; }
 
 INLINE int value_bits(Format format) {
-  static const int bits[] = {[FLOAT32] = 32, [FLOAT16] = 16, [BFLOAT16] = 16, [FIXED16] = 16,
-                             [FIXED12] = 12, [FP8] = 8,      [FP4] = 4};
+  static const int bits[] = {[FLOAT32] = 32, [FLOAT16] = 16, [BFLOAT16] = 16, [FIXED16] = 16, [FIXED12] = 12, [FP8] = 8,
+                             [FP4] = 4,      [INT4] = 4,     [INT5] = 5,      [INT6] = 6,     [INT8] = 8};
   return bits[format];
 }
 INLINE int value_bytes(Format format) { return value_bits(format) / 8; }
 INLINE int quad_bytes(Format format) { return QUAD * PANEL * value_bits(format) / 8; }
 
+// input / length, for a length that divides a group.
+INLINE int runs_before(int input, int length) { return input >> __builtin_ctz(length); }
+
+INLINE int bases_bytes(const RunLayout *layout, int inputs) {
+  return runs_before(inputs + layout->base_inputs - 1, layout->base_inputs) * PANEL * (layout->format == FLOAT32 ? 4 : 2);
+}
+
+INLINE int runs_bytes(const Matrix *matrix, const RunLayout *layout, int inputs) {
+  if (!layout->base_inputs) return 0;
+  int steps = layout->has_steps ? runs_before(inputs + matrix->scale_inputs - 1, matrix->scale_inputs) : 0;
+  return bases_bytes(layout, inputs) + ROUND_UP(steps * PANEL, LINE);
+}
+
 // The size of the scales that open a group of this many inputs.
 INLINE int scales_bytes(const Matrix *matrix, int inputs) {
+  if (is_integer(matrix->format)) return runs_bytes(matrix, &matrix->scales, inputs) + runs_bytes(matrix, &matrix->offsets, inputs);
   if (!is_scaled(matrix->format)) return is_fixed(matrix->format) && inputs ? LINE : 0;
   return ROUND_UP(CEIL_DIV(inputs, matrix->scale_inputs) * PANEL * (matrix->format == FP8 ? 4 : 1), LINE);
 }
 
 INLINE int group_bytes(const Matrix *matrix, int inputs) {
-  return scales_bytes(matrix, inputs) + CEIL_DIV(inputs, QUAD) * quad_bytes(matrix->format);
+  int quads = CEIL_DIV(is_integer(matrix->format) ? ROUND_UP(inputs, STRIDE) : inputs, QUAD);
+  return scales_bytes(matrix, inputs) + quads * quad_bytes(matrix->format);
 }
 
 INLINE int64_t panel_bytes(const Matrix *matrix) {
@@ -65,6 +82,13 @@ INLINE int64_t panel_bytes(const Matrix *matrix) {
 
 INLINE int panel_outputs(const Matrix *matrix) { return matrix->gated ? HALF_PANEL : PANEL; }
 INLINE int panel_count(const Matrix *matrix) { return CEIL_DIV(matrix->outputs, panel_outputs(matrix)); }
+
+// Which of the source's rows a column holds; false beyond the matrix's end.
+INLINE bool find_row(const Matrix *matrix, int panel, int column, int *row) {
+  int per_panel = panel_outputs(matrix), output = panel * per_panel + column % per_panel;
+  *row = column / per_panel * matrix->outputs + output;
+  return output < matrix->outputs;
+}
 
 INLINE uint8_t *group_at(const Matrix *matrix, int panel, int group) {
   return matrix->data + panel * panel_bytes(matrix) + group * group_bytes(matrix, GROUP);

@@ -9,7 +9,7 @@
 
 typedef struct Pool Pool;
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, FIXED16, FIXED12, FP8, FP4 } Format;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, FIXED16, FIXED12, FP8, FP4, INT4, INT5, INT6, INT8 } Format;
 
 // Activations. The stride is a multiple of 32, and ops may use the padding at the end of a row as they like.
 typedef struct {
@@ -20,17 +20,28 @@ typedef struct {
 
 static inline float *row_at(const Rows *rows, int row) { return rows->data + (int64_t)row * rows->stride; }
 
+// How the scales, or the offsets, of integer weights are stored: a base, perhaps times an int8 step.
+typedef struct {
+  int32_t format, has_steps;
+  int32_t base_inputs;  // how many inputs share a base; 0 if there are no such values
+} RunLayout;
+
 // Packed weights: see matrix.h. A gated matrix has two weight rows for each output.
 typedef struct Matrix {
   uint8_t *data;
   const float *bias;               // in packed order, or NULL
   const struct Adapter *adapters;  // by slot
   int32_t format, outputs, inputs, gated, adapter_slots;
-  int32_t scale_inputs;  // FP8 and FP4: how many inputs share a scale; it divides a group
+  int32_t scale_inputs;  // quantised: how many inputs share a scale; it divides a group
   float limit;           // gated: caps the gate, and clips its partner
+  // The rest is for INT4 to INT8: see integers.h.
+  const int32_t *input_order;  // or NULL
+  RunLayout scales, offsets;
+  int32_t zero, rotation;
+  int32_t byte_products;  // whether activations are rounded to bytes, or else the weights widened to float32
 } Matrix;
 
-// A low-rank change, expand * shrink; both NULL in an empty slot. They are in fixed formats if their matrix is.
+// A low-rank change, expand * shrink; both NULL in an empty slot.
 typedef struct Adapter {
   const Matrix *shrink, *expand;
 } Adapter;
@@ -50,10 +61,15 @@ typedef struct {
 } LayerCache;
 
 typedef struct {
+  const void *bases, *steps;  // each [weight row][item], as a RunLayout describes them
+} RunSource;
+
+typedef struct {
   Matrix matrix;
   const void *const *rows;  // the address of each weight row; for a gated matrix, the gate's come first
   const float *const *scale_rows;  // FP8 and FP4: for each weight row, a scale for every `block_inputs`
   int32_t source_format, block_inputs;
+  RunSource scales, offsets;
 } PackArguments;
 
 // Each row is multiplied `uses` times, and the results lie side by side. Use u takes the matrix that column u of the

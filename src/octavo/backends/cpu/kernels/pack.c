@@ -1,18 +1,11 @@
 // Packs a checkpoint's weight rows into the layout of matrix.h.
-#include "matrix.h"
+#include "integers.h"
 #include "pool.h"
 
 // One group of a panel in the FIXED16 layout, each word a pair of inputs.
 typedef uint32_t Pairs[GROUP / 2][PANEL];
 
 int64_t octavo_matrix_bytes(const Matrix *matrix) { return panel_count(matrix) * panel_bytes(matrix); }
-
-// Which of the source's rows a column holds; false beyond the matrix's end.
-static bool find_row(const Matrix *matrix, int panel, int column, int *row) {
-  int per_panel = panel_outputs(matrix), output = panel * per_panel + column % per_panel;
-  *row = column / per_panel * matrix->outputs + output;
-  return output < matrix->outputs;
-}
 
 // Copies a column's part of a group, with zeros wherever the matrix has ended.
 static void read_source(const PackArguments *pack, int panel, int column, int start, int count, uint8_t *out) {
@@ -135,7 +128,9 @@ static void pack_panel(const void *job, int panel, const Worker *worker) {
   for (int start = 0; start < pack->matrix.inputs; start += GROUP) {
     int count = MIN(GROUP, pack->matrix.inputs - start);
     uint8_t *out = group_at(&pack->matrix, panel, start / GROUP);
-    if (is_fixed(pack->matrix.format)) {
+    if (is_integer(pack->matrix.format)) {
+      pack_integers(pack, panel, start, count, out);
+    } else if (is_fixed(pack->matrix.format)) {
       pack_fixed(pack, panel, start, count, out, worker->scratch);
     } else if (is_scaled(pack->matrix.format)) {
       pack_scales(pack, panel, start, count, out);

@@ -1,11 +1,12 @@
 // Cuts a panel's product into tiles. While they compute, they prefetch the weights that come next.
 #include "panel.h"
 
+#include "integers.h"
 #include "tile.h"
 
 // Of a compressed group's tiles only the first decodes it, and leaves the result for the others. Decoding takes
 // registers, so that tile is shorter.
-enum { FIXED12_HEIGHT = TILE_ROWS * 2 / 3, SCALED_HEIGHT = 3, PREFETCH_BYTES = 3072 };
+enum { FIXED12_HEIGHT = TILE_ROWS * 2 / 3, SCALED_HEIGHT = 3 };
 
 // The sum, over a group's quads, of the first pair of inputs times the second.
 static uint32_t row_cross(const int16_t *x, int count) {
@@ -37,6 +38,18 @@ void prepare_group(const float *values, int count, const Operand *operand, int g
   }
 }
 
+void prepare_row(const Matrix *matrix, const float *x, const Operand *operand, int row) {
+  for (int start = 0; start < matrix->inputs; start += GROUP) {
+    int count = MIN(GROUP, matrix->inputs - start), group = start / GROUP, slot = group * operand->rows + row;
+    _Alignas(64) float buffer[GROUP];
+    const float *values = is_integer(matrix->format) ? arrange_inputs(matrix, x, start, count, buffer) : x + start;
+    if (matrix->byte_products)
+      round_to_bytes(matrix, values, count, (ByteRow *)operand->data + slot, operand->fixed_rows + slot);
+    else
+      prepare_group(values, count, operand, group, row);
+  }
+}
+
 NOINLINE void run_tile(const Tile *tile, Format format, int height) {
   switch (format) {
     case FLOAT32: WITH_HEIGHT(height, float_tile(tile, FLOAT32, HEIGHT)) break;
@@ -46,6 +59,7 @@ NOINLINE void run_tile(const Tile *tile, Format format, int height) {
     case FIXED12: WITH_HEIGHT(height, if ((int)HEIGHT <= FIXED12_HEIGHT) fixed_tile(tile, FIXED12, HEIGHT, false, FOLDS && HEIGHT > 4)) break;
     case FP8: WITH_HEIGHT(height, if ((int)HEIGHT <= SCALED_HEIGHT) scaled_tile(tile, FP8, HEIGHT, false)) break;
     case FP4: WITH_HEIGHT(height, if ((int)HEIGHT <= SCALED_HEIGHT) scaled_tile(tile, FP4, HEIGHT, false)) break;
+    default: break;
   }
 }
 
@@ -76,6 +90,7 @@ static Tile tile_of(const Matrix *matrix, const uint8_t *group, int inputs, Wide
 }
 
 void widen_group(const Matrix *matrix, const uint8_t *group, int inputs, WidenedGroup *widened) {
+  if (is_integer(matrix->format)) return widen_integers(matrix, group, inputs, widened);
   float zeros[SCALED_HEIGHT][GROUP] = {0}, sums[SCALED_HEIGHT][PANEL] = {0};
   Tile tile = tile_of(matrix, group, inputs, widened);
   tile.activations = zeros;
@@ -85,7 +100,8 @@ void widen_group(const Matrix *matrix, const uint8_t *group, int inputs, Widened
 
 void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],
                     WidenedGroup *widened) {
-  Format format = matrix->format, later_format = widened_format(format);
+  if (matrix->byte_products) return multiply_bytes(matrix, panel, x, first_row, rows, sums, widened);
+  Format format = is_integer(matrix->format) ? FLOAT32 : matrix->format, later_format = widened_format(format);
   int first = first_height(format, rows), later_tiles = CEIL_DIV(rows - first, TILE_ROWS);
   int shortest = later_tiles ? (rows - first) / later_tiles : 0, taller = rows - first - shortest * later_tiles;
   // The first tile reads the whole group, so with others to follow, prefetching runs a group further ahead.
@@ -95,10 +111,14 @@ void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first
   const uint8_t *group = group_at(matrix, panel, 0);
   for (int start = 0, slot = first_row; start < matrix->inputs; start += GROUP, slot += x->rows, group += whole_bytes) {
     Tile tile = tile_of(matrix, group, MIN(GROUP, matrix->inputs - start), widened);
+    if (is_integer(matrix->format)) {
+      widen_integers(matrix, group, tile.inputs, widened);
+      tile.weights = widened->bytes;
+    }
     // The tiles share the prefetching of as many bytes as the group has, which keeps memory busy at an even pace.
     int share = (int)((float)group_bytes(matrix, tile.inputs) * pace);
     tile.prefetch += lead_bytes;
-    tile.prefetch_step = (int)((float)quad_bytes(format) * pace);
+    tile.prefetch_step = (int)((float)quad_bytes(matrix->format) * pace);
     for (int index = 0, row = 0; row < rows; index++, tile.prefetch += share) {
       int height = index ? shortest + (index <= taller) : first;
       tile.activations = x->data + (slot + row) * operand_row_bytes(x->fixed_rows);

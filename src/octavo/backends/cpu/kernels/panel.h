@@ -2,13 +2,15 @@
 #pragma once
 #include "matrix.h"
 
-// What goes with a row's group of int16 activations.
+enum { PREFETCH_BYTES = 3072 };
+
+// What goes with a row's group of integer activations.
 typedef struct {
   float scale;
   uint32_t cross;  // for folding: see tile.h
 } FixedRow;
 
-// Activations regrouped as [group][row][GROUP], as floats or as int16.
+// Activations regrouped as [group][row][GROUP], as floats or as int16, or as [group][row] of ByteRow.
 typedef struct {
   uint8_t *data;
   FixedRow *fixed_rows;  // [group][row]; NULL for floats
@@ -23,12 +25,17 @@ typedef struct {
 
 INLINE size_t operand_row_bytes(bool fixed) { return GROUP * (fixed ? sizeof(int16_t) : sizeof(float)); }
 
-// Takes `count` values, at most GROUP.
+INLINE bool takes_integers(const Matrix *matrix) { return is_fixed(matrix->format) || matrix->byte_products; }
+
+// Takes a row of the matrix's inputs.
+void prepare_row(const Matrix *matrix, const float *x, const Operand *operand, int row);
+
+// Takes one group of them, `count` values, unless the matrix is of an integer format.
 void prepare_group(const float *values, int count, const Operand *operand, int group, int row);
 
 // Adds the products of the operand's rows from `first_row` on to `sums`, group after group.
 void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],
                     WidenedGroup *widened);
 
-// The FLOAT32 form of a group of FP8 or FP4 weights.
+// The FLOAT32 form of a group of quantised weights.
 void widen_group(const Matrix *matrix, const uint8_t *group, int inputs, WidenedGroup *widened);

@@ -160,6 +160,14 @@ INLINE float v_max_lanes(Floats x) {
 
 INLINE Shorts v_round_to_shorts(Floats x) { return __builtin_convertvector((Ints)(x + ROUNDER), Shorts); }
 
+INLINE LaneBytes v_low_bytes(Ints x) { return __builtin_convertvector(x, LaneBytes); }
+
+INLINE Ints v_load_signed_bytes(const void *from) {
+  LaneBytes bytes;
+  memcpy(&bytes, from, sizeof bytes);
+  return __builtin_convertvector(bytes, Ints);
+}
+
 // exp(x) to about two ulps: 0 below -87, and held at exp(88) above 88. NaN stays NaN.
 INLINE Floats v_exp(Floats x) {
   x = v_select(x > 88.0f, v_splat(88.0f), x);

@@ -1,0 +1,121 @@
+// Cuts a panel of integer weights into tiles, and decodes what the tiles share.
+#include "integer_tile.h"
+
+INLINE Floats load_base(const uint8_t *bases, Format format, int index) {
+  return format == FLOAT32 ? v_load(bases + index * 4) : load_narrow(bases + index * 2, format);
+}
+
+static void read_runs(const Matrix *matrix, const RunLayout *layout, const uint8_t *bases, int inputs, float (*out)[PANEL]) {
+  const uint8_t *steps = bases + bases_bytes(layout, inputs);
+  for (int i = 0; i < inputs; i += run_inputs(matrix), out++) {
+    int base = runs_before(i, layout->base_inputs), step = runs_before(i, matrix->scale_inputs);
+    UNROLL for (int c = 0; c < PANEL; c += LANES) {
+      Floats values = load_base(bases, layout->format, base * PANEL + c);
+      if (layout->has_steps) values *= __builtin_convertvector(v_load_signed_bytes(steps + step * PANEL + c), Floats);
+      v_store(*out + c, values);
+    }
+  }
+}
+
+static void read_factors(const Matrix *matrix, const uint8_t *group, int inputs, RunFactors *factors) {
+  read_runs(matrix, &matrix->scales, group, inputs, factors->scales);
+  if (matrix->offsets.base_inputs)
+    read_runs(matrix, &matrix->offsets, group + runs_bytes(matrix, &matrix->scales, inputs), inputs, factors->offsets);
+}
+
+// Also finds what folding adds to each column's sums.
+INLINE void unpack_as(const Format format, const uint8_t *codes, int inputs, int length, UnpackedGroup *out) {
+  for (int slice = 0; slice < BYTE_SLICES; slice++) {
+    for (int run = 0, i = 0; i < inputs; run++) {
+      Ints crosses[2] = {0};
+      for (int end = MIN(inputs, i + length); i < end; i += STRIDE) {
+        UNROLL for (int quad = 0; quad < STRIDE / QUAD; quad += 2) EACH_HALF {
+          Words pair[2];
+          UNROLL for (int k = 0; k < 2; k++) {
+            pair[k] = load_codes(codes + i / STRIDE * value_bits(format) * LINE, format, quad + k, h, slice);
+            v_store_words(out->bytes + i * PANEL + (2 * (quad + k) + h) * LINE + slice * sizeof(Words), pair[k]);
+          }
+          if (folds_codes(format)) crosses[h] = v_dot_quads(crosses[h], pair[0], pair[1]);
+        }
+      }
+      if (folds_codes(format)) EACH_HALF v_store_words(&out->crosses[run][h * HALF_PANEL + slice * LANES], (Words)crosses[h]);
+    }
+  }
+}
+
+static const uint8_t *unpack(const Matrix *matrix, const uint8_t *codes, int inputs, UnpackedGroup *out) {
+  switch (matrix->format) {
+    case INT4: unpack_as(INT4, codes, inputs, run_inputs(matrix), out); break;
+    case INT5: unpack_as(INT5, codes, inputs, run_inputs(matrix), out); break;
+    case INT6: unpack_as(INT6, codes, inputs, run_inputs(matrix), out); break;
+    default: return codes;
+  }
+  return out->bytes;
+}
+
+#define WITH_BYTE_HEIGHT(tile, format, layout, height) \
+  WITH_HEIGHT(height, if ((int)HEIGHT <= BYTE_TILE_ROWS) byte_tile(tile, format, layout, HEIGHT))
+
+NOINLINE void run_nibble_tile(const ByteTile *tile, int height) { WITH_BYTE_HEIGHT(tile, INT4, INT4, height) }
+NOINLINE void run_unpacked_nibble_tile(const ByteTile *tile, int height) { WITH_BYTE_HEIGHT(tile, INT4, INT8, height) }
+NOINLINE void run_byte_tile(const ByteTile *tile, int height) { WITH_BYTE_HEIGHT(tile, INT8, INT8, height) }
+
+static void add_offsets(const ByteTile *tile, int height) {
+  for (int row = 0; row < height; row++) {
+    Floats sums[PANEL / LANES];
+    memcpy(sums, tile->sums[row], sizeof sums);
+    for (int run = 0, i = 0; i < tile->inputs; run++, i += tile->run_inputs) {
+      UNROLL for (int v = 0; v < PANEL / LANES; v++)
+        sums[v] = v_fma(v_load(tile->unpacked->factors.offsets[run] + v * LANES), v_splat(tile->rows[row].runs[run].sum), sums[v]);
+    }
+    memcpy(tile->sums[row], sums, sizeof sums);
+  }
+}
+
+void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],
+                    WidenedGroup *widened) {
+  UnpackedGroup *unpacked = (UnpackedGroup *)widened;
+  int tiles = CEIL_DIV(rows, BYTE_TILE_ROWS), shortest = rows / tiles, taller = rows % tiles;
+  bool direct = matrix->format == INT4 && tiles == 1;
+  void (*run_tile)(const ByteTile *, int) =
+      direct ? run_nibble_tile : matrix->format == INT4 ? run_unpacked_nibble_tile : run_byte_tile;
+  // The tiles share the prefetching of as many bytes as the group has, a group ahead if the first reads it all at once.
+  int whole_bytes = group_bytes(matrix, GROUP), step = CEIL_DIV(whole_bytes, tiles * GROUP / STRIDE);
+  int lead_bytes = PREFETCH_BYTES + (tiles > 1 || !(direct || matrix->format == INT8) ? whole_bytes : 0);
+  ByteTile tile = {.unpacked = unpacked, .run_inputs = run_inputs(matrix), .prefetch_lines = CEIL_DIV(step, LINE), .prefetch_step = step};
+
+  const uint8_t *group = group_at(matrix, panel, 0);
+  for (int start = 0, slot = first_row; start < matrix->inputs; start += GROUP, slot += x->rows, group += whole_bytes) {
+    tile.inputs = MIN(GROUP, matrix->inputs - start);
+    tile.codes = group + scales_bytes(matrix, tile.inputs);
+    tile.prefetch = group + lead_bytes;
+    read_factors(matrix, group, tile.inputs, &unpacked->factors);
+    if (!direct) tile.codes = unpack(matrix, tile.codes, tile.inputs, unpacked);
+    for (int index = 0, row = 0; row < rows; index++, tile.prefetch += step * CEIL_DIV(tile.inputs, STRIDE)) {
+      int height = shortest + (index < taller);
+      tile.rows = (const ByteRow *)x->data + slot + row;
+      tile.fixed_rows = x->fixed_rows + slot + row;
+      tile.sums = sums + row;
+      run_tile(&tile, height);
+      if (matrix->offsets.base_inputs) add_offsets(&tile, height);
+      row += height;
+    }
+  }
+}
+
+void widen_integers(const Matrix *matrix, const uint8_t *group, int inputs, WidenedGroup *widened) {
+  UnpackedGroup unpacked;
+  float(*out)[PANEL] = (void *)widened->bytes;
+  Format format = matrix->format;
+  read_factors(matrix, group, inputs, &unpacked.factors);
+  const uint8_t *bytes = unpack(matrix, group + scales_bytes(matrix, inputs), inputs, &unpacked);
+  for (int i = 0; i < inputs; i++) {
+    int run = runs_before(i, run_inputs(matrix));
+    uint32_t added = code_byte(format, 0) * 0x01010101u | quad_bias(format, i / QUAD);
+    UNROLL for (int c = 0; c < PANEL; c += LANES) {
+      Words codes = (v_load_words(bytes + (i / QUAD * PANEL + c) * QUAD) ^ added) >> i % QUAD * 8 & 0xff;
+      Floats values = __builtin_convertvector((Ints)codes - matrix->zero, Floats) * v_load(unpacked.factors.scales[run] + c);
+      v_store(out[i] + c, matrix->offsets.base_inputs ? values + v_load(unpacked.factors.offsets[run] + c) : values);
+    }
+  }
+}

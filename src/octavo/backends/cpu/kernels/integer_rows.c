@@ -1,0 +1,93 @@
+// Readies activations for integer weights: reordered and rotated as the weights were, and rounded to bytes.
+#include "integers.h"
+
+void rotate(float *values, int count, int size) {
+  float norm = 1 / sqrtf((float)size);
+  for (int i = 0; i < count; i += LANES) {
+    Floats x = v_load(values + i) * norm;
+    UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
+      Floats signs = v_select((v_lane_indices() & distance) != 0, v_splat(-1), v_splat(1));
+      if (distance < size) x = v_fma(x, signs, (Floats)v_swap_lanes((Words)x, distance));
+    }
+    v_store(values + i, x);
+  }
+  for (int distance = LANES; distance < size; distance *= 2) {
+    for (int pair = 0; pair < count / 2; pair += LANES) {
+      float *low = values + pair + (pair & -distance), *high = low + distance;
+      Floats a = v_load(low), b = v_load(high);
+      v_store(low, a + b);
+      v_store(high, a - b);
+    }
+  }
+}
+
+const float *arrange_inputs(const Matrix *matrix, const float *x, int start, int count, float *buffer) {
+  if (!matrix->input_order && matrix->rotation <= 1 && count % STRIDE == 0) return x + start;
+  if (count % STRIDE) memset(buffer + count / STRIDE * STRIDE, 0, STRIDE * sizeof(float));
+  if (matrix->input_order)
+    for (int i = 0; i < count; i++) buffer[i] = x[matrix->input_order[start + i]];
+  else
+    for (int i = 0; i < count; i += LANES) v_store(buffer + i, v_load_some(x + start + i, count - i));
+  if (matrix->rotation > 1) rotate(buffer, count, matrix->rotation);
+  return buffer;
+}
+
+// The largest magnitude, or infinity if any value is not finite.
+INLINE float peak_of(const float *values, int count) {
+  Floats peaks = {0};
+  for (int i = 0; i < count; i += LANES) {
+    Floats magnitudes = v_abs(v_load(values + i));
+    peaks = v_max(peaks, v_select(magnitudes < INFINITY, magnitudes, v_splat(INFINITY)));
+  }
+  UNROLL for (int distance = 1; distance < LANES; distance *= 2) peaks = v_max(peaks, (Floats)v_swap_lanes((Words)peaks, distance));
+  return peaks[0];
+}
+
+// Fills in all but the scales of a row's runs.
+INLINE void sum_runs(const Matrix *matrix, int count, ByteRow *row, const float *steps) {
+  Format format = matrix->format;
+  uint32_t zero = code_byte(format, matrix->zero) * 0x01010101u, biased = zero | quad_bias(format, 0);
+  Words is_even = (Words)((v_lane_indices() & 1) == 0), zeros = (is_even & biased) | (~is_even & zero);
+  Ints zeros_cross = v_dot_quads((Ints){0}, zeros, v_swap_lanes(zeros, 1));
+  uint32_t plain[GROUP / QUAD], folded[GROUP / QUAD], sums[GROUP / QUAD];
+  for (int quad = 0; quad < count / QUAD; quad += LANES) {
+    Words x = v_load_words(row->values + QUAD * quad), joined = v_add_quads(zeros, v_swap_lanes(x, 1));
+    v_store_words(plain + quad, (Words)v_dot_quads((Ints){0}, zeros, x));
+    if (folds_codes(format)) v_store_words(folded + quad, (Words)v_dot_quads(-zeros_cross, joined, v_swap_lanes(joined, 1)));
+    if (matrix->offsets.base_inputs) v_store_words(sums + quad, (Words)v_dot_quads((Ints){0}, (Words){0} + 0x01010101, x));
+  }
+  for (int run = 0, quad = 0; quad < count / QUAD; run++) {
+    uint32_t start = 0, folded_start = 0, sum = 0;
+    if (format == INT4) memcpy(&start, &row->runs[run].scale, sizeof start), folded_start = start;
+    for (int end = MIN(count / QUAD, quad + run_inputs(matrix) / QUAD); quad < end; quad += 4) {
+      start -= plain[quad] + plain[quad + 1] + plain[quad + 2] + plain[quad + 3];
+      if (folds_codes(format)) folded_start -= folded[quad] + folded[quad + 2];
+      if (matrix->offsets.base_inputs) sum += sums[quad] + sums[quad + 1] + sums[quad + 2] + sums[quad + 3];
+    }
+    row->runs[run] = (ByteRun){start, folded_start, row->runs[run].scale, (float)(int32_t)sum * steps[run]};
+  }
+}
+
+void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRow *row, FixedRow *fixed) {
+  int length = run_inputs(matrix);
+  float peaks[MAX_RUNS], steps[MAX_RUNS], peak = 0, largest = largest_activation(matrix->format);
+  count = ROUND_UP(count, STRIDE);
+  for (int run = 0, i = 0; i < count; run++, i += length) {
+    peaks[run] = peak_of(values + i, MIN(length, count - i));
+    peak = MAX(peak, peaks[run]);
+  }
+  bool usable = peak > 1e-25f && peak < INFINITY;
+  fixed->scale = usable ? peak / largest : peak < INFINITY ? 0 : NAN;
+  for (int run = 0, i = 0; i < count; run++) {
+    float scale = usable ? MAX(peaks[run] / peak, 0x1p-24f) : 1;
+    if (matrix->format == INT4) scale = ((Floats)(((Words)v_splat(scale) + 0x7fffff) & 0x7f800000))[0];
+    row->runs[run].scale = matrix->format == INT4 ? scale * ROUNDER : scale;
+    steps[run] = scale * fixed->scale;
+    Floats factor = v_splat(usable ? 1 / steps[run] : 0);
+    for (int end = MIN(count, i + length); i < end; i += LANES) {
+      LaneBytes rounded = v_low_bytes((Ints)v_fma(v_load(values + i), factor, v_splat(ROUNDER)));
+      memcpy(row->values + i, &rounded, sizeof rounded);
+    }
+  }
+  sum_runs(matrix, count, row, steps);
+}

@@ -1,0 +1,141 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+from octavo.backends.base import Batch, IntegerTensor, LowRank
+from octavo.backends.host_weights import RunValues
+
+F16, BF16 = np.float16, ml_dtypes.bfloat16
+KINDS = {
+    "q4_0": {"bits": 4, "zero": 8, "run": 32},
+    "q4_k": {"bits": 4, "zero": 0, "run": 32, "offsets": True, "steps": True, "base_runs": 8},
+    "q5_0": {"bits": 5, "zero": 16, "run": 32},
+    "q6_k": {"bits": 6, "zero": 32, "run": 16, "steps": True, "base_runs": 16},
+    "q8_0": {"bits": 8, "zero": 128, "run": 32},
+    "reordered": {"bits": 4, "zero": 8, "run": 96, "offsets": True, "steps": True, "dtype": BF16, "reordered": True},
+    "by channel": {"bits": 8, "zero": 0, "run": None, "offsets": True, "dtype": np.float32},
+    "int4": {"bits": 4, "zero": 8, "run": 128, "rotation": 4},
+    "int8": {"bits": 8, "zero": 128, "run": 256, "rotation": 64},
+}
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def make(kind, outputs, inputs, seed=0):
+    """A random tensor, and its values in float64, worked out without the tensor's own help."""
+    spec, random = KINDS[kind], np.random.default_rng(seed)
+    run, rotation = spec["run"] or inputs, spec.get("rotation", 1)
+    inputs -= inputs % rotation
+    runs, run_of = -(-inputs // run), np.arange(inputs) // run
+
+    def run_values():
+        base = random.normal(size=(outputs, runs)).astype(spec.get("dtype", F16))
+        base = base[:, np.arange(runs) // spec.get("base_runs", 1) * spec.get("base_runs", 1)]
+        steps = random.integers(-128, 128, base.shape, np.int8) if spec.get("steps") else None
+        return RunValues(base, steps), (base.astype(float) * (1 if steps is None else steps))[:, run_of]
+
+    codes = random.integers(0, 2 ** spec["bits"], (outputs, inputs), np.uint8)
+    scales, scale_values = run_values()
+    offsets, offset_values = run_values() if spec.get("offsets") else (None, 0)
+    values = (codes.astype(float) - spec["zero"]) * scale_values + offset_values
+    signs = np.array([[(-1) ** (i & j).bit_count() for j in range(rotation)] for i in range(rotation)])
+    values = (values.reshape(-1, rotation) @ signs / rotation**0.5).reshape(values.shape)
+    order = np.random.default_rng(1).permutation(inputs).astype(np.int32) if spec.get("reordered") else None
+    if order is not None:
+        values[:, order] = values.copy()
+    return IntegerTensor(spec["bits"], codes, spec["zero"], run, scales, offsets, order, rotation), values
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
+
+
+def linear(backend, x, matrix):
+    return backend.to_host(backend.linear(backend.from_host(x), matrix))
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@each_kind
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(3, 17, 71), (13, 35, 325)])
+def test_products_are_exact_or_as_near_as_8_bit_activations_allow(make_backend, kind, rows, outputs, inputs):
+    (first, second), values = zip(*(make(kind, outputs, inputs, seed) for seed in (0, 1)), strict=True)
+    x = normal(rows, first.shape[1])
+    gate, up = (x @ part.T for part in values)
+    for exact, bound in ((True, 1e-6), (False, 0.012)):
+        backend = make_backend(exact)
+        assert relative_error(linear(backend, x, backend.load_matrix([first, second])), np.hstack([gate, up])) < bound
+        gated = backend.to_host(backend.gated_linear(backend.from_host(x), backend.load_gated_matrix(first, second)))
+        assert relative_error(gated, gate * (1 + np.tanh(gate / 2)) / 2 * up) < 2 * bound
+
+
+@each_kind
+def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(make_backend, kind):
+    weight, _ = make(kind, 33, 330)
+    x, crowd, alone = normal(20, weight.shape[1]), make_backend(False), make_backend(False, threads=1)
+    together, matrix = linear(crowd, x, crowd.load_matrix([weight])), alone.load_matrix([weight])
+    for rows in (1, 2, 3, 4, 5, 6, 7, 9, 11):
+        np.testing.assert_array_equal(linear(alone, x[-rows:], matrix), together[-rows:])
+
+
+@pytest.mark.parametrize("bits", [4, 5, 6, 8])
+def test_the_largest_codes_and_activations_overflow_nothing(make_backend, bits):
+    """Activations of one magnitude round exactly, so only the last float32 bits may differ."""
+    codes = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], np.uint8).repeat(4, 1)[:, np.arange(256) % 8] * (2**bits - 1)
+    signs = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]], np.float32).repeat(4, 1)[:, np.arange(256) % 8]
+    x, backend = np.vstack([signs, signs * 1e30, signs * 1e-20]), make_backend(False)
+    for zero in (0, 2 ** (bits - 1)):
+        matrix = backend.load_matrix([IntegerTensor(bits, codes, zero, 256, RunValues(np.ones((4, 1), F16)))])
+        for rows in (x, x[:4]):
+            expected = rows.astype(float) @ (codes.astype(float) - zero).T
+            np.testing.assert_allclose(linear(backend, rows, matrix), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["q4_0", "q8_0"])
+def test_an_outlier_costs_only_its_own_run_precision(make_backend, kind):
+    weight, values = make(kind, 32, 256)
+    weight.scales.base[:, 0] = values[:, :32] = 0
+    x, backend = normal(8, 256), make_backend(False)
+    x[:, 3] = 1e4
+    assert relative_error(linear(backend, x, backend.load_matrix([weight])), x @ values.T) < 0.012
+
+
+@pytest.mark.parametrize("kind", ["q4_0", "q4_k", "int8"])
+def test_a_value_that_is_not_finite_spoils_only_its_row(make_backend, kind):
+    backend, x = make_backend(False), normal(8, 320)
+    matrix = backend.load_matrix([make(kind, 5, 320)[0]])
+    expected = linear(backend, x, matrix)
+    x[1, 17], x[2, 300], x[3] = np.nan, -np.inf, 0
+    expected[1:3], expected[3] = np.nan, 0
+    np.testing.assert_array_equal(linear(backend, x, matrix), expected)
+
+
+@each_kind
+def test_embeddings_are_the_weights_values(make_backend, kind):
+    table, values = make(kind, 40, 330)
+    backend, ids = make_backend(False), np.array([39, 0, 16, 31], np.int32)
+    batch = Batch(ids, ids, np.array([0, len(ids)], np.int32), np.zeros((1, 1, 1), np.int32), ids[:0])
+    rows = backend.to_host(backend.embed(backend.load_matrix([table]), backend.upload(batch)))
+    assert relative_error(rows, values[ids]) < 1e-6
+    assert relative_error(table.widen(), values) < 1e-6
+
+
+@pytest.mark.parametrize("kind", ["reordered", "int8"])
+@pytest.mark.parametrize("exact", [True, False])
+def test_adapters_see_their_inputs_unrounded_and_in_order(make_backend, kind, exact):
+    weight, _ = make(kind, 33, 320)
+    weight.scales.base[:] = 0
+    if weight.offsets:
+        weight.offsets.base[:] = 0
+    backend, x, slots = make_backend(exact), normal(9, 320), np.arange(9, dtype=np.float32)[:, None] % 2
+    a, b = (factor.astype(BF16).astype(np.float32) for factor in (normal(4, 320), normal(33, 4)))
+    matrix = backend.load_matrix([weight])
+    backend.set_adapter(matrix, 1, [LowRank(0, a, b)])
+    actual = backend.to_host(backend.linear(backend.from_host(x), matrix, slots=backend.from_host(slots)))
+    assert relative_error(actual, slots * (x.astype(float) @ a.T @ b.T)) < 4e-4
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("q4_0", 4.5), ("q4_k", 4.625), ("q5_0", 5.5), ("q6_k", 6.5625)])
+def test_weights_stay_packed(make_backend, kind, bits):
+    assert make_backend(False).load_matrix([make(kind, 64, 512)[0]]).data.nbytes * 8 == bits * 64 * 512
