@@ -89,7 +89,6 @@ def test_a_command_line(line, expected):
         ("M --port.a 1", "no dotted keys"),
         ("M -dcp 2", "--decode-context-parallel-size cannot be honoured, as .*set it to 1"),
         ("M --decode-context 2", "--decode-context-parallel-size cannot be honoured"),
-        ("M -sc.method=ngram", "--speculative-config cannot be honoured"),
         ("M --enable-sleep-mode", "where it computes"),
     ],
 )

@@ -28,6 +28,7 @@ def lines(text):
 
 # From vLLM's own documentation, and so independent of the product's table.
 HONOURED = lines("""
+    -sc.method ngram; --spec-method ngram; --spec-model m; --spec-tokens 2
     --host 0.0.0.0; --port 1; --uds s; --api-key k; --served-model-name a; --max-model-len 1k; --dtype half
     --trust-remote-code; --tokenizer t; --tokenizer-mode hf; --skip-tokenizer-init; --revision r; --hf-token t
     --tokenizer-revision r; --download-dir d; --load-format dummy; --config-format hf; --hf-overrides.a 1; --seed 1
@@ -59,8 +60,7 @@ REFUSED = lines("""
     -q awq; --load-format bitsandbytes; --kv-cache-dtype fp8; --runner pooling; --convert embed
     --pooler-config.a 1; --override-pooler-config.a 1; --task embed; --cpu-offload-gb 1; --kv-offloading-size 1
     -dcp 2; --distributed-executor-backend external_launcher; -n 2; -r 1
-    -sc.method ngram; --spec-method ngram; --spec-model m; --spec-tokens 2; --speculative-model m; --device cuda
-    --num-speculative-tokens 2; --ngram-prompt-lookup-max 4; --ngram-prompt-lookup-min 1; --enable-sleep-mode
+    --device cuda; --enable-sleep-mode
     --mm-processor-kwargs.a 1; --allowed-local-media-path /m; --kv-transfer-config.a 1; --kv-events-config.a 1
 """)
 SILENT = "-tp 1 --device cpu --cpu-offload-gb 0.0 --language-model-only --no-async-scheduling --disable-log-requests"

@@ -45,8 +45,8 @@ def embed(token_id, position, adapter):
     return hash((token_id, position, *(adapter.digest.encode() if adapter else ())))
 
 
-def draw(hidden, seed):
-    return hash((hidden, seed)) % VOCAB_SIZE
+def draw(hidden, rule):
+    return hash((hidden, rule.seed)) % (rule.top_k or VOCAB_SIZE)
 
 
 def score(hidden, token_id):
@@ -74,10 +74,14 @@ class Reference:
 
 
 class FakeExecutor:
-    """Runs a plan only when it is collected. A slot can be written once and read after that, until it is wiped."""
+    """Runs a plan only when it is collected. A slot can be written once and read after that, until it is wiped.
+
+    What a rejected draft wrote is erased, so it must be written again before it is read.
+    """
 
     def __init__(self, states, max_context=4096, max_steps_in_flight=1):
         self.max_steps_in_flight = max_steps_in_flight
+        self.states = states
         self.model_info = model_info(states, max_context)
         self.device_info = device_info()
         self.layout = None
@@ -100,9 +104,9 @@ class FakeExecutor:
 
     def submit(self, plan):
         max_tokens, max_sequences, max_context = self._limits
-        assert sum(chunk.end - chunk.start for chunk in plan.chunks) <= max_tokens
+        assert sum(chunk.num_rows for chunk in plan.chunks) <= max_tokens
         assert 0 < len(plan.chunks) <= max_sequences
-        assert all(0 <= chunk.start < chunk.end <= max_context for chunk in plan.chunks)
+        assert all(0 <= chunk.start < chunk.end <= max_context - len(chunk.drafts) for chunk in plan.chunks)
         self.plans.append((plan, self._to_wipe))
         self._to_wipe = []
 
@@ -111,9 +115,15 @@ class FakeExecutor:
         for block in to_wipe:
             assert 0 <= block < self.layout.num_blocks
             self._pages[block] = {}
-        rows = [{p: embed(c.token_ids[p], p, c.adapter) for p in range(c.start, c.end)} for c in plan.chunks]
+        rows = [
+            {
+                p: embed(token, p, c.adapter)
+                for p, token in enumerate([*c.token_ids[c.start : c.end], *c.drafts], c.start)
+            }
+            for c in plan.chunks
+        ]
         self.computed_tokens += sum(map(len, rows))
-        for state, place in zip(self.model_info.states, self.layout.places, strict=True):
+        for state, place in zip(self.states, self.layout.places, strict=False):
             for chunk, hidden in zip(plan.chunks, rows, strict=True):
                 self._write(state, place, chunk, hidden)
             for chunk, hidden in zip(plan.chunks, rows, strict=True):
@@ -134,7 +144,7 @@ class FakeExecutor:
                 page[address] = value
 
     def _read(self, state, place, chunk, hidden):
-        first, stop = entries_read(state, chunk.start).start, entries_read(state, chunk.end - 1).stop
+        first, stop = entries_read(state, chunk.start).start, entries_read(state, max(hidden)).stop
         slots = (self._slot(state, place, chunk, entry) for entry in range(first, stop))
         entries = [page[address] for page, address in slots]
         for position in hidden:
@@ -142,9 +152,23 @@ class FakeExecutor:
             hidden[position] = hash((hidden[position], *entries[read.start - first : read.stop - first]))
 
     def _finish(self, chunk, hidden):
-        result = ChunkResult(prompt_logprobs=[score(hidden[p - 1], chunk.token_ids[p]) for p in chunk.scored])
-        if chunk.samples:
-            result.token_id = draw(hidden[chunk.end - 1], chunk.rule.seed)
-            if chunk.rule.num_logprobs is not None:
-                result.logprobs = score(hidden[chunk.end - 1], result.token_id)
+        result = last = self._draw(chunk, hidden[chunk.end - 1]) if chunk.samples else ChunkResult()
+        result.prompt_logprobs = [score(hidden[p - 1], chunk.token_ids[p]) for p in chunk.scored]
+        for position, token_id in enumerate(chunk.drafts, chunk.end):
+            if last and last.token_id == token_id:
+                last = self._draw(chunk, hidden[position])
+                result.followers = [*result.followers, last]
+            else:
+                last = None
+                self._erase(chunk, position)
         return result
+
+    def _draw(self, chunk, hidden):
+        token_id = draw(hidden, chunk.rule)
+        return ChunkResult(token_id, None if chunk.rule.num_logprobs is None else score(hidden, token_id))
+
+    def _erase(self, chunk, position):
+        for state, place in zip(self.states, self.layout.places, strict=False):
+            if (position + 1) % state.tokens_per_entry == 0:
+                page, address = self._slot(state, place, chunk, position // state.tokens_per_entry)
+                del page[address]

@@ -7,6 +7,7 @@ from octavo.core.engine_args import EngineArgs
 from octavo.core.plan import SamplingRule
 from octavo.core.sequence import SequenceRequest
 from octavo.engine.startup import build_engine
+from tests.engine.fake_drafter import DRAFTER_STATES, DraftingExecutor
 from tests.engine.fake_model import SHAPES, FakeExecutor, Reference, draw, score
 
 
@@ -27,7 +28,7 @@ def solo_output(states, request):
     if rule.num_prompt_logprobs is not None:
         output.prompt_logprobs = list(map(score, hiddens, prompt[1:]))
     for _ in range(request.max_tokens):
-        token_id = draw(hidden, rule.seed)
+        token_id = draw(hidden, rule)
         output.token_ids.append(token_id)
         if rule.num_logprobs is not None:
             output.logprobs.append(score(hidden, token_id))
@@ -42,8 +43,10 @@ def solo_output(states, request):
 class Rig:
     def __init__(self, shape="full", **settings):
         self.states = SHAPES[shape]
-        self.executor = FakeExecutor(self.states, max_steps_in_flight=settings.get("pipeline_parallel_size", 1))
         self.args = EngineArgs("fake", **{"block_size": 4, **settings})
+        method = self.args.speculation and self.args.speculation.method
+        self.executor = DraftingExecutor(self.states, method) if method in DRAFTER_STATES else FakeExecutor(self.states)
+        self.executor.max_steps_in_flight = self.args.pipeline_parallel_size
         self.engine = build_engine(self.args, self.executor)
         self.scheduler = self.engine._scheduler
         self.pool = self.scheduler._cache.pool

@@ -1,5 +1,6 @@
 """Random settings and traffic through the real scheduler and pool: every output must equal a solo run's."""
 
+import itertools
 import random
 from collections import deque
 
@@ -9,6 +10,7 @@ from octavo.core.adapter import Adapter
 from octavo.core.memory import blocks_for_context
 from octavo.core.pages import lay_out_cache
 from octavo.core.plan import SamplingRule
+from tests.engine.fake_drafter import DRAFTER_STATES
 from tests.engine.fake_model import SHAPES, VOCAB_SIZE
 from tests.engine.rig import Rig
 
@@ -17,10 +19,11 @@ NUM_REQUESTS = 14
 ADAPTERS = [None, *(Adapter(name, name, {}) for name in "abc")]
 
 
-def random_rig(rng, shape):
+def random_rig(rng, shape, method):
     block_size, chunked = rng.choice([1, 2, 3, 4, 7, 8, 16]), rng.random() < 0.7
     budget = rng.choice([1, 3, 8, 17, 64]) if chunked else rng.choice([CONTEXT, 100])
-    fewest_blocks = blocks_for_context(lay_out_cache(SHAPES[shape], block_size), CONTEXT, budget)
+    states = SHAPES[shape] + ((DRAFTER_STATES[method],) if method in DRAFTER_STATES else ())
+    fewest_blocks = blocks_for_context(lay_out_cache(states, block_size), CONTEXT, budget)
     return Rig(
         shape,
         block_size=block_size,
@@ -33,6 +36,9 @@ def random_rig(rng, shape):
         scheduling_policy=rng.choice(["fcfs", "priority"]),
         enable_lora=rng.random() < 0.4,
         max_loras=rng.choice([1, 2]),
+        spec_method=method,
+        spec_model="small" if method == "draft_model" else None,
+        spec_tokens=method and rng.choice([1, 3, 9]),
     )
 
 
@@ -55,6 +61,7 @@ def add_random_request(rng, rig):
     for _ in range(1 if options["family_id"] is None else rng.randint(1, 3)):
         rule = SamplingRule(
             seed=rng.randrange(3),
+            top_k=rng.choice([0, 2, 3]) if rig.args.spec_method else 0,  # Few tokens make phrases to look up.
             stop_token_ids=rng.choice([frozenset(), frozenset({0, 1})]),
             num_logprobs=rng.choice([None, 0]),
             num_prompt_logprobs=rng.choice([None, None, None, 0]),
@@ -77,9 +84,9 @@ def plan_step(rig, in_flight):
     assert in_flight or not rig.engine.has_work, "the scheduler is stuck"
 
 
-def simulate(shape, seed):
+def simulate(shape, seed, method=None):
     rng = random.Random(f"{shape} {seed}")
-    rig, in_flight, aborted = random_rig(rng, shape), deque(), set()
+    rig, in_flight, aborted = random_rig(rng, shape, method), deque(), set()
     depth, arrival_rate = rng.choice([1, 1, 2, 4]), rng.choice([0.1, 0.5, 0.9])
     for _ in range(20_000):
         while len(rig.requests) < NUM_REQUESTS and rng.random() < arrival_rate:
@@ -120,13 +127,26 @@ def check_ending(rig, aborted):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("seeds", [range(80), pytest.param(range(80, 600), marks=pytest.mark.full)], ids=str)
 def test_every_sequence_gets_its_solo_output(shape, seeds):
+    simulate_all([shape], seeds)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "mtp"])
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 75), marks=pytest.mark.full)], ids=str)
+def test_speculation_changes_no_output(method, seeds):
+    runs = simulate_all(SHAPES, seeds, method)
+    assert sum(0 < stats.accepted_tokens < stats.draft_tokens for stats in runs) > len(runs) / 3
+    assert any(sum(stats.accepted_by_position[2:]) for stats in runs)
+
+
+def simulate_all(shapes, seeds, method=None):
     runs = []
-    for seed in seeds:
+    for shape, seed in itertools.product(shapes, seeds):
         try:
-            runs.append(simulate(shape, seed))
+            runs.append(simulate(shape, seed, method))
         except Exception as error:
-            error.add_note(f"simulate({shape!r}, {seed})")
+            error.add_note(f"simulate({shape!r}, {seed}, {method!r})")
             raise
     # The traffic is only a test if it causes both.
     assert sum(stats.num_preemptions > 0 for stats in runs) > len(runs) / 5
     assert sum(stats.cached_prompt_tokens > 0 for stats in runs) > len(runs) / 5
+    return runs

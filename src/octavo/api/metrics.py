@@ -19,6 +19,12 @@ COUNTERS = (
     ("prefix_cache_queries", "prefix_cache_queries", "Tokens looked up in the prefix cache."),
     ("prefix_cache_hits", "prefix_cache_hits", "Tokens found in the prefix cache."),
 )
+SPECULATION_COUNTERS = (
+    ("spec_decode_num_drafts", "num_drafts", "Drafts that the model checked."),
+    ("spec_decode_num_draft_tokens", "draft_tokens", "Tokens in those drafts."),
+    ("spec_decode_num_accepted_tokens", "accepted_tokens", "Drafted tokens that were accepted."),
+)
+ACCEPTED_BY_POSITION = "vllm:spec_decode_num_accepted_tokens_per_pos"
 
 
 @dataclass
@@ -37,12 +43,12 @@ class Gauge(Metric):
     value: float
 
 
-# Scripts sort metrics with isinstance, so they import these two as well.
 @dataclass
 class Vector(Metric):
     values: list[int]
 
 
+# Scripts sort metrics with isinstance, so they import this one as well.
 @dataclass
 class Histogram(Metric):
     count: int
@@ -50,9 +56,17 @@ class Histogram(Metric):
     buckets: dict[str, int]
 
 
+def counters_of(stats: EngineStats) -> tuple[tuple[str, str, str], ...]:
+    return COUNTERS + SPECULATION_COUNTERS if stats.accepted_by_position else COUNTERS
+
+
 def read_metrics(stats: EngineStats, model_name: str) -> list[Metric]:
-    return [
-        kind(f"vllm:{name}", {"model_name": model_name, "engine": "0"}, getattr(stats, field))
-        for kind, rows in ((Gauge, GAUGES), (Counter, COUNTERS))
+    labels = {"model_name": model_name, "engine": "0"}
+    metrics: list[Metric] = [
+        kind(f"vllm:{name}", dict(labels), getattr(stats, field))
+        for kind, rows in ((Gauge, GAUGES), (Counter, counters_of(stats)))
         for name, field, _ in rows
     ]
+    if stats.accepted_by_position:
+        metrics.append(Vector(ACCEPTED_BY_POSITION, labels, list(stats.accepted_by_position)))
+    return metrics

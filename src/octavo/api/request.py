@@ -99,8 +99,8 @@ class Request:
         if self._final_only or self._stream_interval == 1:
             return not self._final_only
         before = self._num_posted[update.sequence_id]
-        self._num_posted[update.sequence_id] += 1
-        return before % self._stream_interval == 0
+        self._num_posted[update.sequence_id] += len(update.token_ids)
+        return -before % self._stream_interval < len(update.token_ids)
 
     def note_scheduled(self, now: float) -> None:
         """The engine's thread is running one of the sequences for the first time."""

@@ -40,6 +40,7 @@ ALIASES = {
     "--pipeline-parallel-size": ("-pp",),
     "--data-parallel-size": ("-dp",),
     "--enable-expert-parallel": ("-ep",),
+    "--speculative-config": ("-sc",),
 }
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 LAST_STEP_SECONDS = 2.0

@@ -50,6 +50,7 @@ def format_summary(
         "Features": ", ".join(name for name, is_on in features.items() if is_on) or "none",
         "Parsers": f"tools: {parsers.tools or 'none'}; reasoning: {parsers.reasoning or 'none'}",
         **({"Adapters": _adapters(info, engine_args, args, loras)} if engine_args.enable_lora else {}),
+        **({"Drafts": speculation.describe(model.drafter)} if (speculation := engine_args.speculation) else {}),
         "URL": f"{listener.url} ({reach})",
     }
     return f"Octavo {__version__} is ready.\n" + "".join(f"  {label:10}{text}\n" for label, text in rows.items())

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from octavo.core.compatibility import reconcile_keywords
 from octavo.core.parallelism import Parallelism
+from octavo.core.speculation import SpeculativeConfig, merge_shorthands
 
 LogprobsMode = Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"]
 
@@ -103,12 +104,24 @@ class EngineArgs(metaclass=_TakesVllmKeywords):
     lora_target_modules: list[str] | None = option(None, "The only modules that adapters may change, such as o_proj.")
     enable_mixed_moe_lora_format: bool = option(False, "Accepted for vLLM's sake: layouts of experts always mix.")
 
+    speculative_config: dict[str, Any] = option(
+        {}, "Guess tokens ahead, with no change to any output: method (ngram, draft_model or mtp), model, and others."
+    )
+    spec_method: str | None = option(None, "Short for --speculative-config.method.")
+    spec_model: str | None = option(None, "Short for --speculative-config.model.")
+    spec_tokens: int | None = option(None, "Short for --speculative-config.num_speculative_tokens.")
+
     disable_log_stats: bool = option(False, "Keep no statistics.")
 
     @property
     def parallelism(self) -> Parallelism:
         """How each copy of the model is split."""
         return Parallelism(self.tensor_parallel_size, self.pipeline_parallel_size, self.enable_expert_parallel)
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        settings = merge_shorthands(self.speculative_config, self.spec_method, self.spec_model, self.spec_tokens)
+        return SpeculativeConfig.read(settings, self.model)
 
 
 AsyncEngineArgs = EngineArgs

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NoReturn, Self
 
+from octavo.core.engine_info import DrafterInfo
 from octavo.core.errors import SettingError
 
 logger = logging.getLogger(__name__)
@@ -78,11 +79,9 @@ class SpeculativeConfig:
     """The longest draft for each range of batch sizes, as (first, last, length)."""
 
     @classmethod
-    def read(cls, settings: Mapping[str, Any] | None, model: str) -> Self | None:
+    def read(cls, settings: Mapping[str, Any], model: str) -> Self | None:
         """None if `settings` ask for nothing. `model` is the one that is served."""
-        if not isinstance(settings, Mapping | None):
-            raise SettingError(f"{FLAG} must be a JSON object, not {settings!r}.")
-        given = {key: value for key, value in (settings or {}).items() if value is not None}
+        given = {key: value for key, value in settings.items() if value is not None}
         if not given:
             return None
         given = {key: value for key, value in given.items() if _why_ignored(key) is None}
@@ -102,6 +101,13 @@ class SpeculativeConfig:
         ranges = _read_ranges(given.pop("num_speculative_tokens_per_batch_size", ()))
         return cls(**given, num_speculative_tokens_per_batch_size=ranges)
 
+    def describe(self, drafter: DrafterInfo | None) -> str:
+        source = f"by looking up the last {self.prompt_lookup_min} to {self.prompt_lookup_max} (ngram)"
+        if drafter is not None:
+            sizes = f"{drafter.num_parameters / 1e6:,.0f}M parameters, {drafter.weight_dtype}"
+            source = f"from {self.model or 'the MTP layer'} ({sizes})"
+        return f"up to {self.num_speculative_tokens} tokens a step, {source}"
+
     def longest_draft(self, batch_size: int) -> int:
         if self.disable_by_batch_size is not None and batch_size >= self.disable_by_batch_size:
             return 0
@@ -110,8 +116,21 @@ class SpeculativeConfig:
         return min([self.num_speculative_tokens, *lengths[-1:]])
 
 
-def warn_of_ignored_keys(settings: Mapping[str, Any]) -> None:
-    for key, value in settings.items():
+def merge_shorthands(settings: object, method: str | None, model: str | None, tokens: int | None) -> dict[str, Any]:
+    if not isinstance(settings, Mapping | None):
+        raise SettingError(f"{FLAG} must be a JSON object, not {settings!r}.")
+    merged = dict(settings or {})
+    shorthands = (("method", "method", method), ("model", "model", model), ("tokens", "num_speculative_tokens", tokens))
+    for name, key, value in shorthands:
+        if value is not None:
+            if merged.get(key) not in (None, value):
+                raise SettingError(f"--spec-{name} and {FLAG}.{key} disagree; remove the first.")
+            merged[key] = value
+    return merged
+
+
+def warn_of_ignored_keys(settings: Mapping[str, Any] | None) -> None:
+    for key, value in (settings or {}).items():
         if value is not None and (reason := _why_ignored(key)):
             logger.warning("%s.%s has no effect, as %s.", FLAG, key, reason)
 

@@ -23,7 +23,6 @@ REFUSED: Table = {
         "--load-format :bitsandbytes",
     ),
     "Octavo has no FP8 cache": ("--kv-cache-dtype :fp8|fp8_e4m3|fp8_e5m2|fp8_inc|fp8_ds_mla",),
-    "Octavo does not speculate": ("--speculative-config,-sc json", "--spec-method", "--spec-model", "--spec-tokens"),
     "Octavo serves only models that generate text": (
         "--runner =auto|generate",
         "--convert =auto|none",

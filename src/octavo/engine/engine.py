@@ -59,7 +59,7 @@ class Engine:
             raise
         if step is None:
             return []
-        self.last_step.num_tokens = sum(chunk.end - chunk.start for chunk in step.plan.chunks)
+        self.last_step.num_tokens = sum(chunk.num_rows for chunk in step.plan.chunks)
         return self._scheduler.update(step, result)
 
     def stats(self) -> EngineStats:

@@ -42,6 +42,7 @@ def check_settings(args: EngineArgs) -> None:
             _refuse(name, value, f"a whole number from {allowed.start} to {allowed.stop - 1}")
 
     StructuredOutputsConfig.read(args.structured_outputs_config)
+    _ = args.speculation
     share = args.gpu_memory_utilization
     if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
         _refuse("gpu_memory_utilization", share, "above 0 and at most 1")

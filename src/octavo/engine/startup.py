@@ -7,10 +7,13 @@ from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, ModelInfo
 from octavo.core.errors import SettingError
 from octavo.core.memory import MemoryPlan, format_bytes, plan_memory
+from octavo.core.speculation import warn_of_ignored_keys
 from octavo.engine.cache_manager import CacheManager
 from octavo.engine.engine import Engine
 from octavo.engine.scheduler import Scheduler, SchedulerConfig
 from octavo.engine.settings import check_settings
+from octavo.engine.speculation.costs import Costs
+from octavo.engine.speculation.speculator import Speculator
 from octavo.executor.base import Executor
 
 logger = logging.getLogger(__name__)
@@ -54,10 +57,10 @@ def build_engine(args: EngineArgs, executor: Executor) -> Engine:
         enable_prefix_caching=args.enable_prefix_caching,
         enable_chunked_prefill=args.enable_chunked_prefill,
     )
-    return Engine(info, build_scheduler(args, plan), executor)
+    return Engine(info, build_scheduler(args, plan, info), executor)
 
 
-def build_scheduler(args: EngineArgs, plan: MemoryPlan) -> Scheduler:
+def build_scheduler(args: EngineArgs, plan: MemoryPlan, info: EngineInfo) -> Scheduler:
     budget = plan.max_num_batched_tokens
     config = SchedulerConfig(
         max_num_seqs=plan.max_num_seqs,
@@ -67,10 +70,20 @@ def build_scheduler(args: EngineArgs, plan: MemoryPlan) -> Scheduler:
         max_adapters=args.max_loras if args.enable_lora else 0,
         num_stages=args.pipeline_parallel_size,
     )
-    return Scheduler(config, CacheManager(plan.layout, max_chunk=budget, prefix_caching=args.enable_prefix_caching))
+    speculation = args.speculation
+    lookahead = int(speculation is not None and speculation.method == "mtp")
+    cache = CacheManager(
+        plan.layout, max_chunk=budget, prefix_caching=args.enable_prefix_caching, key_lookahead=lookahead
+    )
+    if speculation is None:
+        return Scheduler(config, cache)
+    drafter = info.model.drafter
+    reach = speculation.max_model_len or (drafter.max_context if drafter else plan.max_model_len)
+    return Scheduler(config, cache, Speculator(speculation, Costs(info.model, info.device), cache, reach))
 
 
 def _log_surprises(args: EngineArgs, model: ModelInfo, plan: MemoryPlan) -> None:
+    warn_of_ignored_keys(args.speculative_config)
     if args.max_model_len in (None, -1) and plan.max_model_len < model.max_context:
         logger.warning(
             "The context is %d tokens rather than the model's %d, as no more fit in %s of KV cache.",

@@ -9,7 +9,7 @@ from octavo.core.plan import Chunk
 
 
 def build_batch(chunks: Sequence[Chunk]) -> Batch:
-    """Its outputs are the last row of each chunk that samples, and then the rows that score each chunk's prompt."""
+    """Its outputs are each sampling chunk's last row and its drafts' rows, and then the rows that score prompts."""
     token_ids: list[int] = []
     positions: list[int] = []
     row_starts = [0]
@@ -22,10 +22,11 @@ def build_batch(chunks: Sequence[Chunk]) -> Batch:
             shift = len(token_ids) - chunk.start - 1
             scoring_rows += range(chunk.scored.start + shift, chunk.scored.stop + shift)
         token_ids += chunk.token_ids[chunk.start : chunk.end]
-        positions += range(chunk.start, chunk.end)
-        row_starts.append(len(token_ids))
         if chunk.samples:
-            sampling_rows.append(len(token_ids) - 1)
+            sampling_rows += range(len(token_ids) - 1, len(token_ids) + len(chunk.drafts))
+            token_ids += chunk.drafts
+        positions += range(chunk.start, chunk.start + chunk.num_rows)
+        row_starts.append(len(token_ids))
         for group, table in enumerate(chunk.block_tables):
             block_tables[group, index, : len(table)] = table
     return Batch(

@@ -18,6 +18,7 @@ from octavo.runner.adapter_slots import AdapterSlots, forward_with_adapters, wit
 from octavo.runner.batching import build_batch
 from octavo.runner.model_spec import ModelSpec
 from octavo.runner.sampler import Sampler
+from octavo.runner.speculation.verification import sample_and_verify
 
 
 class Runner:
@@ -80,7 +81,7 @@ class Runner:
         hidden = self._forward(batch)
         if not self._rank.in_last_stage:
             return StepResult([])
-        return StepResult(self._sampler(plan.chunks, partial(self._logits, batch, hidden)))
+        return StepResult(sample_and_verify(self._sampler, plan.chunks, partial(self._logits, batch, hidden)))
 
     def close(self) -> None:
         """End the back end's threads and let go of the weights and the cache."""

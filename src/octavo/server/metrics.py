@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from octavo.api.async_llm import AsyncLLM
-from octavo.api.metrics import COUNTERS, GAUGES
+from octavo.api.metrics import ACCEPTED_BY_POSITION, GAUGES, counters_of
 from octavo.api.outputs import RequestOutput
 from octavo.api.step_log import TOKEN_SECONDS, StepLog
 from octavo.core.engine_info import EngineInfo, EngineStats
@@ -159,11 +159,18 @@ class _EngineCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         stats = self._read_stats()
-        for kind, rows in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, COUNTERS)):
+        for kind, rows in ((GaugeMetricFamily, GAUGES), (CounterMetricFamily, counters_of(stats))):
             for name, field, description in rows:
                 family = kind(f"vllm:{name}", description, labels=list(self._labels))
                 family.add_metric(list(self._labels.values()), getattr(stats, field))
                 yield family
+        if stats.accepted_by_position:
+            accepted = CounterMetricFamily(
+                ACCEPTED_BY_POSITION, "Accepted tokens, by their place in a draft.", labels=[*self._labels, "position"]
+            )
+            for position, count in enumerate(stats.accepted_by_position):
+                accepted.add_metric([*self._labels.values(), str(position)], count)
+            yield accepted
         waiting = GaugeMetricFamily(
             "vllm:num_requests_waiting_by_reason", "Deferred ones await an adapter.", labels=[*self._labels, "reason"]
         )

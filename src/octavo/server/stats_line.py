@@ -34,4 +34,14 @@ def format_stats(before: EngineStats, now: EngineStats, seconds: float) -> str:
         f"Running: {now.num_running} reqs, Waiting: {now.num_waiting} reqs, "
         f"Preemptions: {now.num_preemptions - before.num_preemptions}, "
         f"KV cache usage: {now.cache_usage:.1%}, Prefix cache hit rate: {hit_rate:.1%}"
+    ) + _format_speculation(before, now)
+
+
+def _format_speculation(before: EngineStats, now: EngineStats) -> str:
+    if not (num_drafts := now.num_drafts - before.num_drafts):
+        return ""
+    accepted, drafted = now.accepted_tokens - before.accepted_tokens, now.draft_tokens - before.draft_tokens
+    return (
+        f", Mean acceptance length: {1 + accepted / num_drafts:.2f}, Accepted: {accepted} tokens, "
+        f"Drafted: {drafted} tokens, Avg Draft acceptance rate: {accepted / drafted:.1%}"
     )
