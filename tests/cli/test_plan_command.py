@@ -129,8 +129,8 @@ def test_what_does_not_fit_gets_flags_that_do(plan, model, flags, expected):
     [
         (DISTILL, "-tp 5", "8 KV heads"),
         (DISTILL, "-pp 49", "48 layers"),
-        (V4, "-tp 16", "8 groups"),
-        (R1, "-tp 32", "--enable-expert-parallel"),
+        (V4, "-tp 6", "64 attention heads: use 1, 2, 4, 8, 16, 32 or 64"),
+        (QWEN_MOE, "-tp 3", "16 attention heads"),
     ],
 )
 def test_a_split_that_the_model_does_not_allow(plan, model, flags, phrase):

@@ -41,7 +41,7 @@ class Rig:
 
     def __init__(self, model, backend="numpy", *, block_size=16, num_blocks=400, max_context=MAX_CONTEXT, **options):
         args = EngineArgs(str(model), **options)
-        self.runner = Runner(args, make_backend(backend, exact=args.dtype == "float32"))
+        self.runner = self.make_runner(args, backend)
         self.info = self.runner.model_info
         self.layout = simple_layout(self.info.states, block_size, num_blocks)
         self._blocks = itertools.cycle(random.Random(0).sample(range(num_blocks), num_blocks))
@@ -52,6 +52,9 @@ class Rig:
         except BaseException:
             self.runner.close()
             raise
+
+    def make_runner(self, args, backend):
+        return Runner(args, make_backend(backend, exact=args.dtype == "float32"))
 
     def __enter__(self):
         return self

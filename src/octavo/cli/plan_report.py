@@ -1,6 +1,6 @@
 """What `octavo plan` prints: one record of figures, as JSON or as a few lines."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from octavo.core.engine_info import ModelInfo
@@ -12,13 +12,10 @@ def describe(planner: Planner, model: ModelInfo, setup: Setup) -> dict[str, Any]
     """Sizes are those of the fullest device, unless their names say otherwise."""
     capacity = planner.capacity(setup)
     asked = None if setup.args.max_model_len == -1 else setup.args.max_model_len
-    goal = asked or (model.max_context if capacity.plans else min(model.max_context, USUAL_CONTEXT))
+    goal = asked or (model.max_context if capacity.plan else min(model.max_context, USUAL_CONTEXT))
     remedies = [] if capacity.context >= goal else list(planner.remedies(setup, goal))
     lengths = sorted({capacity.context, min(capacity.context, USUAL_CONTEXT)} - {0})
-
-    def most(sizes: Iterable[int]) -> int | None:
-        return max(sizes, default=None)
-
+    rank = capacity.model
     return {
         "model": setup.args.model,
         "family": model.family,
@@ -30,11 +27,11 @@ def describe(planner: Planner, model: ModelInfo, setup: Setup) -> dict[str, Any]
         "device": setup.device.name,
         "device_memory_bytes": setup.device.total_memory_bytes,
         "num_devices": setup.parallel.num_devices,
-        "weight_bytes": most(stage.weight_bytes for stage in capacity.stages),
-        "adapter_bytes": most(stage.adapter_bytes for stage in capacity.stages),
-        "cache_bytes_per_token": most(bytes_per_token(stage.states) for stage in capacity.stages),
-        "cache_bytes_per_sequence": most(bytes_per_sequence(stage.states) for stage in capacity.stages),
-        "cache_bytes": min((plan.cache_bytes for plan in capacity.plans), default=None),
+        "weight_bytes": rank and rank.weight_bytes,
+        "adapter_bytes": rank and rank.adapter_bytes,
+        "cache_bytes_per_token": rank and bytes_per_token(rank.states),
+        "cache_bytes_per_sequence": rank and bytes_per_sequence(rank.states),
+        "cache_bytes": capacity.plan and capacity.plan.cache_bytes,
         "fits": capacity.refusal is None,
         "reason": capacity.refusal,
         "context": capacity.context,

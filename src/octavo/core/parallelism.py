@@ -51,5 +51,8 @@ class Rank:
         """Whether this is the one rank whose results the engine takes."""
         return self.in_last_stage and self.tensor == 0
 
+    def layers(self, num_layers: int) -> range:
+        return self.parallel.stage_layers(num_layers)[self.stage]
+
 
 SOLE_RANK = Rank()

@@ -4,9 +4,9 @@ A model's constructor names each weight and cache state that it needs, and keeps
 It never sees a file or an array. So the same constructor serves to list a model without allocating it, and to load it.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from octavo.backends.base import Array, Backend, Cache, DeviceBatch, Floats, Matrix, Rope, Stack, Vector
 from octavo.backends.cache_formats import UNROTATED, Coding
@@ -55,6 +55,18 @@ class Experts:
     hidden: int
     width: int
     limit: float | None = None
+    first: int = 0
+    """The checkpoint's number for the first of them, where these are not all."""
+
+    @property
+    def ids(self) -> range:
+        return range(self.first, self.first + self.count)
+
+    def modules(self, expert: int) -> MlpNames:
+        """Fused experts get the names that separate ones would have, which are those that adapters use."""
+        if isinstance(self.layout, SeparateExperts):
+            return self.layout.modules(expert)
+        return SeparateExperts(f"{self.layout.down.rpartition('.')[0]}.experts").modules(expert)
 
 
 class Stacked(NamedTuple):
@@ -149,3 +161,24 @@ class Model(Protocol):
 
     def is_spare(self, tensor_name: str) -> bool:
         """Whether a checkpoint may hold this tensor although the model does not read it. MTP layers always may."""
+
+
+class Layer(Protocol):
+    def __call__(self, ops: Backend, x: Array, cache: Cache, batch: DeviceBatch, *, is_last: bool) -> Array:
+        """The last layer returns only the batch's `output_rows`."""
+
+
+@runtime_checkable
+class LayeredModel(Model, Protocol):
+    """A model whose `forward` is `begin`, each layer in turn, and `finish`."""
+
+    @property
+    def layers(self) -> Sequence[Layer]: ...
+
+    @property
+    def residual_width(self) -> int:
+        """Of the rows that pass from layer to layer."""
+
+    def begin(self, ops: Backend, batch: DeviceBatch) -> Array: ...
+
+    def finish(self, ops: Backend, x: Array) -> Array: ...

@@ -80,12 +80,19 @@ class V4Model:
         ]
         self.hc_head = HyperConnection(build, "hc_head", config, ones, is_final=True)
         self.norm = RmsNorm(build, "norm", config)
+        self.residual_width = config.num_streams * config.hidden_size
         self._config = config
 
+    def begin(self, ops: Backend, batch: DeviceBatch) -> Array:
+        return ops.streams.spread(ops.embed(self.embed, batch), self._config.num_streams)
+
     def forward(self, ops: Backend, cache: Cache, batch: DeviceBatch) -> Array:
-        streams = ops.streams.spread(ops.embed(self.embed, batch), self._config.num_streams)
+        streams = self.begin(ops, batch)
         for layer in self.layers:
             streams = layer(ops, streams, cache, batch, is_last=layer is self.layers[-1])
+        return self.finish(ops, streams)
+
+    def finish(self, ops: Backend, streams: Array) -> Array:
         x, _ = self.hc_head.read(ops, streams)
         return self.norm(ops, x)
 

@@ -52,6 +52,7 @@ class DenseModel(Generic[Config]):
             self_attn = self.build_attention(build, f"{name}.self_attn", config, rope, window)
             self.layers.append(DenseLayer(build, name, config, self_attn, self.build_mlp(build, name, config, index)))
         self.norm = RmsNorm(build, "model.norm", config)
+        self.residual_width = hidden
         self._is_tied = config.tied_embeddings
 
     def build_attention(
@@ -66,10 +67,16 @@ class DenseModel(Generic[Config]):
     def embed(self, ops: Backend, batch: DeviceBatch) -> Array:
         return ops.embed(self.embed_tokens, batch)
 
+    def begin(self, ops: Backend, batch: DeviceBatch) -> Array:
+        return self.embed(ops, batch)
+
     def forward(self, ops: Backend, cache: Cache, batch: DeviceBatch) -> Array:
-        x = self.embed(ops, batch)
+        x = self.begin(ops, batch)
         for layer in self.layers:
             x = layer(ops, x, cache, batch, is_last=layer is self.layers[-1])
+        return self.finish(ops, x)
+
+    def finish(self, ops: Backend, x: Array) -> Array:
         return self.norm(ops, x)
 
     def logits(self, ops: Backend, hidden: Array) -> Array:

@@ -52,13 +52,16 @@ class Inventory:
         self.products: list[Product] = []
         self.vector_sizes: list[int] = []
         self.states: list[LayerState] = []
-        self.state_owners: list[str] = []
-        """For each state, the weight that was declared last before it, whose name tells its layer and its role."""
+        self.expert_counts: set[int] = set()
         self.widest_row = 0
         """The most values that a token brings to one product of a layer and takes from it."""
         self._storage = storage
         self._cache_dtype = cache_dtype
         self._num_idle_parameters = 0
+
+    def emptied(self) -> "Inventory":
+        """A new one, for the same checkpoint and cache."""
+        return Inventory(self._storage, self._cache_dtype)
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -110,9 +113,10 @@ class Inventory:
             gate_up = [self._linear(layout.gate_up, (count, 2 * width, hidden), is_expert=True)]
             down = [self._linear(layout.down, (count, hidden, width), is_expert=True)]
         else:
-            modules = [layout.modules(expert) for expert in range(count)]
+            modules = [layout.modules(expert) for expert in experts.ids]
             gate_up = [self._linear(half, (width, hidden), is_expert=True) for m in modules for half in (m.gate, m.up)]
             down = [self._linear(m.down, (hidden, width), is_expert=True) for m in modules]
+        self.expert_counts.add(count)
         self._note_row(experts.per_token * (hidden + width))
         self._num_idle_parameters += (count - experts.per_token) * 3 * hidden * width
         return self._stack(Product(gate_up, 2 * width, hidden, count)), self._stack(Product(down, hidden, width, count))
@@ -158,7 +162,6 @@ class Inventory:
     ) -> int:
         dtype = FLOAT32 if float32 else self._cache_dtype
         self.states.append(LayerState(coding.entry_bytes(dtype, values_per_entry), tokens_per_entry, window))
-        self.state_owners.append(next(reversed(self.weights), ""))
         return len(self.states) - 1
 
     def _linear(self, module: str, shape: Shape, *, plain: bool = False, is_expert: bool = False) -> str:

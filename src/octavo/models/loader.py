@@ -93,7 +93,7 @@ class Loader:
         return self._num_states - 1
 
     def _separate_experts(self, layout: SeparateExperts, experts: Experts) -> Iterable[tuple[Matrix, Matrix]]:
-        modules = [layout.modules(expert) for expert in range(experts.count)]
+        modules = [layout.modules(expert) for expert in experts.ids]
         gate_up_kind = self._format(half for m in modules for half in (m.gate, m.up))
         down_kind = self._format(m.down for m in modules)
         for gate, up, down in modules:
@@ -103,7 +103,7 @@ class Loader:
 
     def _fused_experts(self, layout: FusedExperts, experts: Experts) -> Iterable[tuple[Matrix, Matrix]]:
         gate_up_kind, down_kind = self._format([layout.gate_up]), self._format([layout.down])
-        for expert in range(experts.count):
+        for expert in experts.ids:
             gate, up = _split_rows(self._weight(layout.gate_up, gate_up_kind, expert), 2)
             gate_up = self._backend.load_gated_matrix(gate, up, limit=experts.limit)
             yield gate_up, self._backend.load_matrix([self._weight(layout.down, down_kind, expert)])

@@ -8,8 +8,9 @@ import numpy as np
 
 from octavo.backends.base import LowRank, Matrix
 from octavo.checkpoint.adapter_names import EMBEDDINGS, HEADS
+from octavo.checkpoint.slices import Slice
 from octavo.core.adapter import WeightUpdate
-from octavo.models.base import Builder, Experts, SeparateExperts, Stacked
+from octavo.models.base import Builder, Experts, Stacked
 from octavo.runner.weight_sizes import adapter_bytes
 
 
@@ -34,8 +35,10 @@ class _Site:
 class AdapterMap:
     """A `Builder` that passes everything on to another, and notes the matrices that adapters may change."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, slices: Mapping[str, Slice] | None = None) -> None:
+        """`slices` has the part of each weight that the builder is asked for, where that is not all of it."""
         self._builder = builder
+        self._slices = slices or {}
         self._shapes: dict[str, tuple[int, int]] = {}
         self._sites: list[_Site] = []
 
@@ -59,6 +62,7 @@ class AdapterMap:
 
     def place(self, updates: Mapping[str, WeightUpdate]) -> Iterator[tuple[int, list[LowRank]]]:
         """The index of each matrix that the updates change, with what they add to it."""
+        updates = {module: _sliced(one, self._slices.get(f"{module}.weight")) for module, one in updates.items()}
         for index, site in enumerate(self._sites):
             if parts := _parts(site.blocks, updates):
                 yield index, parts
@@ -77,13 +81,10 @@ class AdapterMap:
 
     def experts(self, experts: Experts) -> tuple[Stacked, Stacked]:
         gate_ups, downs = self._builder.experts(experts)
-        layout, hidden, width = experts.layout, experts.hidden, experts.width
-        if not isinstance(layout, SeparateExperts):  # Fused experts get the names that separate ones would have.
-            layout = SeparateExperts(f"{layout.down.rpartition('.')[0]}.experts")
-        for expert in range(experts.count):
-            gate, up, down = layout.modules(expert)
-            self._note_modules(gate_ups.matrices[expert], {gate: width, up: width}, hidden)
-            self._note_modules(downs.matrices[expert], {down: hidden}, width)
+        hidden, width = experts.hidden, experts.width
+        for index, (gate, up, down) in enumerate(map(experts.modules, experts.ids)):
+            self._note_modules(gate_ups.matrices[index], {gate: width, up: width}, hidden)
+            self._note_modules(downs.matrices[index], {down: hidden}, width)
         return gate_ups, downs
 
     def grouped(self, module: str, groups: int, outputs: int, inputs: int) -> Stacked:
@@ -109,6 +110,13 @@ class AdapterMap:
         blocks = [_Block(module, slice(0, size)) for module, size in outputs.items()]
         self._sites.append(_Site(matrix, sum(outputs.values()), inputs, blocks))
         return matrix
+
+
+def _sliced(update: WeightUpdate, part: Slice | None) -> WeightUpdate:
+    if part is None:
+        return update
+    a = update.a if part.columns is None else update.a[:, part.columns.start : part.columns.stop]
+    return WeightUpdate(a, Slice(part.rows).of(update.b), update.scale)
 
 
 def _parts(blocks: Sequence[_Block], updates: Mapping[str, WeightUpdate]) -> list[LowRank]:

@@ -28,22 +28,21 @@ class Setup:
 
 @dataclass(frozen=True)
 class Capacity:
-    stages: list[ModelInfo]
-    plans: list[MemoryPlan]
-    """One for each stage, or none if the engine would refuse to start."""
+    model: ModelInfo | None
+    """What each rank would report, if the model can be split so."""
+    plan: MemoryPlan | None
+    """None if the engine would refuse to start."""
     refusal: str | None = None
 
     @property
     def context(self) -> int:
-        return min((plan.max_model_len for plan in self.plans), default=0)
+        return self.plan.max_model_len if self.plan else 0
 
     def users(self, tokens: int) -> int:
         """The sequences of this length that can decode at once, sharing no prefix."""
-        counts = (
-            min(plan.layout.num_blocks // blocks_for_context(plan.layout, tokens, 1), plan.max_num_seqs)
-            for plan in self.plans
-        )
-        return min(counts, default=0)
+        if (plan := self.plan) is None:
+            return 0
+        return min(plan.layout.num_blocks // blocks_for_context(plan.layout, tokens, 1), plan.max_num_seqs)
 
 
 class Planner:
@@ -52,19 +51,19 @@ class Planner:
         self._environ = environ
 
     def capacity(self, setup: Setup) -> Capacity:
-        stages: list[ModelInfo] = []
+        model = None
         needed = setup.parallel.num_devices
         try:
-            stages = self._sharding.stages(setup.parallel, fp8_cache=setup.fp8_cache)
+            model = self._sharding.rank_info(setup.parallel, fp8_cache=setup.fp8_cache)
             if setup.num_devices is not None and needed > setup.num_devices:
                 raise SettingError(f"These flags need {needed} GPUs, not {setup.num_devices}.")
             device = setup.device
             if not device.is_gpu:  # Ranks on a CPU share its memory.
                 total, free = device.total_memory_bytes // needed, device.free_memory_bytes // needed
                 device = replace(device, total_memory_bytes=total, free_memory_bytes=free)
-            return Capacity(stages, [plan_memory(setup.args, stage, device, self._environ) for stage in stages])
+            return Capacity(model, plan_memory(setup.args, model, device, self._environ))
         except SettingError as error:
-            return Capacity(stages, [], str(error))
+            return Capacity(model, None, str(error))
 
     def longest_context(self, setup: Setup) -> int:
         return self.capacity(_with_args(setup, max_model_len=None)).context
@@ -89,7 +88,7 @@ class Planner:
         for tensor, pipeline in _LAYOUTS:
             for parallel in self._spellings(tensor, pipeline, setup.parallel.experts):
                 change = replace(setup, parallel=parallel, num_devices=None)
-                if parallel == setup.parallel or not self.capacity(change).stages:
+                if parallel == setup.parallel or self.capacity(change).model is None:
                     continue
                 if self.capacity(change).context >= context:
                     yield change

@@ -11,16 +11,17 @@ import numpy as np
 from octavo.backends.base import Backend
 from octavo.backends.cache_formats import cache_name
 from octavo.backends.collectives import Collectives
-from octavo.checkpoint.formats import FLOAT32, WEIGHT_DTYPES, Format
+from octavo.checkpoint.formats import FLOAT32, WEIGHT_DTYPES
 from octavo.checkpoint.gguf.source import GgufSource
 from octavo.checkpoint.gguf.tensors import GgufCheckpoint
 from octavo.checkpoint.locate import config_metadata, open_model
 from octavo.checkpoint.progress import progress_bar
 from octavo.checkpoint.random_tensors import RandomTensors
+from octavo.checkpoint.slices import FormatOf, SlicedTensors
 from octavo.checkpoint.tensors import Checkpoint, Tensors
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import ModelInfo
-from octavo.core.parallelism import SOLE_RANK, Rank
+from octavo.core.parallelism import SOLE_RANK, Parallelism, Rank
 from octavo.models.base import FamilyConfig, Model
 from octavo.models.config_file import Settings, read_settings, unread_overrides
 from octavo.models.family import Family
@@ -29,6 +30,8 @@ from octavo.models.loader import Loader
 from octavo.models.registry import find_family
 from octavo.models.storage import Storage, is_mtp, mtp_layers
 from octavo.runner.adapter_map import AdapterMap
+from octavo.runner.split.shares import Split
+from octavo.runner.split.sizes import check_sizes
 from octavo.runner.weight_sizes import matrix_bytes_by_format, vector_bytes
 
 logger = logging.getLogger(__name__)
@@ -55,34 +58,26 @@ class ModelSpec:
         self._args = args
         self._is_dummy = args.load_format == "dummy"
         self._conversion = WEIGHT_DTYPES[CONVERSIONS[args.dtype]] if args.dtype in CONVERSIONS else None
+        if rank != SOLE_RANK:
+            check_sizes(rank.parallel, self.config, self.inventory(FLOAT32))
 
     def inventory(self, cache_dtype: np.dtype[Any]) -> Inventory:
         """Every tensor and cache state of the model."""
         return self._outline(cache_dtype)[0]
 
-    def measure(
-        self, cache_dtype: np.dtype[Any], bfloat16_bits: int
-    ) -> tuple[Inventory, Callable[[Inventory], Counter[str]]]:
-        """The inventory, and a function that gives the bytes in each format of its matrices, or of a part of them."""
+    def describe(
+        self, cache_dtype: np.dtype[Any], bfloat16_bits: int = 16, parallel: Parallelism | None = None
+    ) -> ModelInfo:
+        """With bytes and states that cover any one rank, of this or another layout. Reads and downloads no weight."""
         inventory, is_spare = self._outline(cache_dtype)
-        # Configs often misstate the weights' type, so ask the files' headers if they are at hand.
-        source = self._source
-        headers = self._open(
-            [] if self._is_dummy or isinstance(source, GgufSource) else source.present_weight_files(is_spare)
-        )
-
-        def format_of(name: str) -> Format:
-            return headers.format(name) if name in headers.stored else inventory.weights[name].format
-
-        return inventory, lambda part: matrix_bytes_by_format(part, format_of, self._conversion, bfloat16_bits)
-
-    def describe(self, cache_dtype: np.dtype[Any], bfloat16_bits: int = 16) -> ModelInfo:
-        """Reads no weight and downloads none."""
-        inventory, matrix_bytes = self.measure(cache_dtype, bfloat16_bits)
-        sizes = matrix_bytes(inventory)
-        adapters = AdapterMap(Inventory(self._storage, cache_dtype))
-        if self._args.enable_lora:
-            self.family.build(adapters.as_builder(), self.config)
+        format_of = self._expected_formats(inventory, is_spare)
+        split = Split(self.family, self.config, parallel or self._rank.parallel, inventory, format_of)
+        shares = split.fullest_shares
+        sizes = [matrix_bytes_by_format(s.inventory, s.format_of, self._conversion, bfloat16_bits) for s in shares]
+        adapters = {
+            rank: split.adapters(rank) for rank in {SOLE_RANK, *(s.rank for s in shares)} if self._args.enable_lora
+        }
+        slot_bytes = max(adapters[s.rank].slot_bytes(self._args.max_lora_rank) for s in shares) if adapters else 0
         return ModelInfo(
             family=self.family.model_type,
             vocab_size=self.config.vocab_size,
@@ -90,23 +85,34 @@ class ModelSpec:
             eos_token_ids=self.config.eos_token_ids,
             num_parameters=inventory.num_parameters,
             num_active_parameters=inventory.num_active_parameters,
-            weight_bytes=sizes.total() + vector_bytes(inventory),
-            weight_dtype=max(sizes, key=sizes.__getitem__),
+            weight_bytes=max(size.total() + vector_bytes(s.inventory) for size, s in zip(sizes, shares, strict=True)),
+            weight_dtype=sum(sizes, Counter[str]()).most_common(1)[0][0],
             cache_dtype=cache_name(cache_dtype),
-            states=tuple(inventory.states),
-            adapter_targets=adapters.targets,
-            adapter_bytes=self._args.max_loras * adapters.slot_bytes(self._args.max_lora_rank),
-            activation_bytes=_LIVE_ROWS * inventory.widest_row * FLOAT32.itemsize,
+            states=split.states,
+            adapter_targets=adapters[SOLE_RANK].targets if adapters else {},
+            adapter_bytes=self._args.max_loras * slot_bytes,
+            activation_bytes=_LIVE_ROWS * max(s.inventory.widest_row for s in shares) * FLOAT32.itemsize,
         )
 
     def load(self, backend: Backend) -> tuple[Model, AdapterMap | None]:
-        """The model and, under --enable-lora, where adapters go in it."""
+        """The rank's part of the model and, under --enable-lora, where adapters go in it."""
         inventory, is_spare = self._outline(backend.cache_dtype)
         tensors = RandomTensors(inventory.weights) if self._is_dummy else self._checked_checkpoint(inventory, is_spare)
-        with progress_bar("Loading weights", inventory.num_parameters) as advance:
+        split = Split(self.family, self.config, self._rank.parallel, inventory, tensors.format)
+        share = split.share(self._rank)
+        tensors = SlicedTensors(tensors, share.slices)
+        with progress_bar("Loading weights", share.inventory.num_parameters, shown=self._rank.reports) as advance:
             loader = Loader(backend, tensors, self._conversion, advance)
-            adapters = AdapterMap(loader) if self._args.enable_lora else None
-            return self.family.build(adapters.as_builder() if adapters else loader, self.config), adapters
+            adapters = AdapterMap(loader, share.slices) if self._args.enable_lora else None
+            return split.build(adapters.as_builder() if adapters else loader, self._rank, self._collectives), adapters
+
+    def _expected_formats(self, inventory: Inventory, is_spare: Callable[[str], bool]) -> FormatOf:
+        """Configs often misstate the weights' type, so ask the files' headers if they are at hand."""
+        source = self._source
+        headers = self._open(
+            [] if self._is_dummy or isinstance(source, GgufSource) else source.present_weight_files(is_spare)
+        )
+        return lambda name: headers.format(name) if name in headers.stored else inventory.weights[name].format
 
     def _outline(self, cache_dtype: np.dtype[Any]) -> tuple[Inventory, Callable[[str], bool]]:
         """The inventory, and a test for the tensors that a checkpoint may hold beyond it, in any spelling."""

@@ -128,7 +128,9 @@ def _attend(
             weights, decay, peak = tl.exp2(scores - next_peak[:, None]), tl.exp2(peak - next_peak), next_peak
             total = total * decay + tl.sum(weights, 1)
             values = _load(sources + BLOCK * WIDTH, is_code, scales, scale_at + BLOCK, is_kept, FORMAT, HAS_FP8)
-            sums = tl.dot(weights.to(query.dtype), values.to(query.dtype), sums * decay[:, None], input_precision="ieee")
+            sums = tl.dot(
+                weights.to(query.dtype), values.to(query.dtype), sums * decay[:, None], input_precision="ieee"
+            )
         if lanes > 1:
             places = pairs * num_segments + segment
             tl.store(segment_weights + 2 * places, peak, mask=is_pair)

@@ -40,7 +40,12 @@ def _sample(
     numbers += 4 * tl.program_id(0)
     filters += 3 * tl.program_id(0)
     logits += tl.load(numbers) * count
-    top_k, temperature, top_p, min_p = tl.load(numbers + 1), tl.load(filters), tl.load(filters + 1), tl.load(filters + 2)
+    top_k, temperature, top_p, min_p = (
+        tl.load(numbers + 1),
+        tl.load(filters),
+        tl.load(filters + 1),
+        tl.load(filters + 2),
+    )
     peak, token_id = find_peak(logits, count)
     if (temperature > 0) & (tl.abs(peak) < float("inf")):
         least = tl.full([], -3.4028234663852886e38, tl.float32)

@@ -15,7 +15,10 @@ _TILE = tl.constexpr(2048)
 
 def score(gpu: Gpu, logits: torch.Tensor, rows: Ints, token_ids: Ints, count: int, *, normalise: bool) -> Scores:
     """From contiguous float32 logits."""
-    floats, ints = gpu.empty(len(rows), 3 + count, dtype=torch.float32), gpu.empty(len(rows), 1 + count, dtype=torch.int32)
+    floats, ints = (
+        gpu.empty(len(rows), 3 + count, dtype=torch.float32),
+        gpu.empty(len(rows), 1 + count, dtype=torch.int32),
+    )
     asked = send(gpu, np.stack([rows, token_ids], axis=1))
     gpu.launch(_score, (len(rows),), logits, asked, floats, ints, logits.shape[1], count, num_warps=WARPS)
     downloads = Download(gpu, floats), Download(gpu, ints)

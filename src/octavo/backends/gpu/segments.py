@@ -64,7 +64,12 @@ def start_softmax(sinks: tl.tensor, heads: tl.tensor, DIM: tl.constexpr) -> tupl
 
 @triton.jit
 def fold(
-    peak: tl.tensor, total: tl.tensor, sums: tl.tensor, next_peak: tl.tensor, next_total: tl.tensor, next_sums: tl.tensor
+    peak: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+    next_peak: tl.tensor,
+    next_total: tl.tensor,
+    next_sums: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A segment in which a row sees nothing leaves that row exactly as it was."""
     both = tl.maximum(peak, next_peak)
