@@ -44,7 +44,7 @@ HONOURED = lines("""
     --allowed-headers []; --allow-credentials; --ssl-keyfile k; --ssl-certfile c; --ssl-ca-certs a; --root-path /r
     --middleware m.f; --enable-request-id-headers; --enable-server-load-tracking; --return-tokens-as-token-ids
     --otlp-traces-endpoint e; --shutdown-timeout 5
-    -tp 2; -pp 2; -dp 2; -ep; --distributed-executor-backend ray; --distributed-timeout-seconds 5
+    -tp 2; -pp 2; -dp 2; -ep; --distributed-executor-backend ray; --distributed-timeout-seconds 5; --log-level info
 """)
 NOTED = lines("""
     --tokenizer-mode mistral; --tokenizer-mode slow; --load-format pt; --load-format runai_streamer

@@ -4,26 +4,17 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from octavo.core.errors import SettingError
+from octavo.core.processors import chosen_processors
 
 
 @contextmanager
-def on_chosen_processors() -> Iterator[None]:
-    text = os.environ.get("VLLM_CPU_OMP_THREADS_BIND", "").strip()
-    if text in ("", "auto", "all", "nobind"):
+def on_chosen_processors(*, has_ranks: bool = False) -> Iterator[None]:
+    """Ranks in other processes inherit all of the parts, and each takes its own."""
+    if not (parts := chosen_processors()):
         yield
         return
-    if not hasattr(os, "sched_setaffinity"):
-        raise SettingError("VLLM_CPU_OMP_THREADS_BIND works only on Linux; unset it.")
     usual = os.sched_getaffinity(0)
-    try:
-        spans = [part.split("-", 1) for part in text.partition("|")[0].split(",")]  # Bars separate ranks.
-        os.sched_setaffinity(0, {cpu for cpu in usual for span in spans if int(span[0]) <= cpu <= int(span[-1])})
-    except (ValueError, OSError):
-        raise SettingError(
-            f"VLLM_CPU_OMP_THREADS_BIND is {text!r}; set it to auto, or to some of the processors "
-            f"{min(usual)}-{max(usual)}, as in 0-3,8."
-        ) from None
+    os.sched_setaffinity(0, set().union(*parts) if has_ranks else parts[0])
     try:
         yield
     finally:

@@ -1,7 +1,7 @@
 """The engine for asyncio programs, the server among them."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -62,10 +62,14 @@ class AsyncLLM(RefusedMethods):
         """The engine's state at the last boundary between steps. Any thread may ask."""
         return self._frontend.stats()
 
+    def replica_stats(self) -> list[EngineStats]:
+        """The same for each data-parallel replica, of which `stats` is the total."""
+        return self._frontend.replica_stats()
+
     @property
-    def step_log(self) -> StepLog:
-        """The sizes and times of steps, the one in progress included."""
-        return self._frontend.step_log
+    def step_logs(self) -> list[StepLog]:
+        """For each replica, the sizes and times of steps, the one in progress included."""
+        return self._frontend.step_logs
 
     def count_prefilled_tokens(self) -> int:
         """The prompt tokens of the open sequences that have had their first token."""
@@ -74,6 +78,12 @@ class AsyncLLM(RefusedMethods):
     def get_tokenizer(self) -> Tokenizer:
         """The tokenizer. Under `skip_tokenizer_init` this raises `ValidationError`."""
         return self._frontend.get_tokenizer()
+
+    def check_replica(self, data_parallel_rank: int | None) -> None:
+        """Raise `ValidationError` for a number that names no replica."""
+        count = len(self.step_logs)
+        if data_parallel_rank is not None and not (type(data_parallel_rank) is int and 0 <= data_parallel_rank < count):
+            raise wrong("data_parallel_rank", f"from 0 to {count - 1}", data_parallel_rank)
 
     async def prepare(
         self,
@@ -108,12 +118,16 @@ class AsyncLLM(RefusedMethods):
         lora_request: LoRARequest | None = None,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        data_parallel_rank: int | None = None,
+        on_routed: Callable[[int], object] | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield an output after each step that gives a token; a slow reader gets several steps in one.
 
         The request is submitted on the first iteration. Closing the generator, or cancelling the task that reads it,
         aborts the request. Raises `ValidationError` for bad input or a `request_id` in use, and `EngineDeadError`.
+        `data_parallel_rank` names the replica that is to run it, and `on_routed` is told which one does.
         """
+        self.check_replica(data_parallel_rank)
         checked = await self._check(prompt, sampling_params, priority, tokenization_kwargs)
         if lora_request is not None:
             adapters = self._frontend.adapters
@@ -121,8 +135,11 @@ class AsyncLLM(RefusedMethods):
             checked = replace(checked, lora_request=lora_request, adapter=adapter)
         news = asyncio.Event()
         request = self._frontend.create(request_id, checked, news.set, asyncio.get_running_loop())
+        request.replica = data_parallel_rank
         try:
             self._frontend.submit([request])
+            if on_routed and request.replica is not None:
+                on_routed(request.replica)
             while not request.finished:
                 await news.wait()
                 news.clear()

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from octavo.api.request import Request
@@ -22,6 +22,9 @@ from octavo.engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+
+IDLE_CHECK_SECONDS = 5.0
+"""How often an idle engine asks ranks in other processes for a sign of life."""
 
 
 class EngineThread:
@@ -45,9 +48,16 @@ class EngineThread:
         self._answers: set[Future[Any]] = set()
         self._death: str | None = None
         self._cause: BaseException | None = None
+        self._last_words = "The engine was shut down."
 
         self._thread = threading.Thread(target=self._run, args=(engine,), name="octavo-engine", daemon=True)
         self._thread.start()
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._live
+
+    def count_open_sequences(self) -> int:
+        return sum(len(request.sequences) for request in self._live.copy().values())
 
     def death(self) -> EngineDeadError | None:
         """The error to raise, once the engine takes no more requests."""
@@ -115,6 +125,11 @@ class EngineThread:
         owners = filter(None, map(self._owners.get, self.step_log.last_token_times.copy()))
         return sum(len(request.sequences[0].prompt_token_ids) for request in owners)
 
+    def end_with(self, message: str) -> None:
+        """Die after the step in progress, of a cause that is in the log already."""
+        self._last_words = message
+        self._inbox.put(None)
+
     def stop(self) -> None:
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
@@ -126,7 +141,10 @@ class EngineThread:
         try:
             while self._empty_inbox(engine):
                 self._step(engine)
-            self._die("The engine was shut down.", None)
+            self._die(self._last_words, None)
+        except EngineDeadError as error:  # It names a rank, and this thread's traceback would add nothing.
+            logger.error("%s", error)
+            self._die(str(error), error)
         except BaseException as error:
             logger.exception("The engine failed")
             self._die(f"The engine failed: {type(error).__name__}: {error}", error)
@@ -136,13 +154,25 @@ class EngineThread:
     def _empty_inbox(self, engine: Engine) -> bool:
         """Run every waiting command, sleeping for more while there is nothing to step. False means stop."""
         while self._frozen or not (engine.has_work and self._inbox.empty()):
-            if (command := self._inbox.get()) is None:
+            if (command := self._next_command(engine)) is None:
                 return False
             command(engine)
             del command  # Or its requests would live for as long as the thread sleeps.
             if self._inbox.empty():
                 self.stats = engine.stats()
         return True
+
+    def _next_command(self, engine: Engine) -> Callable[[Engine], None] | None:
+        try:
+            return self._inbox.get(timeout=IDLE_CHECK_SECONDS if engine.has_remote_ranks else None)
+        except Empty:
+            return self._check_ranks
+
+    def _check_ranks(self, engine: Engine) -> None:
+        """It is timed as a step is, so that a frozen rank shows in the same way."""
+        self.step_log.begin_step()
+        engine.check_ranks()
+        self.step_log.cancel_step()
 
     def _add(self, requests: Sequence[Request], engine: Engine) -> None:
         if self._held is not None:

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from octavo.api.adapters import Adapters
 from octavo.api.affinity import on_chosen_processors
 from octavo.api.constraints import named_reasoning_format
-from octavo.api.engine_thread import EngineThread
 from octavo.api.generation_defaults import load_generation_defaults
 from octavo.api.intake import CheckedRequest, Intake
 from octavo.api.outputs import RequestOutput
+from octavo.api.replicas import Replicas
 from octavo.api.request import Request
 from octavo.checkpoint.locate import config_metadata, open_model, tokenizer_metadata
 from octavo.core.checks import wrong
@@ -23,7 +23,7 @@ from octavo.core.engine_info import EngineStats
 from octavo.core.environment import check_environment
 from octavo.core.lora_request import LoRARequest
 from octavo.engine.settings import check_settings
-from octavo.engine.startup import start_engine
+from octavo.engine.startup import start_engines
 from octavo.models.config_file import read_settings
 from octavo.models.plugins import load_plugins
 from octavo.models.registry import find_family
@@ -55,12 +55,12 @@ class Frontend:
         self.generation_defaults = load_generation_defaults(args, metadata)
         mode = family.model_type if args.tokenizer_mode == "auto" else args.tokenizer_mode
         self._tokenizer = None if args.skip_tokenizer_init else Tokenizer(tokenizer_metadata(args, source), mode)
-        with on_chosen_processors():
-            engine = start_engine(args)
-            self._thread = EngineThread(engine)
-        self._finalizer = weakref.finalize(self, self._thread.stop)
-        self.step_log, self.stopped = self._thread.step_log, self._thread.stopped
-        self.info = engine.info
+        with on_chosen_processors(has_ranks=args.is_distributed):
+            engines = start_engines(args)
+            self._replicas = Replicas(engines)
+        self._finalizer = weakref.finalize(self, self._replicas.stop)
+        self.step_logs, self.stopped = [thread.step_log for thread in self._replicas.threads], self._replicas.stopped
+        self.info = engines[0].info
         self.model_config = ModelSummary(args.model, self.info.model.weight_dtype, self.info.max_model_len)
         self.intake = Intake(args, self.info, self._tokenizer, self.generation_defaults)
         self.adapters = Adapters(args, self.info.model)
@@ -70,17 +70,20 @@ class Frontend:
 
     @property
     def errored(self) -> bool:
-        return self._thread.death() is not None
+        return self._replicas.death() is not None
 
     def check_health(self) -> None:
-        if error := self._thread.death():
+        if error := self._replicas.death():
             raise error
 
     def stats(self) -> EngineStats:
-        return self._thread.stats
+        return EngineStats.total(self.replica_stats())
+
+    def replica_stats(self) -> list[EngineStats]:
+        return [thread.stats for thread in self._replicas.threads]
 
     def count_prefilled_tokens(self) -> int:
-        return self._thread.count_prefilled_tokens()
+        return sum(thread.count_prefilled_tokens() for thread in self._replicas.threads)
 
     def get_tokenizer(self) -> Tokenizer:
         return self.intake.require_tokenizer("prompt")
@@ -123,14 +126,14 @@ class Frontend:
         )
 
     def submit(self, requests: Sequence[Request]) -> None:
-        self._thread.submit(requests)
+        self._replicas.submit(requests)
 
     def read(self, request: Request) -> RequestOutput | None:
         """The request's next output, if one is due. What the engine gave before it died is read before the error."""
-        error = self._thread.death()
+        error = self._replicas.death()
         output = request.read()
         if request.finished:
-            self._thread.release([request])
+            self._replicas.release([request])
         elif error is not None:
             if output is None:
                 raise error
@@ -138,26 +141,26 @@ class Frontend:
         return output
 
     def release(self, requests: Iterable[Request]) -> None:
-        self._thread.release(requests)
+        self._replicas.release(requests)
 
     def abort(self, request_id: str) -> None:
-        self._thread.abort(request_id)
+        self._replicas.abort(request_id)
 
     def reset_prefix_cache(self, recompute_running: bool = False) -> Future[bool]:
-        return self._thread.ask(lambda engine: engine.reset_prefix_cache(recompute_running))
+        return self._replicas.ask(lambda engine: engine.reset_prefix_cache(recompute_running), all)
 
     def has_work(self) -> Future[bool]:
-        return self._thread.ask(lambda engine: engine.has_work)
+        return self._replicas.ask(lambda engine: engine.has_work, any)
 
     def pause(self, *, freeze: bool) -> Future[list[str]]:
-        return self._thread.pause(freeze=freeze)
+        return self._replicas.pause(freeze=freeze)
 
     def resume(self) -> Future[None]:
-        return self._thread.resume()
+        return self._replicas.resume()
 
     @property
     def is_paused(self) -> bool:
-        return self._thread.is_paused
+        return all(thread.is_paused for thread in self._replicas.threads)
 
     def shutdown(self) -> None:
         self._finalizer()

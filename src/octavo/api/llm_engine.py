@@ -79,7 +79,8 @@ class LLMEngine(Frontend, RefusedMethods):
         return len(self._unfinished)
 
     def get_metrics(self) -> list[Metric]:
-        return read_metrics(self.stats(), self._model_name)
+        replicas = enumerate(self.replica_stats())
+        return [metric for index, stats in replicas for metric in read_metrics(stats, self._model_name, index)]
 
     def _wait_for_news(self) -> list[str]:
         first = self._due.get()

@@ -60,8 +60,8 @@ def counters_of(stats: EngineStats) -> tuple[tuple[str, str, str], ...]:
     return COUNTERS + SPECULATION_COUNTERS if stats.accepted_by_position else COUNTERS
 
 
-def read_metrics(stats: EngineStats, model_name: str) -> list[Metric]:
-    labels = {"model_name": model_name, "engine": "0"}
+def read_metrics(stats: EngineStats, model_name: str, replica: int) -> list[Metric]:
+    labels = {"model_name": model_name, "engine": str(replica)}
     metrics: list[Metric] = [
         kind(f"vllm:{name}", dict(labels), getattr(stats, field))
         for kind, rows in ((Gauge, GAUGES), (Counter, counters_of(stats)))

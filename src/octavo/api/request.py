@@ -64,6 +64,8 @@ class Request:
         self.request_id = request_id
         self.notify = notify
         self.loop = loop
+        self.replica: int | None = None
+        """The engine that runs it, which is chosen on submission unless it is set before."""
         self._checked = checked
         self._stream_interval = stream_interval
         self._num_posted: Counter[int] = Counter()

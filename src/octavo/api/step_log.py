@@ -40,6 +40,9 @@ class StepLog:
     def begin_step(self) -> None:
         self._step_start = time.monotonic()
 
+    def cancel_step(self) -> None:
+        self._step_start = None
+
     def end_step(self, num_tokens: int, updates: Iterable[SequenceUpdate]) -> None:
         now, times, self._step_start = time.monotonic(), self.last_token_times, None
         self.step_tokens.add(num_tokens)

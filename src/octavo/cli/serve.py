@@ -22,6 +22,7 @@ from octavo.cli.summary import format_summary
 from octavo.cli.vllm_flags import reconcile_flags, with_vllm_flags
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import EngineDeadError, OctavoError, StartupError, ValidationError
+from octavo.core.log import set_log_level
 from octavo.core.lora_request import LoRARequest
 from octavo.server.args import ServerArgs
 from octavo.server.listener import Listener, listen
@@ -70,6 +71,8 @@ def parse_args(argv: Sequence[str]) -> tuple[EngineArgs, ServerArgs]:
 
 
 def settings_from(values: dict[str, Any]) -> tuple[EngineArgs, ServerArgs]:
+    if (level := values.get("log_level")) is not None:
+        set_log_level(level)
     values = reconcile_flags(values)
     if parser := values.get("structured_outputs_config", {}).pop("reasoning_parser", None):
         values.setdefault("reasoning_parser", parser)

@@ -43,8 +43,11 @@ def format_summary(
         "Model": f"{engine_args.model} ({model.family}, {parameters} parameters, {model.weight_dtype})",
         "Device": f"{device.name} ({device.backend} back end)",
         "Kernels": device.kernels,
+        **({"Ranks": _ranks(engine_args)} if engine_args.is_distributed else {}),
         "Memory": f"{format_bytes(info.loaded_weight_bytes)} of weights, and up to {format_bytes(info.cache_bytes)} of "
-        f"{model.cache_dtype} KV cache ({info.num_blocks} blocks of {info.block_size} tokens)",
+        f"{model.cache_dtype} KV cache ({info.num_blocks} blocks of {info.block_size} tokens)"
+        + ", on each rank"
+        * (engine_args.num_ranks > 1),
         "Context": f"{info.max_model_len} tokens; a step takes up to {info.max_num_batched_tokens} tokens "
         f"and {info.max_num_seqs} sequences",
         "Features": ", ".join(name for name, is_on in features.items() if is_on) or "none",
@@ -54,6 +57,16 @@ def format_summary(
         "URL": f"{listener.url} ({reach})",
     }
     return f"Octavo {__version__} is ready.\n" + "".join(f"  {label:10}{text}\n" for label, text in rows.items())
+
+
+def _ranks(args: EngineArgs) -> str:
+    sizes = {
+        "tensor": args.tensor_parallel_size,
+        "pipeline": args.pipeline_parallel_size,
+        "data": args.data_parallel_size,
+    }
+    layout = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "the whole model"
+    return f"{args.num_ranks} ({layout}{', with whole experts' * args.enable_expert_parallel})"
 
 
 def _adapters(info: EngineInfo, engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRARequest]) -> str:

@@ -119,6 +119,16 @@ class EngineArgs(metaclass=_TakesVllmKeywords):
         return Parallelism(self.tensor_parallel_size, self.pipeline_parallel_size, self.enable_expert_parallel)
 
     @property
+    def num_ranks(self) -> int:
+        """Of all replicas together."""
+        return self.parallelism.num_devices * self.data_parallel_size
+
+    @property
+    def is_distributed(self) -> bool:
+        """Whether the ranks are processes of their own."""
+        return self.num_ranks > 1 or self.distributed_executor_backend in ("mp", "ray")
+
+    @property
     def speculation(self) -> SpeculativeConfig | None:
         settings = merge_shorthands(self.speculative_config, self.spec_method, self.spec_model, self.spec_tokens)
         return SpeculativeConfig.read(settings, self.model)

@@ -1,7 +1,8 @@
 """Facts about a model and a running engine, for the layers above them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from octavo.core.cache_layout import LayerState
 
@@ -110,6 +111,19 @@ class EngineStats:
     draft_tokens: int = 0
     accepted_by_position: tuple[int, ...] = ()
     """The accepted tokens at each place in a draft. Without speculation there are no places."""
+
+    @classmethod
+    def total(cls, replicas: Sequence["EngineStats"]) -> "EngineStats":
+        if len(replicas) == 1:
+            return replicas[0]
+        combine: dict[type, Callable[[Any], Any]] = {
+            int: sum,
+            float: lambda shares: sum(shares) / len(shares),
+            frozenset: lambda sets: frozenset().union(*sets),
+            tuple: lambda rows: tuple(map(sum, zip(*rows, strict=True))),
+        }
+        columns = ((type(one.default), [getattr(stats, one.name) for stats in replicas]) for one in fields(cls))
+        return cls(*(combine[kind](column) for kind, column in columns))
 
     @property
     def accepted_tokens(self) -> int:

@@ -36,7 +36,7 @@ TEXTS: Mapping[str, str] = {
     "VLLM_CONFIGURE_LOGGING": "0 leaves logging as Python sets it up",
     "VLLM_LOGGING_CONFIG_PATH": "A JSON file for `logging.config.dictConfig`; its `vllm` logger stands for `octavo`",
     "VLLM_CPU_KVCACHE_SPACE": "The size of the KV cache in GiB",
-    "VLLM_CPU_OMP_THREADS_BIND": "The processors that the engine computes on, such as `0-7,16`",
+    "VLLM_CPU_OMP_THREADS_BIND": "The processors that the engine computes on, such as `0-7,16`; bars separate ranks",
     "VLLM_PLUGINS": "The names of the plugins to load, with commas between; unset loads all",
 }
 
@@ -44,12 +44,11 @@ IGNORED: Mapping[str, tuple[str, ...]] = {
     "results never depend on the batch": ("VLLM_BATCH_INVARIANT",),
     "Octavo sends no usage statistics": ("VLLM_NO_USAGE_STATS", "VLLM_DO_NOT_TRACK", "VLLM_USAGE_SOURCE"),
     "Octavo downloads only from the Hugging Face hub, into its cache": ("VLLM_USE_MODELSCOPE", "VLLM_CACHE_ROOT"),
-    "the server and the engine share one process": (
+    "the server and the engine share one process": ("VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_ENGINE_READY_TIMEOUT_S"),
+    "ranks are always fresh processes, on loopback or at Ray's addresses": (
         "VLLM_WORKER_MULTIPROC_METHOD",
-        "VLLM_ENABLE_V1_MULTIPROCESSING",
         "VLLM_HOST_IP",
         "VLLM_PORT",
-        "VLLM_ENGINE_READY_TIMEOUT_S",
     ),
     "vLLM has dropped it too": (
         "VLLM_USE_V1",

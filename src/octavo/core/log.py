@@ -5,7 +5,7 @@ import logging
 import os
 from pathlib import Path
 
-from octavo.core.errors import StartupError
+from octavo.core.errors import StartupError, ValidationError
 
 
 def configure_logging() -> None:
@@ -28,6 +28,14 @@ def configure_logging() -> None:
         logger.handlers = [handler]
         logger.propagate = False
         logger.setLevel(level.upper())
+
+
+def set_log_level(level: str) -> None:
+    """--log-level beats whatever `configure_logging` has read."""
+    if level.upper() not in logging.getLevelNamesMapping():
+        raise ValidationError(f"--log-level must be DEBUG, INFO, WARNING, ERROR or CRITICAL, not {level!r}.")
+    for name in ("octavo", "uvicorn"):
+        logging.getLogger(name).setLevel(level.upper())
 
 
 def _configure_from(path: Path) -> None:

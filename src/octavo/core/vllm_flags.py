@@ -16,6 +16,10 @@ REFUSED: Table = {
         "--distributed-executor-backend :external_launcher",
         "--nnodes,-n =1",
         "--node-rank,-r =0",
+        "--data-parallel-size-local,-dpl",
+        "--data-parallel-rank,-dpn",
+        "--data-parallel-address,-dpa",
+        "--headless switch",
     ),
     "Octavo runs only on CPUs": ("--device =auto|cpu",),
     "Octavo quantises nothing at load, and finds the format of an FP8 or FP4 checkpoint by itself": (
@@ -67,13 +71,15 @@ IGNORED: Table = {
     ),
     "the server and the engine share one process": (
         "--api-server-count,-asc =1",
-        "--disable-custom-all-reduce switch =true",
-        "--fully-sharded-loras switch =true",
-        "--master-addr =127.0.0.1",
-        "--master-port",
         "--disable-frontend-multiprocessing switch",
         "--tokenizer-pool-size =0",
     ),
+    "ranks find each other by themselves, and exchange values through torch.distributed alone": (
+        "--disable-custom-all-reduce switch =true",
+        "--master-addr =127.0.0.1",
+        "--master-port",
+    ),
+    "adapters are split as the weights that they change are": ("--fully-sharded-loras switch =true",),
     "Octavo plans each step after the last, on one budget of tokens": (
         "--async-scheduling switch",
         "--num-scheduler-steps =1",

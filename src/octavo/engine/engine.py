@@ -9,13 +9,14 @@ from octavo.core.engine_info import EngineInfo, EngineStats, StepSummary
 from octavo.core.errors import EngineDeadError, ValidationError
 from octavo.core.sequence import SequenceRequest, SequenceUpdate
 from octavo.engine.scheduler import Scheduler, Step
-from octavo.executor.base import Executor
+from octavo.executor.base import Executor, Remote
 
 
 class Engine:
     def __init__(self, info: EngineInfo, scheduler: Scheduler, executor: Executor) -> None:
         self.info = info
         self.last_step = StepSummary()
+        self.has_remote_ranks = isinstance(executor, Remote)
         self._scheduler = scheduler
         self._executor = executor
         self._in_flight: deque[Step | None] = deque()
@@ -61,6 +62,15 @@ class Engine:
             return []
         self.last_step.num_tokens = sum(chunk.num_rows for chunk in step.plan.chunks)
         return self._scheduler.update(step, result)
+
+    def check_ranks(self) -> None:
+        """For idle times, when no step would show that a rank has died or frozen."""
+        if isinstance(self._executor, Remote):
+            self._executor.check()
+
+    def count_cached_tokens(self, request: SequenceRequest) -> int:
+        """How much of the prompt the cache has just now. This only looks keys up, so any thread may call it."""
+        return self._scheduler.count_cached_tokens(request)
 
     def stats(self) -> EngineStats:
         return self._scheduler.stats()

@@ -98,6 +98,10 @@ class Scheduler:
         if sequence := self._sequences.get(sequence_id):
             self._remove(sequence)
 
+    def count_cached_tokens(self, request: SequenceRequest) -> int:
+        token_ids = list(request.prompt_token_ids)
+        return self._cache.find_prefix(self._cache.new_lease(request, token_ids), len(token_ids) - 1)
+
     def schedule(self) -> Step:
         running, waiting = self._running, self._waiting
         step = Step(self._config.max_num_batched_tokens - _count_single_tokens(running))

@@ -46,8 +46,10 @@ def check_settings(args: EngineArgs) -> None:
     share = args.gpu_memory_utilization
     if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
         _refuse("gpu_memory_utilization", share, "above 0 and at most 1")
-    if args.distributed_executor_backend == "uni" and args.parallelism.num_devices * args.data_parallel_size > 1:
+    if args.distributed_executor_backend == "uni" and args.num_ranks > 1:
         _refuse("distributed_executor_backend", "uni", "mp or ray for more than one rank")
+    if args.num_ranks > MAX_RANKS:
+        raise SettingError(f"These flags ask for {args.num_ranks} ranks, but the most is {MAX_RANKS}: lower the sizes.")
 
 
 def _refuse(name: str, value: object, expected: str) -> NoReturn:

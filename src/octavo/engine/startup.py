@@ -2,10 +2,10 @@
 
 import logging
 import os
+from collections.abc import Sequence
 
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, ModelInfo
-from octavo.core.errors import SettingError
 from octavo.core.memory import MemoryPlan, format_bytes, plan_memory
 from octavo.core.speculation import warn_of_ignored_keys
 from octavo.engine.cache_manager import CacheManager
@@ -14,36 +14,58 @@ from octavo.engine.scheduler import Scheduler, SchedulerConfig
 from octavo.engine.settings import check_settings
 from octavo.engine.speculation.costs import Costs
 from octavo.engine.speculation.speculator import Speculator
-from octavo.executor.base import Executor
+from octavo.executor.base import Executor, Remote
 
 logger = logging.getLogger(__name__)
 
 
-def start_engine(args: EngineArgs) -> Engine:
+def start_engines(args: EngineArgs) -> list[Engine]:
+    """One for each data-parallel replica."""
     check_settings(args)
-    if args.parallelism.num_devices * args.data_parallel_size > 1 or args.distributed_executor_backend == "ray":
-        raise SettingError("Octavo cannot start more than one rank yet.")
-    from octavo.executor.in_process import InProcessExecutor  # Brings in numpy and the back ends.
-
-    executor = InProcessExecutor(args)
+    executors = _start_executors(args)
     try:
-        return build_engine(args, executor)
+        return build_engines(args, executors)
     except BaseException:
-        executor.close()
+        for executor in executors:
+            executor.close()
         raise
 
 
+def start_engine(args: EngineArgs) -> Engine:
+    """For a caller that drives one engine itself."""
+    assert args.data_parallel_size == 1
+    return start_engines(args)[0]
+
+
 def build_engine(args: EngineArgs, executor: Executor) -> Engine:
-    """Size the cache, have the executor load the model, and put a scheduler in front of it."""
-    model, device = executor.model_info, executor.device_info
+    return build_engines(args, [executor])[0]
+
+
+def _start_executors(args: EngineArgs) -> Sequence[Executor]:
+    """Either import brings in numpy and the models."""
+    if args.is_distributed:
+        from octavo.executor.launch import launch
+
+        return launch(args)
+    from octavo.executor.in_process import InProcessExecutor
+
+    return [InProcessExecutor(args)]
+
+
+def build_engines(args: EngineArgs, executors: Sequence[Executor]) -> list[Engine]:
+    """Size the cache, have the executors load the model, and put a scheduler in front of each."""
+    model, device = executors[0].model_info, executors[0].device_info
     plan = plan_memory(args, model, device, os.environ)
     _log_surprises(args, model, plan)
-    loaded_weight_bytes = executor.load(
-        plan.layout,
-        max_tokens=min(plan.max_num_batched_tokens, plan.max_num_seqs * plan.max_model_len),
-        max_sequences=plan.max_num_seqs,
-        max_context=plan.max_model_len,
-    )
+    limits = {
+        "max_tokens": min(plan.max_num_batched_tokens, plan.max_num_seqs * plan.max_model_len),
+        "max_sequences": plan.max_num_seqs,
+        "max_context": plan.max_model_len,
+    }
+    for executor in executors:
+        if isinstance(executor, Remote):
+            executor.begin_load(plan.layout, **limits)
+    loaded_weight_bytes = max(executor.load(plan.layout, **limits) for executor in executors)
     info = EngineInfo(
         model=model,
         device=device,
@@ -57,7 +79,7 @@ def build_engine(args: EngineArgs, executor: Executor) -> Engine:
         enable_prefix_caching=args.enable_prefix_caching,
         enable_chunked_prefill=args.enable_chunked_prefill,
     )
-    return Engine(info, build_scheduler(args, plan, info), executor)
+    return [Engine(info, build_scheduler(args, plan, info), executor) for executor in executors]
 
 
 def build_scheduler(args: EngineArgs, plan: MemoryPlan, info: EngineInfo) -> Scheduler:

@@ -1,6 +1,6 @@
 """The contract between the engine and whatever runs its plans."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_info import DeviceInfo, ModelInfo
@@ -31,3 +31,14 @@ class Executor(Protocol):
         """Wait for the result of the oldest plan not yet collected."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Remote(Protocol):
+    """An executor whose ranks are other processes. They work by themselves, and can fail between steps."""
+
+    def begin_load(self, layout: CacheLayout, *, max_tokens: int, max_sequences: int, max_context: int) -> None:
+        """Start on what `load` will ask for."""
+
+    def check(self) -> None:
+        """Wait for a sign of life from every rank, or raise `EngineDeadError`."""

@@ -53,6 +53,7 @@ class ServerArgs:
     enable_force_include_usage: bool = option(False, "Put usage in every chunk of every stream.")
     return_tokens_as_token_ids: bool = option(False, "Spell the tokens in logprobs as token_id:N.")
 
+    log_level: str | None = option(None, "DEBUG, INFO, WARNING, ERROR or CRITICAL, in place of VLLM_LOGGING_LEVEL.")
     uvicorn_log_level: Literal["critical", "error", "warning", "info", "debug", "trace"] | None = option(
         None, "The level of the HTTP server's log, in place of VLLM_LOGGING_LEVEL."
     )

@@ -25,7 +25,7 @@ class Lifecycle:
 
     @property
     def is_healthy(self) -> bool:
-        return self._is_admitting and self._llm.step_log.step_seconds < self._slow_seconds
+        return self._is_admitting and self._step_seconds < self._slow_seconds
 
     def check_admitting(self) -> None:
         if not self._is_admitting:
@@ -51,6 +51,10 @@ class Lifecycle:
             task.result()
 
     @property
+    def _step_seconds(self) -> float:
+        return max(log.step_seconds for log in self._llm.step_logs)
+
+    @property
     def _is_admitting(self) -> bool:
         return not (self._asked.is_set() or self._ended or self._llm.errored)
 
@@ -67,7 +71,7 @@ class Lifecycle:
 
     async def _watch_steps(self) -> None:
         """Sleeps until a step could first be overdue, and for good when there is neither a step nor a job."""
-        while (taken := self._llm.step_log.step_seconds) < self._frozen_seconds:
+        while (taken := self._step_seconds) < self._frozen_seconds:
             if not taken:
                 await self._queue.busy.wait()
             await asyncio.sleep(self._frozen_seconds - taken)

@@ -25,15 +25,29 @@ _FIRST_TOKEN_SECONDS = (
 _REQUEST_SECONDS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 
 
-class Metrics:
+class Metrics(Collector):
+    """Each replica's series carry its number in their `engine` label."""
+
     def __init__(self, model_name: str, llm: AsyncLLM) -> None:
+        self.replicas = [_ReplicaMetrics(model_name, llm, index) for index in range(len(llm.step_logs))]
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def collect(self) -> Iterator[Metric]:
+        for first, *others in zip(*(replica.registry.collect() for replica in self.replicas), strict=True):
+            first.samples += (sample for family in others for sample in family.samples)
+            yield first
+
+
+class _ReplicaMetrics:
+    def __init__(self, model_name: str, llm: AsyncLLM, index: int) -> None:
         info = llm.info
         self.registry = CollectorRegistry()
         self.max_model_len = info.max_model_len
-        labels = {"model_name": model_name, "engine": "0"}
-        self.registry.register(_EngineCollector(labels, info, llm.stats))
-        self.registry.register(_StepCollector(labels, llm.step_log))
-        ProcessCollector(registry=self.registry)
+        labels = {"model_name": model_name, "engine": str(index)}
+        self.registry.register(_EngineCollector(labels, info, lambda: llm.replica_stats()[index]))
+        self.registry.register(_StepCollector(labels, llm.step_logs[index]))
 
         def histogram(name: str, description: str, buckets: Sequence[float]) -> Histogram:
             family = Histogram(f"vllm:{name}", description, labels, buckets=buckets, registry=self.registry)
@@ -61,11 +75,14 @@ class RequestTracker:
     """Feeds the metrics from one prompt's outputs, be they deltas or a single final one."""
 
     def __init__(self, metrics: Metrics, params: SamplingParams) -> None:
-        self._metrics = metrics
+        self._replicas, self._metrics = metrics.replicas, metrics.replicas[0]
         self._max_tokens = params.max_tokens
         self._lengths = [0] * params.n
         self._num_open = params.n
         self._awaits_token = True
+
+    def count_under(self, replica: int) -> None:
+        self._metrics = self._replicas[replica]
 
     def observe(self, output: RequestOutput) -> None:
         metrics, times = self._metrics, output.metrics

@@ -46,6 +46,7 @@ class Job:
     params: SamplingParams
     priority: int
     lora: LoRARequest | None
+    replica: int | None
 
     @property
     def size(self) -> tuple[int, int]:
@@ -117,8 +118,10 @@ class Service:
         priority: int,
         add_special_tokens: bool,
         lora: LoRARequest | None,
+        replica: int | None,
     ) -> Job:
         self.lifecycle.check_admitting()
+        self.llm.check_replica(replica)
         check_size(len(prompts) * params.n)
         self.queue.check_room(len(prompts) * params.n)
         tokenization = {"add_special_tokens": add_special_tokens}
@@ -131,7 +134,7 @@ class Service:
             for ready in prepared:
                 shown = (ready.get("prompt") or ready["prompt_token_ids"])[: self.args.max_log_len]
                 logger.info("Received request %r: prompt %r, %r", job_id, shown, params)
-        job = Job(job_id, prepared, params, priority, lora)
+        job = Job(job_id, prepared, params, priority, lora, replica)
         check_size(*job.size)
         self.queue.check_room(*job.size)
         return job
@@ -160,7 +163,13 @@ class Service:
         self._running.add(request_id)
         try:
             outputs = self.llm.generate(
-                job.prompts[index], job.params, request_id, lora_request=job.lora, priority=job.priority
+                job.prompts[index],
+                job.params,
+                request_id,
+                lora_request=job.lora,
+                priority=job.priority,
+                data_parallel_rank=job.replica,
+                on_routed=tracker.count_under if tracker else None,
             )
             async with aclosing(outputs):
                 async for output in outputs:

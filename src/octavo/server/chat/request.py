@@ -87,6 +87,7 @@ async def admit_chat(service: Service, request: ChatRequest) -> Chat:
             priority=options.priority,
             add_special_tokens=request.add_special_tokens,
             lora=options.lora,
+            replica=options.replica,
         )
     except ValidationError as error:
         raise ValidationError(str(error), request.field_names.get(error.param or "", error.param)) from None

@@ -49,6 +49,7 @@ async def create_completion(service: Service, request: Request) -> Response:
         priority=options.priority,
         add_special_tokens=add_special_tokens,
         lora=options.lora,
+        replica=options.replica,
     )
     return JobResponse(service, job, CompletionReply(service, job, options))
 

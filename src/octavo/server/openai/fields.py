@@ -53,6 +53,7 @@ class Options:
     lora: LoRARequest | None
     request_id: str
     priority: int
+    replica: int | None
     cache_salt: str | None
     stream: bool
     echo: bool
@@ -82,6 +83,7 @@ def read_options(service: Service, body: Body, headers: Headers) -> Options:
         lora=lora,
         request_id=check_text("request_id", request_id, MAX_REQUEST_ID_LENGTH),
         priority=_read_priority(body, headers),
+        replica=_read_replica(headers),
         cache_salt=body.text("cache_salt"),
         stream=stream,
         echo=body.flag("echo"),
@@ -131,6 +133,14 @@ def _read_priority(body: Body, headers: Headers) -> int:
         return in_body if in_header is None else int(in_header)
     except ValueError:
         raise wrong("priority", "an integer in the X-Vllm-Priority header", in_header) from None
+
+
+def _read_replica(headers: Headers) -> int | None:
+    text = headers.get("x-data-parallel-rank")
+    try:
+        return None if text is None else int(text)
+    except ValueError:
+        raise wrong("data_parallel_rank", "an integer in the X-Data-Parallel-Rank header", text) from None
 
 
 def _refuse_unsupported(body: Body) -> None:

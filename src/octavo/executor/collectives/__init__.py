@@ -1,0 +1,1 @@
+"""The exchanges between ranks, on torch.distributed."""

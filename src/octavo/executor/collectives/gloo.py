@@ -1,0 +1,121 @@
+"""Collectives between CPUs, made of Gloo's sends and receives.
+
+Gloo's own all-reduce adds in an order that depends on the buffer's size, and so on the batch. It also hands each call
+to a worker thread, which costs more than a decoding step's few rows take to send.
+"""
+
+import contextlib
+import ctypes
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from octavo.backends.base import Floats
+from octavo.backends.collectives import Buffer
+from octavo.executor.collectives.joining import init_group
+from octavo.executor.group import Seat
+
+SCATTER_VALUES = 1 << 16
+"""From this size on, each of more than two ranks adds up only its own slice: a second round, but far fewer bytes."""
+_MAX_UNRECEIVED = 3
+_PR_SET_TIMERSLACK = 29
+_TIMER_SLACK_NS = 100_000_000
+
+
+class GlooCollectives:
+    def __init__(self, seat: Seat) -> None:
+        self.size = seat.rank.parallel.tensor
+        self._seat = seat
+        self._own = seat.rank.tensor
+        self._first = seat.rank.index - self._own
+        self._peers = [peer for peer in range(self.size) if peer != self._own]
+        self._scratch: Floats = np.empty(0, np.float32)
+        self._unreceived: deque[Any] = deque()
+
+    def join(self) -> None:
+        with _unobtrusive_threads():
+            self._store = init_group(self._seat, "gloo")
+        self._world: Any = dist.group.WORLD
+        probe = np.zeros(1, np.float32)
+        if self._seat.rank.stage > 0:
+            self.receive(probe)
+        self.sum(probe)
+        if not self._seat.rank.in_last_stage:
+            self.send(probe)
+
+    def sum(self, buffer: Buffer) -> None:
+        if not self._peers:
+            return
+        values = np.asarray(buffer).reshape(-1)
+        if self.size == 2 or len(values) < SCATTER_VALUES:
+            self._add_up([values] * self.size)
+        else:
+            slices = np.array_split(values, self.size)
+            self._add_up(slices)
+            self._exchange([slices[self._own]] * self.size, slices)
+
+    def gather(self, part: Buffer, out: Buffer) -> None:
+        parts = np.asarray(out).reshape(self.size, -1)
+        parts[self._own] = np.asarray(part).reshape(-1)
+        self._exchange([parts[self._own]] * self.size, list(parts))
+
+    def send(self, buffer: Buffer) -> None:
+        if len(self._unreceived) == _MAX_UNRECEIVED:
+            self._unreceived.popleft().wait()
+        copy = torch.from_numpy(np.asarray(buffer).copy())
+        self._unreceived.append(self._world.send([copy], self._seat.rank.index + self.size, 0))
+
+    def receive(self, buffer: Buffer) -> None:
+        self._world.recv([torch.from_numpy(np.asarray(buffer))], self._seat.rank.index - self.size, 0).wait()
+
+    def _add_up(self, outgoing: Sequence[Floats]) -> None:
+        """Send each peer its array. Ours becomes the sum of itself and what they send, in rank order."""
+        total = outgoing[self._own]
+        if len(self._scratch) < (needed := len(self._peers) * len(total)):
+            self._scratch = np.empty(needed, np.float32)
+        terms = list(self._scratch[:needed].reshape(len(self._peers), -1))
+        terms.insert(self._own, total)
+        self._exchange(outgoing, terms)
+        so_far = terms[0]
+        with np.errstate(all="ignore"):
+            for term in terms[1:-1]:
+                so_far += term
+            np.add(so_far, terms[-1], out=total)
+
+    def _exchange(self, outgoing: Sequence[Floats], incoming: Sequence[Floats]) -> None:
+        """Each has an array for every rank of the stage, of which our own is passed over."""
+        world, first = self._world, self._first
+        transfers = [world.recv([torch.from_numpy(incoming[peer])], first + peer, 0) for peer in self._peers]
+        transfers += [world.send([torch.from_numpy(outgoing[peer])], first + peer, 0) for peer in self._peers]
+        for transfer in transfers:
+            transfer.wait()
+
+
+@contextlib.contextmanager
+def _unobtrusive_threads() -> Iterator[None]:
+    """Settings that the threads started meanwhile inherit.
+
+    Gloo's socket thread spins while the caller holds a connection's lock. If it may preempt the caller on their
+    shared core, an exchange can cost a whole time slice; as a batch thread it may not. It also polls a hundred times
+    a second when idle, and a wide timer slack makes that ten.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+
+    def adopt(policy: int, slack_ns: int) -> None:
+        with contextlib.suppress(OSError):  # Some sandboxes have only one policy.
+            os.sched_setscheduler(0, policy, os.sched_param(0))
+        ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(slack_ns))
+
+    adopt(os.SCHED_BATCH, _TIMER_SLACK_NS)
+    try:
+        yield
+    finally:
+        adopt(os.SCHED_OTHER, 0)  # A slack of 0 stands for the usual one.

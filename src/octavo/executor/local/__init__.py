@@ -1,0 +1,1 @@
+"""Ranks as child processes of the engine, each at the end of a socket pair."""

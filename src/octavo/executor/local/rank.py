@@ -1,0 +1,42 @@
+"""A local rank's program. Its arguments are the descriptor of its socket and the engine's process id."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import sys
+import threading
+
+from octavo.executor.local.frames import frame, read_frame
+from octavo.executor.worker import Worker
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(descriptor: int, parent_id: int) -> None:
+    _end_with_parent(parent_id)
+    connection, worker = socket.socket(fileno=descriptor), Worker()
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            if reply := worker.handle(read_frame(connection)):
+                connection.sendall(frame(reply))
+    os._exit(0)  # Tearing down a process group waits for peers that may be gone.
+
+
+def _end_with_parent(parent_id: int) -> None:
+    """Linux does it even for a rank that is stopped. Elsewhere a thread waits for the engine's pipe to close."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent_id:
+        os._exit(0)
+
+    def watch() -> None:
+        os.read(0, 1)
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,145 @@
+"""One rank in a process of its own: a runner that takes pickled orders and gives pickled replies.
+
+An order is the name of a method and its arguments. Nothing heavy is imported until the rank has taken its processors.
+"""
+
+import gc
+import logging
+import os
+import pickle
+import traceback
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from octavo.core.cache_layout import CacheLayout
+from octavo.core.engine_args import EngineArgs
+from octavo.core.engine_info import DeviceInfo, ModelInfo
+from octavo.core.errors import OctavoError, StartupError
+from octavo.core.host import usable_cores
+from octavo.core.plan import StepResult
+from octavo.core.processors import binding_is_off, format_list, shares_of_machine
+from octavo.core.version import __version__
+from octavo.executor.group import Seat
+from octavo.executor.plan_codec import EncodedPlan, PlanDecoder
+
+if TYPE_CHECKING:
+    from octavo.executor.collectives.joining import Transport
+    from octavo.runner.runner import Runner
+
+
+@dataclass(frozen=True)
+class Failure:
+    summary: str
+    traceback: str
+    refusal: OctavoError | None
+    """The error itself, if its message is written for users."""
+
+
+@dataclass(slots=True)
+class Reply:
+    value: Any = None
+    """None is no answer: such a reply only carries the rest."""
+    failure: Failure | None = None
+    records: list[tuple[str, int, str]] = field(default_factory=list)
+    """The logger, level and text of what the rank has logged."""
+
+
+@dataclass(frozen=True)
+class Description:
+    model: ModelInfo
+    device: DeviceInfo
+    process_id: int
+    holdings: str
+    """For people: its card or its processors."""
+
+
+class RecordKeeper(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.records: list[tuple[str, int, str]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.records.append((record.name, record.levelno, self.format(record)))
+
+
+class Worker:
+    _runner: "Runner"
+    _seat: Seat
+
+    def __init__(self) -> None:
+        self._transport: Transport | None = None
+        self._plans = PlanDecoder()
+        self._keeper = RecordKeeper()
+        self._has_failed = False
+        logger = logging.getLogger("octavo")
+        logger.handlers, logger.propagate = [self._keeper], False
+
+    def handle(self, order: bytes) -> bytes | None:
+        """A rank that has failed stays, doing nothing, so that its peers do not fail too and hide the cause."""
+        if self._has_failed:
+            return None
+        reply = Reply()
+        try:
+            method, arguments = pickle.loads(order)
+            reply.value = getattr(self, method)(*arguments)
+        except Exception as error:
+            self._has_failed = True
+            refusal = error if isinstance(error, OctavoError) else None
+            reply.failure = Failure(f"{type(error).__name__}: {error}", traceback.format_exc(), refusal)
+        reply.records, self._keeper.records = self._keeper.records, []
+        return None if reply == Reply() else pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
+
+    def describe(self, args: EngineArgs, seat: Seat, version: str, log_level: int) -> Description:
+        if version != __version__:
+            raise StartupError(f"{seat.address} has Octavo {__version__}, not {version}; install one version on all.")
+        logging.getLogger("octavo").setLevel(log_level)
+        gc.disable()  # Start-up makes objects that last.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        self._seat, holdings = seat, _take_processors(seat) if seat.card is None else _take_card(seat.card)
+        if seat.rank.parallel.num_devices > 1:
+            from octavo.executor.collectives.joining import choose_transport
+
+            self._transport = choose_transport(args, seat)
+        from octavo.runner.runner import Runner
+
+        self._runner = Runner(args, rank=seat.rank, collectives=self._transport)
+        return Description(self._runner.model_info, self._runner.device_info, os.getpid(), holdings)
+
+    def join(self) -> bool:
+        if self._transport:
+            self._transport.join()
+        return True
+
+    def load(self, layout: CacheLayout, limits: dict[str, int]) -> int:
+        loaded_bytes = self._runner.load(layout, **limits)
+        gc.freeze()
+        gc.enable()
+        return loaded_bytes
+
+    def execute(self, plan: EncodedPlan) -> StepResult | None:
+        result = self._runner.execute(self._plans.decode(plan))
+        return result if self._seat.rank.reports else None
+
+    def check(self) -> bool:
+        return True
+
+
+def _take_processors(seat: Seat) -> str:
+    """Threads that are made later inherit the binding."""
+    threads, holdings = max(usable_cores() // seat.num_neighbours, 1), "any processor"
+    if not binding_is_off():
+        shares = shares_of_machine(seat.num_neighbours)
+        own, taken = shares[seat.place], set().union(*shares)
+        threads = max(len(own) * min(usable_cores(), len(taken)) // sum(map(len, shares)), 1)
+        os.sched_setaffinity(0, own)
+        holdings = f"processor{'s' * (len(own) > 1)} {format_list(own)}"
+    if not os.environ.get("OCTAVO_NUM_THREADS"):
+        os.environ["OCTAVO_NUM_THREADS"] = str(min(threads, seat.max_threads or threads))
+    return holdings
+
+
+def _take_card(card: int) -> str:
+    import torch
+
+    torch.cuda.set_device(card)
+    return f"GPU {card}"
