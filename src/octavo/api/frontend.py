@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from octavo.api.adapters import Adapters
 from octavo.api.affinity import on_chosen_processors
 from octavo.api.constraints import named_reasoning_format
+from octavo.api.draft_vocabulary import check_draft_vocabulary
 from octavo.api.generation_defaults import load_generation_defaults
 from octavo.api.intake import CheckedRequest, Intake
 from octavo.api.outputs import RequestOutput
@@ -55,6 +56,7 @@ class Frontend:
         self.generation_defaults = load_generation_defaults(args, metadata)
         mode = family.model_type if args.tokenizer_mode == "auto" else args.tokenizer_mode
         self._tokenizer = None if args.skip_tokenizer_init else Tokenizer(tokenizer_metadata(args, source), mode)
+        check_draft_vocabulary(args, self._tokenizer)
         with on_chosen_processors(has_ranks=args.is_distributed):
             engines = start_engines(args)
             self._replicas = Replicas(engines)

@@ -34,10 +34,6 @@ UNPLANNED = (
     "load_format",
     "decode_context_parallel_size",
     "cpu_offload_gb",
-    "speculative_config",
-    "spec_method",
-    "spec_model",
-    "spec_tokens",
 )
 """Flags that would change the memory in ways that the arithmetic lacks."""
 FAST_DEVICE_FLOPS = 1e15
@@ -72,10 +68,10 @@ def run(argv: Sequence[str]) -> int:
 
     from octavo.cli.plan_report import describe, format_plan
     from octavo.runner.capacity import Planner
-    from octavo.runner.model_spec import ModelSpec
     from octavo.runner.sharding import Sharding
+    from octavo.runner.speculation.specs import open_spec
 
-    spec, setup = ModelSpec(engine_args), _setup(engine_args, args, elsewhere)
+    spec, setup = open_spec(engine_args), _setup(engine_args, args, elsewhere)
     cache_dtype = np.dtype(np.float32 if _is_exact(engine_args) else np.float16)
     sharding = Sharding(spec, cache_dtype, setup.device.bfloat16_bits)
     if engine_args.enable_expert_parallel and not sharding.has_experts:

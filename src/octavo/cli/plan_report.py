@@ -29,6 +29,8 @@ def describe(planner: Planner, model: ModelInfo, setup: Setup) -> dict[str, Any]
         "num_devices": setup.parallel.num_devices,
         "weight_bytes": rank and rank.weight_bytes,
         "adapter_bytes": rank and rank.adapter_bytes,
+        "speculation": setup.args.speculation and setup.args.speculation.describe(model.drafter),
+        "drafter_bytes": model.drafter and model.drafter.weight_bytes,
         "cache_bytes_per_token": rank and bytes_per_token(rank.states),
         "cache_bytes_per_sequence": rank and bytes_per_sequence(rank.states),
         "cache_bytes": capacity.plan and capacity.plan.cache_bytes,
@@ -83,6 +85,9 @@ def format_plan(plan: Mapping[str, Any]) -> str:
         )
         pool = f"{format_bytes(plan['cache_bytes'])} of " if plan["fits"] else ""
         rows["Cache"] = [f"{pool}{plan['cache_dtype']}{each}, at {' and '.join(rates)}"]
+    if plan["speculation"]:
+        counted = f"; its {format_bytes(plan['drafter_bytes'] or 0)} and its cache are counted above"
+        rows["Drafts"] = [plan["speculation"] + counted * bool(plan["drafter_bytes"])]
     rows["Fits"] = ["Yes" if plan["fits"] else f"No. {plan['reason']}"]
     if plan["longest_context"]:
         chosen = f"{plan['context']:,} tokens; " * (plan["context"] not in (0, plan["longest_context"]))

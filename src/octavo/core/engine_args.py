@@ -1,7 +1,7 @@
 """The engine's settings: the keywords of `LLM`, and, with dashes, the flags of `octavo serve`."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from octavo.core.compatibility import reconcile_keywords
 from octavo.core.parallelism import Parallelism
@@ -132,6 +132,20 @@ class EngineArgs(metaclass=_TakesVllmKeywords):
     def speculation(self) -> SpeculativeConfig | None:
         settings = merge_shorthands(self.speculative_config, self.spec_method, self.spec_model, self.spec_tokens)
         return SpeculativeConfig.read(settings, self.model)
+
+    @property
+    def draft_args(self) -> "EngineArgs | None":
+        """The settings of the draft model, if there is one. It shares only those of the hub and the device."""
+        if (speculation := self.speculation) is None or speculation.model is None:
+            return None
+        shared = ("download_dir", "hf_token", "dtype", "backend", "kv_cache_dtype")
+        return EngineArgs(
+            speculation.model,
+            revision=speculation.revision,
+            quantization=cast(Any, speculation.quantization),
+            load_format="dummy" if self.load_format == "dummy" else "auto",
+            **{name: getattr(self, name) for name in shared},
+        )
 
 
 AsyncEngineArgs = EngineArgs

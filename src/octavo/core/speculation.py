@@ -1,12 +1,13 @@
 """The settings of `--speculative-config`, checked without any knowledge of the models."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any, Literal, NoReturn, Self
 
 from octavo.core.engine_info import DrafterInfo
-from octavo.core.errors import SettingError
+from octavo.core.errors import OctavoError, SettingError
 
 logger = logging.getLogger(__name__)
 
@@ -133,6 +134,15 @@ def warn_of_ignored_keys(settings: Mapping[str, Any] | None) -> None:
     for key, value in (settings or {}).items():
         if value is not None and (reason := _why_ignored(key)):
             logger.warning("%s.%s has no effect, as %s.", FLAG, key, reason)
+
+
+@contextmanager
+def blaming_the_draft() -> Iterator[None]:
+    """Errors about a model speak of "the model" and its flags, so say which one is meant."""
+    try:
+        yield
+    except OctavoError as error:
+        raise SettingError(f"The draft model of {FLAG} cannot be used. {error}") from error
 
 
 def _why_ignored(key: str) -> str | None:

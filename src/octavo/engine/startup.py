@@ -101,7 +101,8 @@ def build_scheduler(args: EngineArgs, plan: MemoryPlan, info: EngineInfo) -> Sch
         return Scheduler(config, cache)
     drafter = info.model.drafter
     reach = speculation.max_model_len or (drafter.max_context if drafter else plan.max_model_len)
-    return Scheduler(config, cache, Speculator(speculation, Costs(info.model, info.device), cache, reach))
+    costs = Costs(info.model, info.device, args.parallelism)
+    return Scheduler(config, cache, Speculator(speculation, costs, cache, reach))
 
 
 def _log_surprises(args: EngineArgs, model: ModelInfo, plan: MemoryPlan) -> None:

@@ -36,8 +36,8 @@ class HyperConnection:
 
 
 class V4Layer:
-    def __init__(self, build: Builder, config: V4Config, index: int, rope: Rope, ones: Vector) -> None:
-        name, is_hashed = f"layers.{index}", index in config.hashed_layers
+    def __init__(self, build: Builder, config: V4Config, index: int, rope: Rope, ones: Vector, name: str = "") -> None:
+        name, is_hashed = name or f"layers.{index}", index in config.hashed_layers
         self.hc_attn = HyperConnection(build, f"{name}.hc_attn", config, ones)
         self.attn_norm = RmsNorm(build, f"{name}.attn_norm", config)
         self.attn = V4Attention(build, f"{name}.attn", config, rope, index)

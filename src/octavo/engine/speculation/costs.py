@@ -4,15 +4,17 @@ Only ratios matter. A pass reads the weights once and computes with them for eve
 almost free, and later ones at full price.
 """
 
-import math
 from dataclasses import dataclass
 
 from octavo.core.engine_info import DeviceInfo, DrafterInfo, ModelInfo
 from octavo.core.memory import bytes_per_token
+from octavo.core.parallelism import Parallelism
 
 _CPU_FLOPS_PER_BYTE = 10
 _GPU_FLOPS_PER_BYTE = 150
 """The arithmetic that a device does in the time that it reads a byte."""
+_OVERLAP = 1.4
+"""Reading and computing overlap in part: their times add up as a norm of this order, between a sum and a maximum."""
 _PASS_SECONDS = 5e-4
 """Planning, launching and sampling."""
 _ATTENTION_FLOPS_PER_BYTE = 4
@@ -28,19 +30,23 @@ class PassCost:
     row_seconds: float
 
     @classmethod
-    def of(cls, sizes: ModelInfo | DrafterInfo, weight_bytes: int, device: DeviceInfo) -> "PassCost":
-        active = sizes.num_active_parameters
-        return cls(weight_bytes / _bandwidth(device), active / sizes.num_parameters, 2 * active / device.flops)
+    def of(cls, sizes: ModelInfo | DrafterInfo, weight_bytes: int, device: DeviceInfo, ranks: int = 1) -> "PassCost":
+        """`weight_bytes` is what each of the `ranks` reads, as they share the arithmetic."""
+        active, flops = sizes.num_active_parameters, ranks * device.flops
+        return cls(weight_bytes / _bandwidth(device), active / sizes.num_parameters, 2 * active / flops)
 
     def seconds(self, rows: float) -> float:
-        share_read: float = 1 - (1 - self.active_share) ** rows  # More rows meet more experts.
-        return _PASS_SECONDS + math.hypot(self.read_seconds * share_read, self.row_seconds * rows)
+        share_read = 1 - (1 - self.active_share) ** rows  # More rows meet more experts.
+        powers = (self.read_seconds * share_read) ** _OVERLAP + (self.row_seconds * rows) ** _OVERLAP
+        return _PASS_SECONDS + float(powers ** (1 / _OVERLAP))
 
 
 class Costs:
-    def __init__(self, model: ModelInfo, device: DeviceInfo) -> None:
-        drafter, cache_bytes = model.drafter, bytes_per_token(model.states)
-        self._model = PassCost.of(model, model.weight_bytes - (drafter.weight_bytes if drafter else 0), device)
+    def __init__(self, model: ModelInfo, device: DeviceInfo, parallel: Parallelism) -> None:
+        """`model` has one rank's bytes, and a pass takes the stages one after another."""
+        drafter, cache_bytes = model.drafter, parallel.pipeline * bytes_per_token(model.states)
+        weight_bytes = parallel.pipeline * (model.weight_bytes - (drafter.weight_bytes if drafter else 0))
+        self._model = PassCost.of(model, weight_bytes, device, parallel.tensor)
         self._drafter = None if drafter is None else PassCost.of(drafter, drafter.weight_bytes, device)
         self._cache_read_seconds = cache_bytes / _bandwidth(device)
         self._attention_seconds = cache_bytes * _ATTENTION_FLOPS_PER_BYTE / device.flops

@@ -127,7 +127,8 @@ class RankBuilder:
         if layer is not None and layer < self._config.num_layers:
             self._is_in_stage = layer in self._layers
         elif layer is None and role_of(name) is Role.EMBEDDING:
-            self._is_in_stage = rank.stage == 0 or (rank.in_last_stage and self._config.tied_embeddings)
+            is_read_last = self._config.tied_embeddings or self._config.embeds_at_end
+            self._is_in_stage = rank.stage == 0 or (rank.in_last_stage and is_read_last)
         else:
             self._is_in_stage = rank.in_last_stage
         return self._is_in_stage

@@ -30,5 +30,9 @@ class StageModel:
     def logits(self, ops: Backend, hidden: Array) -> Array:
         return self._model.logits(split_ops(ops, self._rank, self._collectives), hidden)
 
+    def unwrap(self, ops: Backend) -> tuple[LayeredModel, Backend]:
+        """The family's own model, and the back end as it must see it."""
+        return self._model, split_ops(ops, self._rank, self._collectives)
+
     def is_spare(self, tensor_name: str) -> bool:
         return self._model.is_spare(tensor_name)

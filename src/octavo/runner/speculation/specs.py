@@ -1,0 +1,157 @@
+"""A model together with its drafter, between their configs and their weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+
+from octavo.backends.base import Array, Backend, Cache, DeviceBatch
+from octavo.backends.collectives import Collectives
+from octavo.checkpoint.formats import sibling
+from octavo.core.cache_layout import CacheLayout
+from octavo.core.engine_args import EngineArgs
+from octavo.core.engine_info import DrafterInfo, ModelInfo
+from octavo.core.errors import SettingError
+from octavo.core.parallelism import SOLE_RANK, Parallelism, Rank
+from octavo.core.speculation import blaming_the_draft
+from octavo.models.base import Builder, Model
+from octavo.models.inventory import Inventory
+from octavo.models.mtp import MTP_MODELS, MtpModel
+from octavo.runner.model_spec import ModelSpec
+from octavo.runner.speculation.draft_model import DraftModel
+from octavo.runner.speculation.drafter import Drafter, Forward
+from octavo.runner.speculation.mtp import MtpDrafter
+from octavo.runner.split.stage import StageModel
+
+Capture: TypeAlias = Callable[[Callable[[DeviceBatch], Array]], Forward]
+
+
+def open_spec(args: EngineArgs, rank: Rank = SOLE_RANK, collectives: Collectives | None = None) -> ModelSpec:
+    method = args.speculation.method if args.speculation else None
+    kind = {"draft_model": DraftModelSpec, "mtp": MtpSpec}.get(method or "", ModelSpec)
+    return kind(args, rank, collectives)
+
+
+class DraftingSpec(ModelSpec, ABC):
+    """`describe` counts the drafter's weights and cache states among the model's."""
+
+    @abstractmethod
+    def load_drafter(
+        self, backend: Backend, model: Model, cache: Cache, layout: CacheLayout, capture: Capture
+    ) -> Drafter | None:
+        """None on a rank that has no part in drafting."""
+
+
+class DraftModelSpec(DraftingSpec):
+    """The draft is small, so the rank that reports runs all of it. Its cache states come after the model's."""
+
+    def __init__(self, args: EngineArgs, rank: Rank, collectives: Collectives | None) -> None:
+        super().__init__(args, rank, collectives)
+        assert args.draft_args is not None
+        with blaming_the_draft():
+            self._draft = ModelSpec(args.draft_args)
+        if self._draft.config.vocab_size != self.config.vocab_size:
+            raise SettingError(
+                f"The draft model {args.draft_args.model} has a vocabulary of {self._draft.config.vocab_size} tokens, "
+                f"not {self.config.vocab_size}; choose a draft with the model's vocabulary, or the method ngram."
+            )
+
+    def describe(
+        self, cache_dtype: np.dtype[Any], bfloat16_bits: int = 16, parallel: Parallelism | None = None
+    ) -> ModelInfo:
+        model = super().describe(cache_dtype, bfloat16_bits, parallel)
+        with blaming_the_draft():
+            draft = self._draft.describe(cache_dtype, bfloat16_bits)
+        sizes = draft.num_parameters, draft.num_active_parameters, draft.weight_bytes
+        return replace(
+            model,
+            weight_bytes=model.weight_bytes + draft.weight_bytes,
+            states=model.states + draft.states,
+            activation_bytes=model.activation_bytes + draft.activation_bytes,
+            drafter=DrafterInfo(*sizes, draft.weight_dtype, draft.max_context),
+        )
+
+    def load_drafter(
+        self, backend: Backend, model: Model, cache: Cache, layout: CacheLayout, capture: Capture
+    ) -> Drafter | None:
+        if not self._rank.reports:
+            return None
+        spec, family = self._draft, self._draft.family
+        first = len(layout.places) - len(spec.inventory(backend.cache_dtype).states)
+        spec.family = replace(family, build=lambda build, config: family.build(_states_from(first, build), config))
+        with blaming_the_draft():
+            draft, _ = spec.load(backend)
+        return DraftModel(backend, draft, capture(lambda batch: draft.forward(backend, cache, batch)))
+
+
+class MtpSpec(DraftingSpec):
+    """The layer is built, split and loaded as a part of the model, on its last stage."""
+
+    def __init__(self, args: EngineArgs, rank: Rank, collectives: Collectives | None) -> None:
+        super().__init__(args, rank, collectives)
+        if self.family.model_type not in MTP_MODELS or not self._mtp_layers:
+            raise SettingError(
+                f"{args.model} has no MTP layer, which takes DeepSeek-V3, V3.2 or V4 with num_nextn_predict_layers "
+                "in its config; give --speculative-config the method ngram, or a draft model."
+            )
+        self._plain = copy(self)
+        self.family = replace(self.family, build=MTP_MODELS[self.family.model_type])
+        self.config = replace(cast(Any, self.config), embeds_at_end=True)
+
+    def describe(
+        self, cache_dtype: np.dtype[Any], bfloat16_bits: int = 16, parallel: Parallelism | None = None
+    ) -> ModelInfo:
+        parallel = parallel or self._rank.parallel
+        model = super().describe(cache_dtype, bfloat16_bits, parallel)
+        one_stage = replace(parallel, pipeline=1)
+        full = model if parallel == one_stage else super().describe(cache_dtype, bfloat16_bits, one_stage)
+        plain = ModelSpec.describe(self._plain, cache_dtype, bfloat16_bits, one_stage)
+        drafter = DrafterInfo(
+            num_parameters=full.num_parameters - plain.num_parameters,
+            num_active_parameters=full.num_active_parameters - plain.num_active_parameters,
+            weight_bytes=full.weight_bytes - plain.weight_bytes,
+            weight_dtype=model.weight_dtype,
+            max_context=model.max_context,
+        )
+        counts = {"num_parameters": plain.num_parameters, "num_active_parameters": plain.num_active_parameters}
+        return replace(model, drafter=drafter, adapter_targets=plain.adapter_targets, **counts)
+
+    def load_drafter(
+        self, backend: Backend, model: Model, cache: Cache, layout: CacheLayout, capture: Capture
+    ) -> Drafter | None:
+        if not self._rank.in_last_stage:
+            return None
+        model, ops = model.unwrap(backend) if isinstance(model, StageModel) else (model, backend)
+        return MtpDrafter(backend, cast(MtpModel, model), ops, cache)
+
+    def _outline(self, cache_dtype: np.dtype[Any]) -> tuple[Inventory, Callable[[str], bool]]:
+        """The layer's tensors, and their scales, are spare no longer."""
+        inventory, was_spare = super()._outline(cache_dtype)
+
+        def is_spare(spelling: str) -> bool:
+            name = self.family.conventions.rename(spelling)
+            return was_spare(spelling) and not (
+                name in inventory.weights or sibling(name, "weight") in inventory.weights
+            )
+
+        return inventory, is_spare
+
+
+class _LaterStates:
+    def __init__(self, builder: Builder, first: int) -> None:
+        self._builder = builder
+        self._first = first
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._builder, name)
+
+    def state(self, *sizes: Any, **options: Any) -> int:
+        return self._first + self._builder.state(*sizes, **options)
+
+
+def _states_from(first: int, builder: Builder) -> Builder:
+    """A builder that numbers its cache states from `first` on."""
+    return cast(Builder, _LaterStates(builder, first))
