@@ -21,6 +21,14 @@ def compiled_kernels():
     load_library().close()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_packed_cache(tmp_path_factory):
+    """No test, nor any process that one starts, writes to the user's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OCTAVO_PACKED_CACHE", str(tmp_path_factory.mktemp("packed")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def smollm():
     """The hub name of a real chat model, which is in the cache by now."""

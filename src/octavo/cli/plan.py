@@ -30,7 +30,6 @@ USAGE = """usage: octavo plan MODEL [FLAG ...] [--gpu NAME | --report FILE]
 Work out from config.json whether a model fits, with what context and for how many users. It also takes every flag of
 `octavo serve`. The exit status is 0 if it fits and 1 if not."""
 UNPLANNED = (
-    "quantization",
     "load_format",
     "decode_context_parallel_size",
     "cpu_offload_gb",

@@ -37,6 +37,7 @@ USAGE = "usage: octavo serve MODEL [FLAG ...]\n\nServe a model from the Hugging 
 CONFIG_FLAG = Flag("--config", placeholder="FILE", help="A YAML file of flags, which the command line beats.")
 ALIASES = {
     "--gpu-memory-utilization": ("--device-memory-utilization",),
+    "--quantization": ("-q",),
     "--tensor-parallel-size": ("-tp",),
     "--pipeline-parallel-size": ("-pp",),
     "--data-parallel-size": ("-dp",),

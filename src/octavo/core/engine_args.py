@@ -47,6 +47,9 @@ class EngineArgs(metaclass=_TakesVllmKeywords):
     dtype: Literal["auto", "half", "float16", "bfloat16", "float", "float32"] = option(
         "auto", "The weights' type; auto keeps the checkpoint's. float32 also makes the cache and all products float32."
     )
+    quantization: str | None = option(
+        None, "int8, int4 or fp8 quantises at load. awq, gptq, compressed-tensors and the like check the checkpoint."
+    )
     max_model_len: int | None = option(
         None, "The most tokens of prompt and output together; unset, auto or -1 take the most that fits.", size=True
     )

@@ -34,6 +34,8 @@ class Conventions:
 class Storage:
     def __init__(self, settings: Settings, conventions: Conventions, dtype: str | None) -> None:
         quantisation = settings.section("quantization_config")
+        self.method = quantisation.text("quant_method", "") or None
+        self.config = quantisation.values
         self.dtype = WEIGHT_DTYPES.get(dtype or "", FLOAT32)
         self.norm_dtype = FLOAT32 if conventions.float32_norms else self.dtype
         self.fp8_block = _read_block(quantisation) if quantisation.values else USUAL_FP8_BLOCK

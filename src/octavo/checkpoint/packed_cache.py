@@ -1,0 +1,131 @@
+"""Keeps weights that were quantised at load on disk, a file for each.
+
+A file is a stamp (the SHA-256 of all that its content depends on), the content's CRC-32, and the content. It is written
+aside and renamed, so processes need no lock. Nothing is flushed: whatever a crash tears fails the checksum.
+"""
+
+import contextlib
+import errno
+import hashlib
+import logging
+import mmap
+import os
+import re
+import time
+import uuid
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+"""Raise it whenever the files' layout or the quantiser's results change."""
+VARIABLE = "OCTAVO_PACKED_CACHE"
+STAMP_BYTES, CHECKSUM_BYTES = 32, 4
+ABANDONED_SECONDS = 3600
+
+
+def cache_root() -> Path | None:
+    """None if the cache is turned off."""
+    if chosen := os.environ.get(VARIABLE):
+        return None if chosen.lower() in ("off", "0") else Path(os.path.expanduser(chosen))  # noqa: PTH111
+    # Unlike pathlib's, this expansion does not raise for a user who has no home.
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
+    return home / "octavo" / "packed" if home.is_absolute() else None
+
+
+class PackedCache:
+    def __init__(self, root: Path, sources: Sequence[Path], variant: str, settings: object) -> None:
+        """Each place and `variant` has a folder. A change to the files or the `settings` replaces what it holds."""
+        first = sources[0].absolute()
+        place = first if first.suffix == ".gguf" else first.parent
+        label = next((part for part in place.parts if part.startswith("models--")), place.name).removeprefix("models--")
+        self.folder = root / f"{_file_name(label)[:80]}-{variant}-{_digest(str(place)).hex()[:12]}"
+        # The time of the last change is the one that no copy can preserve.
+        files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, sources)]
+        self._identity = _digest((VERSION, files, settings))
+        self._written: list[Path] = []
+        self._is_writable = True
+        self.num_rejected = 0
+        """The files that were there, but damaged or outdated."""
+
+    def get(self, name: str, details: object) -> NDArray[np.uint8] | None:
+        """What `put` was given with the same name and details, if that is whole and current."""
+        try:
+            with (self.folder / _file_name(name)).open("rb") as file:
+                stamp, checksum = file.read(STAMP_BYTES), file.read(CHECKSUM_BYTES)
+                if stamp == self._stamp(name, details) and len(checksum) == CHECKSUM_BYTES:
+                    pages = mmap.mmap(
+                        file.fileno(), 0, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0), mmap.PROT_READ
+                    )
+                    content = np.frombuffer(pages, np.uint8, offset=STAMP_BYTES + CHECKSUM_BYTES)
+                    if checksum == _checksum([content]):
+                        return content
+        except OSError:
+            return None
+        self.num_rejected += 1
+        return None
+
+    def put(self, name: str, details: object, pieces: Sequence[NDArray[np.uint8]]) -> None:
+        """The first failure is a warning, and the last attempt."""
+        if not self._is_writable:
+            return
+        path, aside = self.folder / _file_name(name), self.folder / f"{uuid.uuid4().hex}.partial"
+        try:
+            if not self._written:
+                self._prepare_folder()
+            with aside.open("xb") as file:
+                file.write(self._stamp(name, details) + _checksum(pieces))
+                file.writelines(piece.data for piece in pieces)
+            self._written.append(aside.replace(path))
+        except OSError as error:
+            self._give_up(error)
+        finally:
+            _remove(aside)
+
+    def _stamp(self, name: str, details: object) -> bytes:
+        return _digest((self._identity, name, details))
+
+    def _prepare_folder(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for path in self.folder.glob("*.partial"):
+            with contextlib.suppress(OSError):
+                if time.time() - path.stat().st_mtime > ABANDONED_SECONDS:
+                    path.unlink()
+
+    def _give_up(self, error: OSError) -> None:
+        self._is_writable = False
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # Other programs need the space more.
+            for path in self._written:
+                _remove(path)
+        logger.warning(
+            "The quantised weights cannot be kept in %s (%s), so the next start will quantise again; "
+            "set %s to another folder, or to off.",
+            self.folder,
+            error.strerror,
+            VARIABLE,
+        )
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.sha256(ascii(value).encode()).digest()
+
+
+def _checksum(pieces: Sequence[NDArray[np.uint8]]) -> bytes:
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib.crc32(piece.data, checksum)
+    return checksum.to_bytes(CHECKSUM_BYTES, "little")
+
+
+def _remove(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()

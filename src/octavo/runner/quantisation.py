@@ -1,0 +1,102 @@
+"""`--quantization`: which weights are quantised at load and into what, or which kind of checkpoint is expected."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from octavo.checkpoint.adapter_names import EMBEDDINGS, HEADS
+from octavo.checkpoint.formats import WEIGHT_DTYPES, Format, IntegerFormat, PackedFormat, Packing, RunFormat, Weight
+from octavo.checkpoint.packed_cache import PackedCache, cache_root
+from octavo.checkpoint.quantised_tensors import QuantisedTensors
+from octavo.checkpoint.tensors import Tensors
+from octavo.core.engine_args import EngineArgs
+from octavo.core.errors import SettingError
+from octavo.models.inventory import Inventory
+
+if TYPE_CHECKING:
+    from octavo.backends.cpu.library import Library
+
+CHECKPOINT_METHODS = {
+    **dict.fromkeys(["awq", "awq_marlin", "auto_awq"], ("awq",)),
+    **dict.fromkeys(["gptq", "gptq_marlin", "auto_gptq"], ("gptq",)),
+    **{method: (method,) for method in ("compressed-tensors", "fbgemm_fp8", "gguf")},
+    "compressed_tensors": ("compressed-tensors",),
+    "moe_wna16": ("awq", "gptq"),
+    "fp8": ("fp8", None),
+}
+"""vLLM's names, each with the values of `quant_method` that it goes with. Octavo picks its own kernels."""
+AT_LOAD = ("int8", "int4", "fp8")
+RUNS = {8: 256, 4: 64}
+ROTATION = 64
+
+
+class Quantisation:
+    def __init__(self, args: EngineArgs, stored_method: str | None) -> None:
+        """Refuses a name that is unknown, or that the checkpoint's method belies."""
+        self._args = args
+        name = None if args.quantization is None else str(args.quantization).lower()
+        if name not in (None, "none", "int8", "int4"):
+            _check_method(str(name), stored_method)
+        self._name = name if name in AT_LOAD and not (name == "fp8" and stored_method) else None
+
+    def targets(self, inventory: Inventory, stored_format: Callable[[str], Format]) -> dict[str, Weight]:
+        """The weights to quantise, with their new formats."""
+        targets = {}
+        for product in inventory.products if self._name else ():
+            is_table = product.label.removesuffix(".weight") in EMBEDDINGS + HEADS
+            if product.unpacked or (product.plain and (self._name == "fp8" or not is_table)):
+                continue
+            kind = self._format(product.inputs, is_table=is_table)
+            for name in product.sources:
+                if _is_worth_converting(stored_format(name), kind):
+                    targets[name] = Weight(inventory.weights[name].shape, kind)
+        return targets
+
+    @contextmanager
+    def applied(
+        self, tensors: Tensors, inventory: Inventory, files: Sequence[Path], config: object
+    ) -> Iterator[Tensors]:
+        """`files` and `config` identify the weights, for the cache. Dummy ones have no files, and are not kept."""
+        if not (targets := self.targets(inventory, tensors.format)):
+            yield tensors
+            return
+        root, ranks = cache_root(), self._args.tensor_parallel_size
+        variant = f"{self._name}-tp{ranks}" if ranks > 1 else str(self._name)
+        cache = PackedCache(root, files, variant, config) if root and files else None
+        with ExitStack() as stack:
+            yield QuantisedTensors(tensors, targets, cache, functools.cache(lambda: self._kernels(stack)))
+
+    def _format(self, inputs: int, *, is_table: bool) -> PackedFormat:
+        if self._name == "fp8":
+            return Packing("fp8", (1, inputs))
+        bits: Literal[4, 8] = 8 if self._name == "int8" or is_table else 4
+        scales = RunFormat(WEIGHT_DTYPES["bfloat16"])
+        return IntegerFormat(bits, 2 ** (bits - 1), RUNS[bits], scales, rotation=math.gcd(inputs, ROTATION))
+
+    def _kernels(self, stack: ExitStack) -> "Library | None":
+        if self._args.backend == "portable":  # It must work where the kernels do not.
+            return None
+        from octavo.backends.cpu.library import load_library
+
+        return stack.enter_context(closing(load_library()))
+
+
+def _check_method(name: str, stored: str | None) -> None:
+    if name not in CHECKPOINT_METHODS:
+        raise SettingError(
+            f"--quantization {name} cannot be honoured, as Octavo quantises to {', '.join(AT_LOAD)} and reads AWQ, GPTQ, "
+            "compressed-tensors, FP8 and GGUF; pass int8 or int4, or remove it."
+        )
+    if stored not in CHECKPOINT_METHODS[name]:
+        found = f"is quantised with {stored}; remove the flag" if stored else "is not quantised; pass int8 or int4"
+        raise SettingError(f"--quantization {name} cannot be honoured, as the checkpoint {found}.")
+
+
+def _is_worth_converting(stored: Format, kind: PackedFormat) -> bool:
+    """Integers that are narrow enough already would only lose by a second rounding."""
+    if isinstance(kind, Packing):
+        return not isinstance(stored, PackedFormat)
+    return not (isinstance(stored, IntegerFormat) and stored.bits <= kind.bits)
