@@ -26,12 +26,17 @@ class QuantisedTensors:
         self,
         source: Tensors,
         targets: Mapping[str, Weight],
+        slices: Mapping[str, object],
         cache: PackedCache | None,
         library: "Callable[[], Library | None]",
     ) -> None:
-        """`targets` has the weights to quantise, each with its new format. Only a miss asks for the `library`."""
+        """`targets` has the weights to quantise, with their new formats, and `slices` says which part the source gives.
+
+        Only a weight that is not in the cache asks for the `library`.
+        """
         self._source = source
         self._targets = targets
+        self._slices = slices
         self._cache = cache
         self._library = library
         self._has_missed = False
@@ -42,15 +47,16 @@ class QuantisedTensors:
     def read(self, name: str, member: int | None = None) -> HostMatrix:
         if name not in self._targets:
             return self._source.read(name, member)
-        shape, kind = target = self._targets[name]
+        shape, kind = self._targets[name]
+        details = shape, kind, self._slices.get(name)
         assert isinstance(kind, PackedFormat)
         entry = name if member is None else f"{name}.{member}"
-        if self._cache and (content := self._cache.get(entry, target)) is not None:
+        if self._cache and (content := self._cache.get(entry, details)) is not None:
             return _decode(content, shape[-2], shape[-1], kind)
         self._announce()
         tensor = quantise(name, self._source.read(name, member), kind, self._library())
         if self._cache:
-            self._cache.put(entry, target, _encode(tensor))
+            self._cache.put(entry, details, _encode(tensor))
         return tensor
 
     def read_ids(self, name: str, bound: int) -> HostTensor:

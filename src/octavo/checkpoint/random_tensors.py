@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from octavo.backends.base import HostMatrix, HostTensor, QuantisedTensor
-from octavo.checkpoint.formats import CODE_DTYPES, Format, IntegerFormat, Packing, Shape, Weight
+from octavo.backends.base import HostMatrix, HostTensor, IntegerTensor, QuantisedTensor
+from octavo.backends.host_weights import RunValues
+from octavo.checkpoint.formats import CODE_DTYPES, WHOLE, Format, IntegerFormat, Packing, RunFormat, Shape, Weight
 
 POOL_SIZE = 1_000_003
 DEVIATION = 0.02
@@ -34,10 +35,12 @@ class RandomTensors:
         shape, kind = self._weights[name]
         if member is not None:
             name, shape = f"{name}.{member}", shape[1:]
-        assert not isinstance(kind, IntegerFormat)
+        if isinstance(kind, IntegerFormat):
+            return self._integers(name, shape, kind)
         if isinstance(kind, Packing):
             scales = np.full(kind.scales_shape(shape), SCALES[kind.name], np.float32)
-            return QuantisedTensor(kind.name, self._draw(name, kind.codes_shape(shape), kind), scales, kind.block)
+            block = kind.block[0], shape[-1] if kind.block[1] == WHOLE else kind.block[1]
+            return QuantisedTensor(kind.name, self._draw(name, kind.codes_shape(shape), kind), scales, block)
         return np.ones(shape, kind) if name.endswith("norm.weight") else self._draw(name, shape, kind)
 
     def read_ids(self, name: str, bound: int) -> HostTensor:
@@ -46,15 +49,30 @@ class RandomTensors:
         starts = np.random.default_rng(zlib.crc32(name.encode())).integers(bound, size=(rows, 1))
         return (starts + np.arange(columns)) % bound
 
-    def _draw(self, name: str, shape: Shape, kind: np.dtype[Any] | Packing) -> HostTensor:
+    def _integers(self, name: str, shape: Shape, kind: IntegerFormat) -> IntegerTensor:
+        (outputs, inputs), levels = shape, 2**kind.bits
+        scale = DEVIATION * math.sqrt(12) / levels
+
+        def everywhere(value: float, form: RunFormat) -> RunValues:
+            runs = outputs, -(-inputs // kind.run)
+            return RunValues(np.full(runs, value, form.dtype), np.ones(runs, np.int8) if form.has_steps else None)
+
+        offsets = kind.offsets and everywhere((kind.zero - (levels - 1) / 2) * scale, kind.offsets)
+        order = np.random.default_rng(0).permutation(inputs).astype(np.int32) if kind.input_order else None
+        codes, scales = self._draw(name, shape, kind), everywhere(scale, kind.scales)
+        return IntegerTensor(kind.bits, codes, kind.zero, min(kind.run, inputs), scales, offsets, order, kind.rotation)
+
+    def _draw(self, name: str, shape: Shape, kind: Format) -> HostTensor:
         if kind not in self._pools:
             self._pools[kind] = np.tile(_pool(kind), 2)
         start = zlib.crc32(name.encode()) % POOL_SIZE
         return np.resize(self._pools[kind][start : start + min(POOL_SIZE, math.prod(shape))], shape)
 
 
-def _pool(kind: np.dtype[Any] | Packing) -> np.ndarray[Any, Any]:
+def _pool(kind: Format) -> np.ndarray[Any, Any]:
     generator = np.random.default_rng(0)
+    if isinstance(kind, IntegerFormat):  # Without the lowest code, symmetric weights have a mean of 0.
+        return generator.integers(kind.offsets is None, 2**kind.bits, size=POOL_SIZE, dtype=np.uint8)
     if not isinstance(kind, Packing):
         return (generator.standard_normal(POOL_SIZE, np.float32) * DEVIATION).astype(kind)
     if kind.name == "fp4":

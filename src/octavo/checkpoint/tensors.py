@@ -7,6 +7,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from octavo.backends.base import HostMatrix, HostTensor, QuantisedTensor
+from octavo.checkpoint.dialects.parts import REMEDY as REMEDY
+from octavo.checkpoint.dialects.parts import Dialect, StoredWeight
+from octavo.checkpoint.dialects.recognise import recognise
 from octavo.checkpoint.formats import (
     CODE_DTYPES,
     E8M0,
@@ -23,7 +26,6 @@ from octavo.checkpoint.formats import (
 from octavo.checkpoint.safetensors_file import StoredTensor, read_header
 from octavo.core.errors import StartupError
 
-REMEDY = "check that config.json and any --hf-overrides describe these weights"
 FLOAT_DTYPES = frozenset(WEIGHT_DTYPES.values())
 
 
@@ -51,13 +53,24 @@ class Checkpoint:
                         f"Both {self.stored[name].path} and {path} hold {name!r}; remove the file that does not belong."
                     )
                 self.stored[name] = tensor
+        self._in_dialects: dict[str, StoredWeight] = {}
+        self._dialect_parts: set[str] = set()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.stored or name in self._in_dialects
+
+    def recognise(self, shapes: Mapping[str, Shape], dialect: Dialect) -> None:
+        """Find and check the weights that AWQ, GPTQ and their like spell otherwise. It reads their zero points."""
+        self._in_dialects, self._dialect_parts = recognise(self.stored, shapes, dialect)
 
     def check(self, expected: Mapping[str, Weight], is_spare: Callable[[str], bool]) -> None:
         """Refuse unless the tensors are exactly the expected weights, their scales, and spare ones."""
-        if missing := [name for name in expected if name not in self.stored]:
+        if missing := [name for name in expected if name not in self]:
             raise StartupError(f"The checkpoint lacks {some_tensors(missing)}; {REMEDY}.")
-        used = set(expected)
+        used = {*expected, *self._dialect_parts}
         for name, weight in expected.items():
+            if name in self._in_dialects:
+                continue
             if scales := self._scales_name(name):
                 self._check_packed(name, scales, weight.shape)
                 used.add(scales)
@@ -67,9 +80,13 @@ class Checkpoint:
             raise StartupError(f"The model has no use for the checkpoint's {some_tensors(unused)}; {REMEDY}.")
 
     def format(self, name: str) -> Format:
+        if name in self._in_dialects:
+            return self._in_dialects[name].format
         return self._packing(name) if self._scales_name(name) else self.stored[name].dtype
 
     def read(self, name: str, member: int | None = None) -> HostMatrix:
+        if name in self._in_dialects:
+            return self._in_dialects[name].read(member)
         values = self._map(name, member)
         if (scales_name := self._scales_name(name)) is None:
             return values
@@ -125,7 +142,7 @@ class Checkpoint:
 def _wrong_type(name: str, dtype: np.dtype[Any], fault: str) -> StartupError:
     return StartupError(
         f"The checkpoint stores {name!r} as {dtype.name}, {fault}; "
-        "use a copy of the model in bfloat16, float16, float32, or block-scaled FP8 or FP4."
+        "use a copy of the model in bfloat16, float16, float32 or one of the quantised formats that Octavo reads."
     )
 
 

@@ -29,6 +29,8 @@ def matrix_bytes_by_format(
         if kind.name == "bfloat16":
             row_bytes -= _round_up(product.inputs, TILE_INPUTS) * (16 - bfloat16_bits) // 8
         sizes[kind.name] += product.count * _round_up(product.outputs, TILE_OUTPUTS) * row_bytes
+        if isinstance(kind, IntegerFormat) and kind.input_order:
+            sizes[kind.name] += product.count * product.inputs * np.dtype(np.int32).itemsize
     return sizes
 
 

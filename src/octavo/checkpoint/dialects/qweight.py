@@ -1,0 +1,65 @@
+"""GPTQ and AWQ, which both store a weight transposed and in 32-bit words.
+
+             qweight                 qzeros                  scales              g_idx
+    GPTQ     [inputs / n, outputs]   [groups, outputs / n]   [groups, outputs]   [inputs]
+    AWQ      [inputs, outputs / n]   [groups, outputs / n]   [groups, outputs]
+
+A word of AWQ's has its even outputs first. GPTQ's first version stores each zero point less one.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from octavo.backends.base import HostTensor
+from octavo.checkpoint.dialects.integers import WORD_BITS, WORDS, IntegerWeight, find_bits, num_words, unpack
+from octavo.checkpoint.dialects.parts import Dialect, Parts
+
+
+class QWeight(IntegerWeight):
+    def __init__(self, parts: Parts, dialect: Dialect) -> None:
+        if dialect.qweight is None:
+            raise parts.fault(
+                "qweight",
+                "may be AWQ or GPTQ, and config.json names neither",
+                'pass its quantization_config in --hf-overrides, with "quant_method" set',
+            )
+        self._version = dialect.qweight
+        outputs, inputs = parts.outputs, parts.inputs
+        if self._version == "awq":
+            bits = find_bits(parts, "qweight", -1, outputs)
+            parts.require_shape("qweight", inputs, num_words(outputs, bits))
+        else:
+            bits = find_bits(parts, "qweight", -2, inputs)
+            parts.require_shape("qweight", num_words(inputs, bits), outputs)
+        block = parts.block("scales", dialect, transposed=True)
+        groups = parts.grid(block)[1]
+        parts.require_shape("scales", groups, outputs)
+        parts.require_type("qzeros", WORDS)
+        parts.require_shape("qzeros", groups, num_words(outputs, bits))
+        super().__init__(parts, bits, block, "scales", "g_idx", is_symmetric=_is_centred(parts["qzeros"].map(), bits))
+
+    def codes(self, member: int | None) -> NDArray[np.uint8]:
+        words = self.parts.map("qweight", member)
+        return self._by_output(words) if self._version == "awq" else unpack(words.T, self.bits, self.parts.inputs)
+
+    def scales(self, member: int | None) -> HostTensor:
+        return self.parts.scales("scales", member).T
+
+    def zero_points(self, member: int | None) -> NDArray[np.uint8]:
+        points = self._by_output(self.parts.map("qzeros", member))
+        return (points + 1) & (2**self.bits - 1) if self._version == "gptq" else points
+
+    def _by_output(self, words: HostTensor) -> NDArray[np.uint8]:
+        """[n, words of outputs] to [outputs, n]."""
+        per_word, columns = WORD_BITS // self.bits, np.ascontiguousarray(words.T)
+        places = [*range(0, per_word, 2), *range(1, per_word, 2)] if self._version == "awq" else range(per_word)
+        values = np.empty((len(columns) * per_word, columns.shape[1]), np.uint8)
+        for field, place in enumerate(places):
+            values[place::per_word] = columns >> field * self.bits & 2**self.bits - 1
+        return values[: self.parts.outputs]
+
+
+def _is_centred(words: HostTensor, bits: int) -> bool:
+    """Whether every zero point is the middle code, in either version's spelling, since configs mistake the two."""
+    fields = words.reshape(-1).view(np.uint8)
+    return fields[0] in ((0x77, 0x88) if bits == 4 else (0x7F, 0x80)) and bool((fields == fields[0]).all())
