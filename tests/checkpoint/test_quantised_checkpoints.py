@@ -181,13 +181,11 @@ def test_bad_tensors_are_refused_by_name(make_case, changes, message):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"quantization_config": {"quant_method": "gptq"}}, r"quantised \('gptq'\)"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "'compressed-tensors'"),
-        ({"quantization_config": {"weight_block_size": None}}, "no weight_block_size"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, r"quantised \('bitsandbytes'\)"),
         ({"quantization_config": {"weight_block_size": [128, 12]}}, "multiple of 8"),
         ({"quantization_config": {"weight_block_size": [0, 128]}}, "weight_block_size is"),
         ({"quantization_config": {"fmt": "e5m2"}}, "must be e4m3"),
-        ({"quantization_config": {"activation_scheme": "static"}}, "must be dynamic"),
+        ({"quantization_config": {"activation_scheme": "sparse"}}, "must be dynamic or static"),
         ({"quantization_config": {"modules_to_not_convert": [1]}}, "modules_to_not_convert"),
         ({"expert_dtype": "int4"}, "expert_dtype"),
     ],

@@ -57,7 +57,7 @@ NOTED = lines("""
     --lora-extra-vocab-size 256; --enable-prompt-adapter; --guided-decoding-disable-fallback
 """)
 REFUSED = lines("""
-    -q awq; --load-format bitsandbytes; --kv-cache-dtype fp8; --runner pooling; --convert embed
+    --load-format bitsandbytes; --kv-cache-dtype fp8; --runner pooling; --convert embed
     --pooler-config.a 1; --override-pooler-config.a 1; --task embed; --cpu-offload-gb 1; --kv-offloading-size 1
     -dcp 2; --distributed-executor-backend external_launcher; -n 2; -r 1
     --device cuda; --enable-sleep-mode

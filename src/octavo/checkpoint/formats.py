@@ -8,8 +8,8 @@ The scales are `X.weight_scale_inv` or `X.scale`. Under either name they are mul
 Integer weights come in many spellings, so an `IntegerFormat` describes only the `IntegerTensor` that they are read as.
 """
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import ml_dtypes
@@ -108,3 +108,11 @@ def common_format(formats: Iterable[Format], conversion: np.dtype[Any] | None, *
     if conversion is not None:
         return conversion
     return FLOAT32 if others or isinstance(first, PackedFormat) else first
+
+
+def stack_formats(members: Sequence[Sequence[Format]], conversion: np.dtype[Any] | None) -> list[Format]:
+    """The format of each matrix of a stack, given those of its weights. They may differ in their input orders alone."""
+    own = [common_format(formats, conversion) for formats in members]
+    if len({replace(kind, input_order=None) if isinstance(kind, IntegerFormat) else kind for kind in own}) == 1:
+        return own
+    return [common_format((kind for formats in members for kind in formats), conversion)] * len(members)

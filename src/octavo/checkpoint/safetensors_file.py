@@ -110,7 +110,9 @@ def _check_extents(path: Path, tensors: dict[str, StoredTensor], data_start: int
             raise damaged(path, f"has a corrupt header, with a gap or an overlap before {name!r}")
         end += tensor.num_bytes
     if size < end:
-        cut = min((name for name, t in tensors.items() if t.offset + t.num_bytes > size), key=lambda n: tensors[n].offset)
+        cut = min(
+            (name for name, t in tensors.items() if t.offset + t.num_bytes > size), key=lambda n: tensors[n].offset
+        )
         raise damaged(path, f"is truncated, at {size:,} of {end:,} bytes, within {cut!r}")
     if size > end:
         raise damaged(path, f"is corrupt, with {size - end:,} bytes after its last tensor")

@@ -14,12 +14,19 @@ import numpy as np
 
 from octavo.backends.base import HostMatrix, HostTensor, IntegerTensor, PackedTensor, QuantisedTensor
 from octavo.backends.host_weights import RunValues
-from octavo.checkpoint.formats import FLOAT32, Format, IntegerFormat, Packing, RunFormat
+from octavo.checkpoint.formats import (
+    BLOCK_WIDTH_UNIT,
+    FLOAT32,
+    RUN_UNIT,
+    WHOLE,
+    Format,
+    IntegerFormat,
+    Packing,
+    RunFormat,
+)
 from octavo.checkpoint.tensors import Tensors
 
 FormatOf: TypeAlias = Callable[[str], Format]
-
-_BLOCK_UNIT, _RUN_UNIT = 8, 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,12 +47,12 @@ class Slice:
 def narrowed(kind: Format, columns: int) -> Format | None:
     """The format of each run of this many columns, or None if they cannot stay packed."""
     if isinstance(kind, Packing):
-        width = _shorter(kind.block[1], columns, _BLOCK_UNIT)
+        width = _shorter(kind.block[1], columns, BLOCK_WIDTH_UNIT)
         if width is None or (kind.name == "fp4" and columns % 2):
             return None
         return replace(kind, block=(kind.block[0], width))
     if isinstance(kind, IntegerFormat):
-        run = _shorter(kind.run, columns, _RUN_UNIT)
+        run = _shorter(kind.run, columns, RUN_UNIT)
         if run is None or kind.input_order is not None or columns % kind.rotation:
             return None
         offsets = kind.offsets and _narrowed_runs(kind.offsets, columns)
@@ -85,7 +92,7 @@ class SlicedTensors:
 
 def _shorter(run: int, columns: int, unit: int) -> int | None:
     """The longest run that no cut falls inside."""
-    shorter = math.gcd(run, columns)
+    shorter = WHOLE if run == WHOLE else math.gcd(run, columns)
     return shorter if shorter % unit == 0 or shorter == columns else None
 
 

@@ -19,10 +19,7 @@ REFUSED: Table = {
         "--headless switch",
     ),
     "Octavo runs only on CPUs": ("--device =auto|cpu",),
-    "Octavo quantises nothing at load, and finds the format of an FP8 or FP4 checkpoint by itself": (
-        "--quantization,-q =None",
-        "--load-format :bitsandbytes",
-    ),
+    "Octavo has its own integer formats, --quantization int8 and int4": ("--load-format :bitsandbytes",),
     "Octavo has no FP8 cache": ("--kv-cache-dtype :fp8|fp8_e4m3|fp8_e5m2|fp8_inc|fp8_ds_mla",),
     "Octavo serves only models that generate text": (
         "--runner =auto|generate",

@@ -38,6 +38,8 @@ class Product:
     unpacked: bool = False
     name: str = ""
     """The tensor that it holds, where it has no sources."""
+    plain: bool = False
+    """As in `Builder.matrix`."""
 
     @property
     def label(self) -> str:
@@ -70,7 +72,7 @@ class Inventory:
 
     @property
     def tensors(self) -> dict[str, TensorType]:
-        """What a checkpoint's headers are expected to list, scales included."""
+        """What a checkpoint's headers are expected to list, scales included. It leaves integer weights out."""
         tensors = {}
         for name, (shape, kind) in self.weights.items():
             if isinstance(kind, Packing):
@@ -98,7 +100,7 @@ class Inventory:
             sources.append(self._linear(module, (size, inputs), plain=plain))
             if bias:
                 self._vector(f"{module}.bias", (size,), self._storage.dtype)
-        self.products.append(Product(sources, sum(outputs.values()), inputs))
+        self.products.append(Product(sources, sum(outputs.values()), inputs, plain=plain))
         if not plain:  # The head is plain, and meets only a few of a step's rows at a time.
             self._note_row(inputs + sum(outputs.values()))
 

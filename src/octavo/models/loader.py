@@ -8,7 +8,7 @@ import numpy as np
 
 from octavo.backends.base import Backend, Floats, HostMatrix, HostTensor, Matrix, PackedTensor, Rope, Vector
 from octavo.backends.cache_formats import UNROTATED, Coding
-from octavo.checkpoint.formats import FLOAT32, Format, PackedFormat, Shape, common_format
+from octavo.checkpoint.formats import FLOAT32, Format, PackedFormat, Shape, common_format, stack_formats
 from octavo.checkpoint.tensors import Tensors
 from octavo.core.errors import StartupError
 from octavo.models.base import Experts, FusedExperts, SeparateExperts, Stacked
@@ -94,9 +94,9 @@ class Loader:
 
     def _separate_experts(self, layout: SeparateExperts, experts: Experts) -> Iterable[tuple[Matrix, Matrix]]:
         modules = [layout.modules(expert) for expert in experts.ids]
-        gate_up_kind = self._format(half for m in modules for half in (m.gate, m.up))
-        down_kind = self._format(m.down for m in modules)
-        for gate, up, down in modules:
+        gate_up_kinds = self._stack_formats((m.gate, m.up) for m in modules)
+        down_kinds = self._stack_formats((m.down,) for m in modules)
+        for (gate, up, down), gate_up_kind, down_kind in zip(modules, gate_up_kinds, down_kinds, strict=True):
             halves = self._weight(gate, gate_up_kind), self._weight(up, gate_up_kind)
             gate_up = self._backend.load_gated_matrix(*halves, limit=experts.limit)
             yield gate_up, self._backend.load_matrix([self._weight(down, down_kind)])
@@ -115,6 +115,10 @@ class Loader:
     def _format(self, modules: Iterable[str], *, unpack: bool = False) -> Format:
         formats = (self._tensors.format(f"{module}.weight") for module in modules)
         return common_format(formats, self._dtype, unpack=unpack)
+
+    def _stack_formats(self, members: Iterable[Iterable[str]]) -> list[Format]:
+        formats = [[self._tensors.format(f"{module}.weight") for module in modules] for modules in members]
+        return stack_formats(formats, self._dtype)
 
     def _weight(self, module: str, kind: Format, member: int | None = None) -> HostMatrix:
         name = f"{module}.weight"

@@ -101,7 +101,16 @@ def _compressed_tensors(config: Settings, dtype: np.dtype[Any]) -> Scheme:
         expression = target.removeprefix("re:") if target.startswith("re:") else re.escape(target) + "$"
         return LINEARS if target == "Linear" else _pattern(settings, key, expression)
 
-    _choice(config, "format", "pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense")
+    _choice(
+        config,
+        "format",
+        "pack-quantized",
+        "int-quantized",
+        "float-quantized",
+        "naive-quantized",
+        "mixed-precision",
+        "dense",
+    )
     _choice(config.section("sparsity_config"), "format", "dense")
     if config.section("transform_config").values:
         raise config.invalid("transform_config", "empty")
@@ -126,7 +135,10 @@ def _compressed_weights(weights: Settings, dtype: np.dtype[Any]) -> tuple[Block,
         block = _block(weights, "block_structure", BLOCK_WIDTH_UNIT if is_float else RUN_UNIT)
     if is_float:
         return block, Packing("fp8", block)
-    is_symmetric, is_reordered = weights.flag("symmetric", True), weights.values.get("actorder") in ("group", "dynamic", True)
+    is_symmetric, is_reordered = (
+        weights.flag("symmetric", True),
+        weights.values.get("actorder") in ("group", "dynamic", True),
+    )
     return block, _integers(bits, block[1], dtype, is_symmetric=is_symmetric, is_reordered=is_reordered)
 
 

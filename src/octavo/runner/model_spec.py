@@ -30,6 +30,7 @@ from octavo.models.loader import Loader
 from octavo.models.registry import find_family
 from octavo.models.storage import Storage, is_mtp, mtp_layers
 from octavo.runner.adapter_map import AdapterMap
+from octavo.runner.quantisation import Quantisation
 from octavo.runner.split.shares import Split
 from octavo.runner.split.sizes import check_sizes
 from octavo.runner.weight_sizes import matrix_bytes_by_format, vector_bytes
@@ -55,6 +56,9 @@ class ModelSpec:
             logger.warning("This model has no use for %s in --hf-overrides; check the spelling", ", ".join(unread))
         if isinstance(self._source, GgufSource):
             self._storage.stated_format = GgufCheckpoint(self._source.metadata).stated_format
+        self._quantisation = Quantisation(
+            args, "gguf" if isinstance(self._source, GgufSource) else self._storage.method
+        )
         self._args = args
         self._is_dummy = args.load_format == "dummy"
         self._conversion = WEIGHT_DTYPES[CONVERSIONS[args.dtype]] if args.dtype in CONVERSIONS else None
@@ -73,7 +77,10 @@ class ModelSpec:
         format_of = self._expected_formats(inventory, is_spare)
         split = Split(self.family, self.config, parallel or self._rank.parallel, inventory, format_of)
         shares = split.fullest_shares
-        sizes = [matrix_bytes_by_format(s.inventory, s.format_of, self._conversion, bfloat16_bits) for s in shares]
+        sizes = [
+            matrix_bytes_by_format(s.inventory, self._quantisation.formats(s), self._conversion, bfloat16_bits)
+            for s in shares
+        ]
         adapters = {
             rank: split.adapters(rank) for rank in {SOLE_RANK, *(s.rank for s in shares)} if self._args.enable_lora
         }
@@ -97,11 +104,14 @@ class ModelSpec:
     def load(self, backend: Backend) -> tuple[Model, AdapterMap | None]:
         """The rank's part of the model and, under --enable-lora, where adapters go in it."""
         inventory, is_spare = self._outline(backend.cache_dtype)
-        tensors = RandomTensors(inventory.weights) if self._is_dummy else self._checked_checkpoint(inventory, is_spare)
+        tensors, files = self._checked_tensors(inventory, is_spare)
         split = Split(self.family, self.config, self._rank.parallel, inventory, tensors.format)
         share = split.share(self._rank)
         tensors = SlicedTensors(tensors, share.slices)
-        with progress_bar("Loading weights", share.inventory.num_parameters, shown=self._rank.reports) as advance:
+        with (
+            self._quantisation.applied(tensors, share, files, self._storage.config) as tensors,
+            progress_bar("Loading weights", share.inventory.num_parameters, shown=self._rank.reports) as advance,
+        ):
             loader = Loader(backend, tensors, self._conversion, advance)
             adapters = AdapterMap(loader, share.slices) if self._args.enable_lora else None
             return split.build(adapters.as_builder() if adapters else loader, self._rank, self._collectives), adapters
@@ -109,10 +119,9 @@ class ModelSpec:
     def _expected_formats(self, inventory: Inventory, is_spare: Callable[[str], bool]) -> FormatOf:
         """Configs often misstate the weights' type, so ask the files' headers if they are at hand."""
         source = self._source
-        headers = self._open(
-            [] if self._is_dummy or isinstance(source, GgufSource) else source.present_weight_files(is_spare)
-        )
-        return lambda name: headers.format(name) if name in headers.stored else inventory.weights[name].format
+        files = [] if self._is_dummy or isinstance(source, GgufSource) else source.present_weight_files(is_spare)
+        headers = self._open(files, inventory)
+        return lambda name: headers.format(name) if name in headers else inventory.weights[name].format
 
     def _outline(self, cache_dtype: np.dtype[Any]) -> tuple[Inventory, Callable[[str], bool]]:
         """The inventory, and a test for the tensors that a checkpoint may hold beyond it, in any spelling."""
@@ -120,16 +129,22 @@ class ModelSpec:
         model, rename = self.family.build(inventory, self.config), self.family.conventions.rename
         return inventory, lambda name: is_mtp(name, self._mtp_layers) or model.is_spare(rename(name))
 
-    def _checked_checkpoint(self, inventory: Inventory, is_spare: Callable[[str], bool]) -> Tensors:
+    def _checked_tensors(self, inventory: Inventory, is_spare: Callable[[str], bool]) -> tuple[Tensors, list[Path]]:
+        """The weights, and the files that hold them."""
+        if self._is_dummy:
+            return RandomTensors(inventory.weights), []
         if isinstance(self._source, GgufSource):
             GgufCheckpoint(self._source.metadata).check(inventory.weights, is_spare)
-            return GgufCheckpoint(self._source.download())
-        checkpoint = self._open(self._source.weight_files(is_spare))
+            model = self._source.download()
+            return GgufCheckpoint(model), sorted({tensor.file.path for tensor in model.tensors.values()})
+        checkpoint = self._open(files := self._source.weight_files(is_spare), inventory)
         checkpoint.check(inventory.weights, is_spare)
-        return checkpoint
+        return checkpoint, files
 
-    def _open(self, paths: Sequence[Path]) -> Checkpoint:
-        return Checkpoint(paths, self.family.conventions.rename, self._storage.fp8_block)
+    def _open(self, paths: Sequence[Path], inventory: Inventory) -> Checkpoint:
+        checkpoint = Checkpoint(paths, self.family.conventions.rename, self._storage.scheme.fp8_block)
+        checkpoint.recognise(inventory.shapes if paths else {}, self._storage.scheme.dialect)
+        return checkpoint
 
 
 def _read(settings: Settings) -> tuple[Family[Any], FamilyConfig, Storage, range]:

@@ -2,19 +2,20 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from octavo.checkpoint.adapter_names import EMBEDDINGS, HEADS
 from octavo.checkpoint.formats import WEIGHT_DTYPES, Format, IntegerFormat, PackedFormat, Packing, RunFormat, Weight
 from octavo.checkpoint.packed_cache import PackedCache, cache_root
 from octavo.checkpoint.quantised_tensors import QuantisedTensors
+from octavo.checkpoint.slices import FormatOf
 from octavo.checkpoint.tensors import Tensors
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError
-from octavo.models.inventory import Inventory
+from octavo.runner.split.roles import Role, role_of
+from octavo.runner.split.shares import Share
 
 if TYPE_CHECKING:
     from octavo.backends.cpu.library import Library
@@ -42,32 +43,40 @@ class Quantisation:
             _check_method(str(name), stored_method)
         self._name = name if name in AT_LOAD and not (name == "fp8" and stored_method) else None
 
-    def targets(self, inventory: Inventory, stored_format: Callable[[str], Format]) -> dict[str, Weight]:
+    def formats(self, share: Share) -> FormatOf:
+        """How a rank will hold each of its weights."""
+        targets = self._targets(share)
+        return lambda name: targets[name].format if name in targets else share.format_of(name)
+
+    @contextmanager
+    def applied(self, tensors: Tensors, share: Share, files: Sequence[Path], config: object) -> Iterator[Tensors]:
+        """`tensors` gives the share's slices, so a rank rounds only its own, and no cut falls inside a run.
+
+        `files` and `config` identify the weights, for the cache. Dummy ones have no files, and are not kept.
+        """
+        if not (targets := self._targets(share)):
+            yield tensors
+            return
+        root, variant, parallel = cache_root(), str(self._name), share.rank.parallel
+        if parallel.tensor > 1:
+            variant += f"-{'ep' if parallel.experts else 'tp'}{parallel.tensor}.{share.rank.tensor}"
+        cache = PackedCache(root, files, variant, config) if root and files else None
+        with ExitStack() as stack:
+            library = functools.cache(lambda: self._kernels(stack))
+            yield QuantisedTensors(tensors, targets, share.slices, cache, library)
+
+    def _targets(self, share: Share) -> dict[str, Weight]:
         """The weights to quantise, with their new formats."""
         targets = {}
-        for product in inventory.products if self._name else ():
-            is_table = product.label.removesuffix(".weight") in EMBEDDINGS + HEADS
+        for product in share.inventory.products if self._name else ():
+            is_table = role_of(product.label) in (Role.EMBEDDING, Role.HEAD)
             if product.unpacked or (product.plain and (self._name == "fp8" or not is_table)):
                 continue
             kind = self._format(product.inputs, is_table=is_table)
             for name in product.sources:
-                if _is_worth_converting(stored_format(name), kind):
-                    targets[name] = Weight(inventory.weights[name].shape, kind)
+                if _is_worth_converting(share.format_of(name), kind):
+                    targets[name] = Weight(share.inventory.weights[name].shape, kind)
         return targets
-
-    @contextmanager
-    def applied(
-        self, tensors: Tensors, inventory: Inventory, files: Sequence[Path], config: object
-    ) -> Iterator[Tensors]:
-        """`files` and `config` identify the weights, for the cache. Dummy ones have no files, and are not kept."""
-        if not (targets := self.targets(inventory, tensors.format)):
-            yield tensors
-            return
-        root, ranks = cache_root(), self._args.tensor_parallel_size
-        variant = f"{self._name}-tp{ranks}" if ranks > 1 else str(self._name)
-        cache = PackedCache(root, files, variant, config) if root and files else None
-        with ExitStack() as stack:
-            yield QuantisedTensors(tensors, targets, cache, functools.cache(lambda: self._kernels(stack)))
 
     def _format(self, inputs: int, *, is_table: bool) -> PackedFormat:
         if self._name == "fp8":
@@ -87,8 +96,8 @@ class Quantisation:
 def _check_method(name: str, stored: str | None) -> None:
     if name not in CHECKPOINT_METHODS:
         raise SettingError(
-            f"--quantization {name} cannot be honoured, as Octavo quantises to {', '.join(AT_LOAD)} and reads AWQ, GPTQ, "
-            "compressed-tensors, FP8 and GGUF; pass int8 or int4, or remove it."
+            f"--quantization {name} cannot be honoured, as Octavo quantises to {', '.join(AT_LOAD)} and reads "
+            "AWQ, GPTQ, compressed-tensors, FP8 and GGUF; pass int8 or int4, or remove it."
         )
     if stored not in CHECKPOINT_METHODS[name]:
         found = f"is quantised with {stored}; remove the flag" if stored else "is not quantised; pass int8 or int4"

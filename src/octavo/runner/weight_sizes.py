@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.checkpoint.formats import FLOAT32, Format, IntegerFormat, Packing, RunFormat, common_format
+from octavo.checkpoint.formats import FLOAT32, Format, IntegerFormat, Packing, RunFormat, common_format, stack_formats
 from octavo.models.inventory import Inventory, Product
 
 TILE_OUTPUTS, TILE_INPUTS, INPUTS_PER_SCALE = 64, 4, 256
@@ -22,9 +22,7 @@ def matrix_bytes_by_format(
 ) -> Counter[str]:
     sizes: Counter[str] = Counter()
     for product in inventory.products:
-        kind: Format = FLOAT32
-        if product.sources:
-            kind = common_format(map(format_of, product.sources), conversion, unpack=product.unpacked)
+        kind = _format(product, [format_of(name) for name in product.sources], conversion)
         row_bytes = _row_bytes(product, kind)
         if kind.name == "bfloat16":
             row_bytes -= _round_up(product.inputs, TILE_INPUTS) * (16 - bfloat16_bits) // 8
@@ -42,6 +40,15 @@ def adapter_bytes(outputs: int, inputs: int, rank: int) -> int:
     """The two factors that one adapter adds to a matrix."""
     factors = Product([], rank, inputs), Product([], outputs, rank)
     return sum(_round_up(factor.outputs, TILE_OUTPUTS) * _row_bytes(factor, FLOAT32) for factor in factors)
+
+
+def _format(product: Product, formats: list[Format], conversion: np.dtype[Any] | None) -> Format:
+    if not formats:
+        return FLOAT32
+    if product.unpacked or len(formats) < product.count:
+        return common_format(formats, conversion, unpack=product.unpacked)
+    each = len(formats) // product.count
+    return stack_formats([formats[first : first + each] for first in range(0, len(formats), each)], conversion)[0]
 
 
 def _row_bytes(product: Product, kind: Format) -> int:

@@ -1,4 +1,4 @@
-"""What integer dialects share: weights of (code - zero point) * scale, whose groups may be scattered over the inputs."""
+"""The integer dialects: values of (code - zero point) * scale, in groups that may be scattered over the inputs."""
 
 import hashlib
 from abc import ABC, abstractmethod

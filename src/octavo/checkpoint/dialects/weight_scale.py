@@ -69,7 +69,9 @@ class ScaledFloats:
     def read(self, member: int | None) -> QuantisedTensor:
         parts, (height, width) = self._parts, self.format.block
         scales = parts.by_row(parts.scales(self._scales, member), self._block)[::height].astype(np.float32)
-        return QuantisedTensor("fp8", parts.map("weight", member).view(np.uint8), scales, (height, min(width, parts.inputs)))
+        return QuantisedTensor(
+            "fp8", parts.map("weight", member).view(np.uint8), scales, (height, min(width, parts.inputs))
+        )
 
 
 def _has_zero_points(parts: Parts) -> bool:
