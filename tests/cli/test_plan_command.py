@@ -143,7 +143,7 @@ def test_the_machine_comes_from_a_report(plan, tmp_path):
     status, output = plan(DISTILL, f"{flags} -tp 2", as_json=False)
     assert status == 0 and "2 x NVIDIA GeForce RTX 3090 (24.00 GiB)" in output
     refusals = output.partition("This version's `octavo serve` cannot run this plan:")[2]
-    assert all(phrase in refusals for phrase in ("only on a CPU", "--enable-sleep-mode"))
+    assert "--enable-sleep-mode" in refusals
     assert plan(DISTILL, f"{flags} -tp 4")["reason"] == "These flags need 4 GPUs, not 2."
 
 

@@ -45,11 +45,12 @@ HONOURED = lines("""
     --middleware m.f; --enable-request-id-headers; --enable-server-load-tracking; --return-tokens-as-token-ids
     --otlp-traces-endpoint e; --shutdown-timeout 5
     -tp 2; -pp 2; -dp 2; -ep; --distributed-executor-backend ray; --distributed-timeout-seconds 5; --log-level info
+    --async-scheduling; --no-async-scheduling; --device cuda; --device cpu
 """)
 NOTED = lines("""
     --tokenizer-mode mistral; --tokenizer-mode slow; --load-format pt; --load-format runai_streamer
     --load-format tensorizer; --load-format mistral; --config-format mistral; --model-impl transformers
-    --async-scheduling; --master-addr head; -cc.mode=3; -O3; --attention-backend FLASH_ATTN; -ac.a 1; -asc 2
+    --master-addr head; -cc.mode=3; -O3; --attention-backend FLASH_ATTN; -ac.a 1; -asc 2
     --limit-mm-per-prompt image=2; --limit-mm-per-prompt {"image":0}; --enable-reasoning; --swap-space 4
     --max-seq-len-to-capture 8192; --cuda-graph-sizes 1 2; --disable-mm-preprocessor-cache; --preemption-mode swap
     --num-scheduler-steps 8; --use-v2-block-manager; --disable-frontend-multiprocessing; --disable-async-output-proc
@@ -60,10 +61,10 @@ REFUSED = lines("""
     --load-format bitsandbytes; --kv-cache-dtype fp8; --runner pooling; --convert embed
     --pooler-config.a 1; --override-pooler-config.a 1; --task embed; --cpu-offload-gb 1; --kv-offloading-size 1
     -dcp 2; --distributed-executor-backend external_launcher; -n 2; -r 1
-    --device cuda; --enable-sleep-mode
+    --device tpu; --enable-sleep-mode
     --mm-processor-kwargs.a 1; --allowed-local-media-path /m; --kv-transfer-config.a 1; --kv-events-config.a 1
 """)
-SILENT = "-tp 1 --device cpu --cpu-offload-gb 0.0 --language-model-only --no-async-scheduling --disable-log-requests"
+SILENT = "-tp 1 --device auto --cpu-offload-gb 0.0 --language-model-only --disable-log-requests"
 
 
 @pytest.fixture(autouse=True)

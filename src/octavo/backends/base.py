@@ -1,8 +1,9 @@
 """The op contract: everything that a model or the runner may ask of a device.
 
 A back end owns the layout of its weights, activations and cache, so callers treat them as opaque. Activations are
-float32 matrices with one row per token. No op's result for a row depends on the other rows, on how a sequence is cut
-into chunks, or on the number of threads. The portable back end spells out what each op computes.
+matrices with one row per token, float32 on a CPU. No op's result for a row depends on the other rows, on how a
+sequence is cut into chunks, or on the number of threads; on a GPU that takes --batch-invariant. The portable back end
+spells out what each op computes.
 """
 
 from collections.abc import Callable, Sequence
@@ -41,6 +42,15 @@ DeviceBatch: TypeAlias = Any
 
 
 @dataclass(frozen=True, slots=True)
+class Carried:
+    """Row `rows[i]` takes token `places[i]` of those that an `Accelerator` has drawn, and the host has not seen."""
+
+    token_ids: Array
+    rows: Sequence[int]
+    places: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """A step's tokens, on the host. Each sequence has adjacent rows at consecutive positions."""
 
@@ -56,6 +66,7 @@ class Batch:
     """[outputs], possibly none: the rows whose logits are wanted."""
     adapter_slots: Ints | None = None
     """[tokens]. Slot 0 is the base model, which is what None gives every token."""
+    carried: Carried | None = None
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ COMMANDS = {
     "run-batch": "Answer an OpenAI batch file, resuming where an earlier run stopped.",
     "bench": "Measure the throughput and latency of any OpenAI-compatible server.",
     "plan": "Work out whether a model fits, and for how many users, from its config alone.",
+    "compile": "Build a model's GPU kernels for a card that need not be present, to see whether they would run.",
     "doctor": "Find out why an environment, a report or a log is broken.",
     "collect-env": "Describe this environment, for a bug report.",
 }

@@ -76,7 +76,7 @@ def run(argv: Sequence[str]) -> int:
     if engine_args.enable_expert_parallel and not sharding.has_experts:
         raise ValidationError("--enable-expert-parallel needs a model with routed experts; remove it.")
     plan = describe(Planner(sharding, os.environ), sharding.whole, setup)
-    plan["serve_cannot_run"] = _refusals(refused, setup)
+    plan["serve_cannot_run"] = _refusals(refused)
     print(json.dumps(plan, indent=2) if args.json else format_plan(plan))
     return int(not plan["fits"])
 
@@ -120,9 +120,9 @@ def _device(gpu: Gpu) -> DeviceInfo:
     return DeviceInfo("gpu", gpu.name, "", gpu.memory_bytes, gpu.memory_bytes, FAST_DEVICE_FLOPS)
 
 
-def _refusals(refused: Mapping[str, Any], setup: "Setup") -> list[str]:
+def _refusals(refused: Mapping[str, Any]) -> list[str]:
     """What keeps this version's `serve` from running the plan."""
-    refusals = ["It runs only on a CPU."] * setup.device.is_gpu
+    refusals = []
     for key, value in refused.items():
         try:
             reconcile_flags({key: value})

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from octavo.core.engine_info import ModelInfo
-from octavo.core.memory import bytes_per_sequence, bytes_per_token, format_bytes
+from octavo.core.memory import bytes_per_sequence, bytes_per_token, format_bytes, sequence_limit
 from octavo.runner.capacity import USUAL_CONTEXT, Planner, Setup
 
 
@@ -39,7 +39,7 @@ def describe(planner: Planner, model: ModelInfo, setup: Setup) -> dict[str, Any]
         "context": capacity.context,
         "longest_context": planner.longest_context(setup),
         "users": [{"tokens": tokens, "users": capacity.users(tokens)} for tokens in lengths],
-        "max_num_seqs": setup.args.max_num_seqs,
+        "max_num_seqs": sequence_limit(setup.args, setup.device),
         "remedies": [_remedy(setup, remedy, planner) for remedy in remedies],
     }
 

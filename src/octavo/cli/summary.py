@@ -24,6 +24,9 @@ def format_summary(
     features = {
         "prefix caching": info.enable_prefix_caching,
         "chunked prefill": info.enable_chunked_prefill,
+        "async scheduling": info.overlaps_planning,
+        "graphs": device.is_gpu and not engine_args.enforce_eager,
+        "batch invariance": device.is_gpu and engine_args.batch_invariant,
         "LoRA": engine_args.enable_lora,
         "priority scheduling": engine_args.scheduling_policy == "priority",
         "random weights": engine_args.load_format == "dummy",

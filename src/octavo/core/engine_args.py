@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, cast
 
 from octavo.core.compatibility import reconcile_keywords
+from octavo.core.environment import is_on
 from octavo.core.parallelism import Parallelism
 from octavo.core.speculation import SpeculativeConfig, merge_shorthands
 
@@ -72,7 +73,15 @@ class EngineArgs(metaclass=_TakesVllmKeywords):
         {}, "Defaults for constrained output: disable_any_whitespace, disable_additional_properties, and others."
     )
 
-    backend: Literal["auto", "cpu", "portable"] = option("auto", "cpu runs C kernels; portable runs plain array code.")
+    backend: Literal["auto", "cpu", "gpu", "portable"] = option(
+        "auto",
+        "cpu runs C kernels, gpu Triton kernels and portable plain array code; auto takes a GPU if there is one.",
+    )
+    device: Literal["auto", "cpu", "cuda", "rocm"] = option("auto", "vLLM's way to choose between the CPU and a GPU.")
+    batch_invariant: bool | None = option(
+        None, "On a GPU, give the same bits under any load, at some cost in speed; VLLM_BATCH_INVARIANT=1 does too."
+    )
+    async_scheduling: bool | None = option(None, "Plan each step while the last one runs; on a GPU it is the default.")
     enforce_eager: bool = option(False, "Run each op as it is called, without capturing the step.")
 
     tensor_parallel_size: int = option(1, "The ranks that share each layer.")
@@ -92,7 +101,7 @@ class EngineArgs(metaclass=_TakesVllmKeywords):
     enable_prefix_caching: bool = option(True, "Reuse the cache of prompts that begin alike.")
 
     enable_chunked_prefill: bool = option(True, "Spread long prompts over several steps.")
-    max_num_seqs: int = option(128, "The most sequences in a step.")
+    max_num_seqs: int | None = option(None, "The most sequences in a step: 128 on a CPU, and 256 on a GPU.")
     max_num_batched_tokens: int | None = option(None, "The most tokens in a step.", size=True)
     scheduling_policy: Literal["fcfs", "priority"] = option("fcfs", "Under priority, lower values go first.")
     stream_interval: int = option(1, "Tokens between a stream's outputs; the first and the last go at once.")
@@ -115,6 +124,15 @@ class EngineArgs(metaclass=_TakesVllmKeywords):
     spec_tokens: int | None = option(None, "Short for --speculative-config.num_speculative_tokens.")
 
     disable_log_stats: bool = option(False, "Keep no statistics.")
+
+    def __post_init__(self) -> None:
+        if self.batch_invariant is None:  # Read here, since ranks on other machines have other environments.
+            self.batch_invariant = is_on("VLLM_BATCH_INVARIANT")
+
+    def overlaps(self, *, on_gpu: bool) -> bool:
+        """Whether to plan ahead of the tokens. A pipeline keeps its stages busy with other sequences instead."""
+        is_wanted = on_gpu if self.async_scheduling is None else self.async_scheduling
+        return is_wanted and self.pipeline_parallel_size == 1
 
     @property
     def parallelism(self) -> Parallelism:

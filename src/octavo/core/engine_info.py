@@ -77,6 +77,7 @@ class EngineInfo:
     loaded_weight_bytes: int
     enable_prefix_caching: bool
     enable_chunked_prefill: bool
+    overlaps_planning: bool = False
 
 
 @dataclass(slots=True)

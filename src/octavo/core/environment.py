@@ -28,6 +28,7 @@ SWITCHES: Mapping[str, str] = {
     "VLLM_ENABLE_RESPONSES_API_STORE": "Keeps the answers of `/v1/responses` in memory",
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "Lets `--max-model-len` exceed the model's context",
     "VLLM_SKIP_MODEL_NAME_VALIDATION": "Answers any unknown `model` with the base model",
+    "VLLM_BATCH_INVARIANT": "Turns on `--batch-invariant`",
 }
 
 TEXTS: Mapping[str, str] = {
@@ -41,7 +42,6 @@ TEXTS: Mapping[str, str] = {
 }
 
 IGNORED: Mapping[str, tuple[str, ...]] = {
-    "results never depend on the batch": ("VLLM_BATCH_INVARIANT",),
     "Octavo sends no usage statistics": ("VLLM_NO_USAGE_STATS", "VLLM_DO_NOT_TRACK", "VLLM_USAGE_SOURCE"),
     "Octavo downloads only from the Hugging Face hub, into its cache": ("VLLM_USE_MODELSCOPE", "VLLM_CACHE_ROOT"),
     "the server and the engine share one process": ("VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_ENGINE_READY_TIMEOUT_S"),

@@ -1,6 +1,6 @@
 """Memory arithmetic: the cache's size, the context and the token budget.
 
-Everything here is a pure function of the settings and of facts that are known before any weight is read.
+Everything here is a pure function of the settings and of facts about the model and the device.
 """
 
 from bisect import bisect_right
@@ -18,14 +18,18 @@ DEFAULT_CACHE_BYTES = 4 * GIB
 OVERHEAD_BYTES = 256 << 20
 """Set aside for the interpreter, the tokenizer and a step's activations."""
 GPU_OVERHEAD_BYTES = 2 * GIB
-"""An allowance for a GPU's context, captured graphs, collectives and activations."""
+"""An allowance for a GPU's context, captured graphs, collectives and activations, until they are measured."""
 DEFAULT_GPU_SHARE = 0.92
 MAX_COUNT = 2**31 - 1
 """Positions and block numbers are 32-bit integers on the device."""
 
+_UNPROFILED_BYTES = 256 << 20
+"""For what a profiling run cannot show: steps of other sizes fragment the memory."""
+_CPU_SEQUENCES, _GPU_SEQUENCES = 128, 256
 _STEP_SECONDS = 1.0
 _BUDGET_UNIT = 64
 _MAX_DEFAULT_BUDGET = 2048
+_LARGE_GPU_BYTES, _LARGE_GPU_BUDGET = 64 * GIB, 8192
 
 
 @dataclass(frozen=True)
@@ -86,16 +90,26 @@ def _ceil_div(dividend: int, divisor: int) -> int:
 # The sizes
 
 
-def plan_memory(args: EngineArgs, model: ModelInfo, device: DeviceInfo, environ: Mapping[str, str]) -> MemoryPlan:
-    """Choose whatever `args` leaves open, or refuse with the numbers and the remedy."""
+def plan_memory(
+    args: EngineArgs, model: ModelInfo, device: DeviceInfo, environ: Mapping[str, str], used_bytes: int | None = None
+) -> MemoryPlan:
+    """Choose whatever `args` leaves open, or refuse with the numbers and the remedy.
+
+    `used_bytes` is all that a profiling run took beside the cache. It replaces the estimates.
+    """
     asked_context = _asked_context(args, model, environ)
     wanted_context = asked_context or min(model.max_context, MAX_COUNT)
-    budget = args.max_num_batched_tokens or max(default_token_budget(model, device), args.max_num_seqs)
+    max_num_seqs = sequence_limit(args, device)
+    budget = args.max_num_batched_tokens or max(default_token_budget(model, device), max_num_seqs)
     chunk = budget if args.enable_chunked_prefill else wanted_context
 
     layout = lay_out_cache(model.states, args.block_size)
     context_bytes = blocks_for_context(layout, wanted_context, chunk) * layout.page_bytes
-    cache_bytes, remedy = _size_cache(args, model, device, environ, layout.page_bytes, context_bytes, budget)
+    overhead = GPU_OVERHEAD_BYTES if device.is_gpu else OVERHEAD_BYTES
+    if used_bytes is not None:
+        overhead = max(used_bytes - model.weight_bytes, 0) + _UNPROFILED_BYTES
+        model = replace(model, weight_bytes=min(model.weight_bytes, used_bytes), adapter_bytes=0, activation_bytes=0)
+    cache_bytes, remedy = _size_cache(args, model, device, environ, layout.page_bytes, context_bytes, budget, overhead)
     layout = replace(layout, num_blocks=min(cache_bytes // layout.page_bytes, MAX_COUNT))
 
     context = longest_context(layout, wanted_context, chunk)
@@ -116,13 +130,20 @@ def plan_memory(args: EngineArgs, model: ModelInfo, device: DeviceInfo, environ:
                 f"cover the context ({context} tokens): raise it, lower --max-model-len or enable chunked prefill."
             )
         budget = context
-    return MemoryPlan(layout, context, min(args.max_num_seqs, budget), budget)
+    return MemoryPlan(layout, context, min(max_num_seqs, budget), budget)
+
+
+def sequence_limit(args: EngineArgs, device: DeviceInfo) -> int:
+    return args.max_num_seqs or (_GPU_SEQUENCES if device.is_gpu else _CPU_SEQUENCES)
 
 
 def default_token_budget(model: ModelInfo, device: DeviceInfo) -> int:
     """The tokens that take about a second, at a multiplication and an addition for each active parameter."""
     tokens = int(device.flops * _STEP_SECONDS / (2 * model.num_active_parameters))
-    return min(max(tokens - tokens % _BUDGET_UNIT, _BUDGET_UNIT), _MAX_DEFAULT_BUDGET)
+    is_roomy = device.is_gpu and device.total_memory_bytes >= _LARGE_GPU_BYTES
+    return min(
+        max(tokens - tokens % _BUDGET_UNIT, _BUDGET_UNIT), _LARGE_GPU_BUDGET if is_roomy else _MAX_DEFAULT_BUDGET
+    )
 
 
 def _asked_context(args: EngineArgs, model: ModelInfo, environ: Mapping[str, str]) -> int | None:
@@ -145,6 +166,7 @@ def _size_cache(
     page_bytes: int,
     context_bytes: int,
     budget: int,
+    overhead: int,
 ) -> tuple[int, str]:
     """The cache's bytes, and what a user would do to get more."""
     limit, remedy = device.free_memory_bytes, "free some memory"
@@ -154,7 +176,6 @@ def _size_cache(
         limit, remedy = int(share * device.total_memory_bytes), "raise --gpu-memory-utilization"
         limit_text = f"--gpu-memory-utilization {share} allows only {format_bytes(limit)}"
 
-    overhead = GPU_OVERHEAD_BYTES if device.is_gpu else OVERHEAD_BYTES
     room = limit - model.weight_bytes - overhead
     if room <= 0:
         raise SettingError(

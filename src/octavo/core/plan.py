@@ -76,6 +76,8 @@ class Chunk:
     draft_masks: Sequence[bytes | None] = ()
     """The `mask` for the token after each draft. Without a grammar there are none."""
     draft_order: DraftOrder | None = None
+    awaited: int | None = None
+    """If `token_ids` may still lack the token at `end - 1`: the place of the last plan's chunk that draws it."""
 
     @property
     def num_rows(self) -> int:

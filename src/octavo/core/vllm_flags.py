@@ -18,7 +18,7 @@ REFUSED: Table = {
         "--node-rank,-r =0",
         "--headless switch",
     ),
-    "Octavo runs only on CPUs": ("--device =auto|cpu",),
+    "Octavo runs on CPUs and on NVIDIA's and AMD's GPUs": ("--device :tpu|xpu|hpu|neuron|openvino",),
     "Octavo has its own integer formats, --quantization int8 and int4": ("--load-format :bitsandbytes",),
     "Octavo has no FP8 cache": ("--kv-cache-dtype :fp8|fp8_e4m3|fp8_e5m2|fp8_inc|fp8_ds_mla",),
     "Octavo serves only models that generate text": (
@@ -43,7 +43,7 @@ REFUSED: Table = {
 }
 
 IGNORED: Table = {
-    "Octavo picks its own kernels and compiles no graphs": (
+    "Octavo picks its own kernels, and the sizes of its graphs": (
         "--compilation-config,-cc json",
         "--optimization-level,-O =0|2",
         "--attention-backend =auto",
@@ -74,8 +74,7 @@ IGNORED: Table = {
         "--master-port",
     ),
     "adapters are split as the weights that they change are": ("--fully-sharded-loras switch =true",),
-    "Octavo plans each step after the last, on one budget of tokens": (
-        "--async-scheduling switch",
+    "Octavo plans one step at a time, on one budget of tokens": (
         "--num-scheduler-steps =1",
         "--disable-async-output-proc switch",
         "--max-num-partial-prefills =1",

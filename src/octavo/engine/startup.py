@@ -3,13 +3,15 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, ModelInfo
-from octavo.core.memory import MemoryPlan, format_bytes, plan_memory
+from octavo.core.memory import MAX_COUNT, MemoryPlan, format_bytes, plan_memory
 from octavo.core.speculation import warn_of_ignored_keys
 from octavo.engine.cache_manager import CacheManager
 from octavo.engine.engine import Engine
+from octavo.engine.overlap import OverlappingScheduler
 from octavo.engine.scheduler import Scheduler, SchedulerConfig
 from octavo.engine.settings import check_settings
 from octavo.engine.speculation.costs import Costs
@@ -56,12 +58,10 @@ def build_engines(args: EngineArgs, executors: Sequence[Executor]) -> list[Engin
     """Size the cache, have the executors load the model, and put a scheduler in front of each."""
     model, device = executors[0].model_info, executors[0].device_info
     plan = plan_memory(args, model, device, os.environ)
+    if device.is_gpu:
+        plan = _plan_by_profile(args, executors, plan)
     _log_surprises(args, model, plan)
-    limits = {
-        "max_tokens": min(plan.max_num_batched_tokens, plan.max_num_seqs * plan.max_model_len),
-        "max_sequences": plan.max_num_seqs,
-        "max_context": plan.max_model_len,
-    }
+    limits = _step_limits(plan)
     for executor in executors:
         if isinstance(executor, Remote):
             executor.begin_load(plan.layout, **limits)
@@ -78,7 +78,10 @@ def build_engines(args: EngineArgs, executors: Sequence[Executor]) -> list[Engin
         loaded_weight_bytes=loaded_weight_bytes,
         enable_prefix_caching=args.enable_prefix_caching,
         enable_chunked_prefill=args.enable_chunked_prefill,
+        overlaps_planning=executors[0].max_steps_in_flight > args.pipeline_parallel_size,
     )
+    if args.async_scheduling and executors[0].max_steps_in_flight == 1:
+        logger.info("--async-scheduling has no effect, as on a CPU the thread that plans is the one that computes.")
     return [Engine(info, build_scheduler(args, plan, info), executor) for executor in executors]
 
 
@@ -97,12 +100,34 @@ def build_scheduler(args: EngineArgs, plan: MemoryPlan, info: EngineInfo) -> Sch
     cache = CacheManager(
         plan.layout, max_chunk=budget, prefix_caching=args.enable_prefix_caching, key_lookahead=lookahead
     )
+    kind = OverlappingScheduler if info.overlaps_planning else Scheduler
     if speculation is None:
-        return Scheduler(config, cache)
+        return kind(config, cache)
     drafter = info.model.drafter
     reach = speculation.max_model_len or (drafter.max_context if drafter else plan.max_model_len)
     costs = Costs(info.model, info.device, args.parallelism)
-    return Scheduler(config, cache, Speculator(speculation, costs, cache, reach))
+    return kind(config, cache, Speculator(speculation, costs, cache, reach))
+
+
+def _plan_by_profile(args: EngineArgs, executors: Sequence[Executor], estimate: MemoryPlan) -> MemoryPlan:
+    model = executors[0].model_info
+    if args.enable_chunked_prefill:  # The measured room may allow a longer context than the estimate does.
+        is_open = args.max_model_len in (None, -1)
+        estimate = replace(estimate, max_model_len=min(model.max_context, MAX_COUNT)) if is_open else estimate
+    else:  # A step is as long as the context, which then has to stay what was tried.
+        model = replace(model, max_context=min(model.max_context, estimate.max_model_len))
+    logger.info("Loading the weights, compiling kernels and measuring the memory that a step takes.")
+    limits = _step_limits(estimate)
+    for executor in executors:
+        if isinstance(executor, Remote):
+            executor.begin_profile(estimate.layout, **limits)
+    used_bytes = max(executor.profile(estimate.layout, **limits) for executor in executors)
+    return plan_memory(args, model, executors[0].device_info, os.environ, used_bytes)
+
+
+def _step_limits(plan: MemoryPlan) -> dict[str, int]:
+    max_tokens = min(plan.max_num_batched_tokens, plan.max_num_seqs * plan.max_model_len)
+    return {"max_tokens": max_tokens, "max_sequences": plan.max_num_seqs, "max_context": plan.max_model_len}
 
 
 def _log_surprises(args: EngineArgs, model: ModelInfo, plan: MemoryPlan) -> None:
@@ -122,5 +147,5 @@ def _log_surprises(args: EngineArgs, model: ModelInfo, plan: MemoryPlan) -> None
             args.block_size,
             plan.layout.largest_block_size,
         )
-    if plan.max_num_seqs < args.max_num_seqs:
+    if plan.max_num_seqs < (args.max_num_seqs or 0):
         logger.info("At most %d sequences run at once, one for each token of a step.", plan.max_num_seqs)

@@ -21,6 +21,9 @@ class Executor(Protocol):
     def max_steps_in_flight(self) -> int:
         """How many plans the engine should submit, if it has the work, before it collects the first."""
 
+    def profile(self, layout: CacheLayout, *, max_tokens: int, max_sequences: int, max_context: int) -> int:
+        """On GPUs, before `load`: read the weights, and return the most bytes that any needs beside the cache."""
+
     def load(self, layout: CacheLayout, *, max_tokens: int, max_sequences: int, max_context: int) -> int:
         """Read the weights and reserve the cache, for steps within these limits. Returns the weights' bytes."""
 

@@ -1,6 +1,7 @@
 """The executor for one device: a runner in this process, on the caller's thread."""
 
 from collections import deque
+from collections.abc import Callable
 
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
@@ -9,22 +10,26 @@ from octavo.runner.runner import Runner
 
 
 class InProcessExecutor:
-    max_steps_in_flight = 1
-
     def __init__(self, args: EngineArgs) -> None:
         self._runner = Runner(args)
-        self._plans: deque[StepPlan] = deque()
+        self._results: deque[Callable[[], StepResult]] = deque()
         self.model_info = self._runner.model_info
         self.device_info = self._runner.device_info
+        # On a CPU the thread that plans is the one that computes, so planning ahead would only delay results.
+        self.max_steps_in_flight = 2 if self.device_info.is_gpu and args.overlaps(on_gpu=True) else 1
+
+    def profile(self, layout: CacheLayout, **limits: int) -> int:
+        return self._runner.profile(layout, **limits)
 
     def load(self, layout: CacheLayout, *, max_tokens: int, max_sequences: int, max_context: int) -> int:
         return self._runner.load(layout, max_tokens=max_tokens, max_sequences=max_sequences, max_context=max_context)
 
     def submit(self, plan: StepPlan) -> None:
-        self._plans.append(plan)
+        self._results.append(self._runner.submit(plan).result)
 
     def collect(self) -> StepResult:
-        return self._runner.execute(self._plans.popleft())
+        return self._results.popleft()()
 
     def close(self) -> None:
+        self._results.clear()
         self._runner.close()

@@ -1,23 +1,28 @@
-"""Runs steps of one model on one device. It keeps nothing about requests: each plan is complete in itself."""
+"""Runs steps of one model on one device. It keeps nothing about requests but the last step's tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from octavo.backends.base import Array, Backend, Batch, StepLimits
+from octavo.backends.accelerator import Accelerator
+from octavo.backends.base import Array, Backend, Batch, Carried, StepLimits
 from octavo.backends.collectives import Collectives
 from octavo.backends.select import create_backend
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import StartupError
 from octavo.core.parallelism import SOLE_RANK, Rank
-from octavo.core.plan import StepPlan, StepResult
+from octavo.core.plan import Chunk, StepPlan, StepResult
 from octavo.models.base import Model
 from octavo.runner.adapter_slots import AdapterSlots, forward_with_adapters, with_slots
 from octavo.runner.batching import build_batch
 from octavo.runner.model_spec import ModelSpec
-from octavo.runner.sampler import Sampler
+from octavo.runner.overlap import StartedStep
+from octavo.runner.rehearsal import rehearsal_plans
+from octavo.runner.sampler import Head, Sampler
 from octavo.runner.speculation.verification import sample_and_verify
 
 
@@ -39,7 +44,10 @@ class Runner:
         self._args = args
         self._rank = rank
         self._spec = ModelSpec(args, rank, collectives)
-        self._backend = backend or create_backend(args)
+        self._backend = backend or create_backend(args, self._spec.config.dtype)
+        self._accelerator = self._backend if isinstance(self._backend, Accelerator) else None
+        self._speculates = args.speculation is not None
+        self._latest: StartedStep | None = None
         self._forward: Callable[[Batch], Array] | None = None
         self._model: Model | None = None
         self._adapters: AdapterSlots | None = None
@@ -51,42 +59,62 @@ class Runner:
             self.close()
             raise
 
+    def profile(self, layout: CacheLayout, **limits: int) -> int:
+        """On an accelerator: load, run the most demanding steps, and return the bytes in use beside the cache."""
+        assert self._accelerator is not None
+        loaded_bytes = self.load(replace(layout, num_blocks=1), **limits)
+        with _refusing_without_memory("lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"):
+            for plan in rehearsal_plans(layout, StepLimits(**limits)):
+                self.execute(plan)
+        return loaded_bytes + self._accelerator.working_bytes()
+
     def load(self, layout: CacheLayout, *, max_tokens: int, max_sequences: int, max_context: int) -> int:
         """Load the weights, reserve the cache and prepare the step. Returns the bytes that the weights take."""
-        backend = self._backend
-        try:
-            model, adapter_map = self._spec.load(backend)
-            run = model.forward if adapter_map is None else partial(forward_with_adapters, model)
-            forward = partial(run, backend, backend.allocate_cache(layout))
-            if self._args.enforce_eager:
-                self._forward = lambda batch: forward(backend.upload(batch))
+        with _refusing_without_memory("free some, lower --kv-cache-memory-bytes or use a smaller model"):
+            if self._accelerator and self._forward:  # `profile` has done the rest.
+                self._accelerator.resize_cache(layout, max_context)
             else:
-                self._forward = backend.capture(forward, StepLimits(max_tokens, max_sequences, max_context))
-        except MemoryError as error:
-            raise StartupError(
-                "Memory ran out while loading; free some, lower --kv-cache-memory-bytes or use a smaller model."
-            ) from error
-        self._model = model
-        if adapter_map:
-            self._adapters = AdapterSlots(backend, adapter_map, self._args.max_loras)
-        return backend.loaded_bytes()
+                self._load(layout, StepLimits(max_tokens, max_sequences, max_context))
+        return self._backend.loaded_bytes()
 
     def execute(self, plan: StepPlan) -> StepResult:
+        return self.submit(plan).result() if plan.chunks else StepResult([])
+
+    def submit(self, plan: StepPlan) -> StartedStep:
+        """An accelerator goes on with the step after this returns."""
+        may_queue = self._rank.in_last_stage and not self._speculates
+        self._latest = StartedStep(self, plan.chunks, self._latest, self._accelerator if may_queue else None)
+        return self._latest
+
+    def start(self, chunks: Sequence[Chunk], carried: Carried | None) -> Head:
         assert self._forward is not None, "the runner is not loaded"
-        if not plan.chunks:
-            return StepResult([])
-        batch = build_batch(plan.chunks)
+        batch = build_batch(chunks)
         if self._adapters:
-            batch = self._adapters.prepare(plan.chunks, batch)
-        hidden = self._forward(batch)
+            batch = self._adapters.prepare(chunks, batch)
+        return partial(self._logits, batch, self._forward(replace(batch, carried=carried) if carried else batch))
+
+    def finish(self, chunks: Sequence[Chunk], head: Head) -> StepResult:
         if not self._rank.in_last_stage:
             return StepResult([])
-        return StepResult(sample_and_verify(self._sampler, plan.chunks, partial(self._logits, batch, hidden)))
+        return StepResult(sample_and_verify(self._sampler, chunks, head))
 
     def close(self) -> None:
         """End the back end's threads and let go of the weights and the cache."""
-        self._forward = self._model = self._adapters = None
+        self._forward = self._model = self._adapters = self._latest = None
         self._backend.close()
+
+    def _load(self, layout: CacheLayout, limits: StepLimits) -> None:
+        backend = self._backend
+        model, adapter_map = self._spec.load(backend)
+        run = model.forward if adapter_map is None else partial(forward_with_adapters, model)
+        forward = partial(run, backend, backend.allocate_cache(layout))
+        if self._args.enforce_eager:
+            self._forward = lambda batch: forward(backend.upload(batch))
+        else:
+            self._forward = backend.capture(forward, limits)
+        self._model = model
+        if adapter_map:
+            self._adapters = AdapterSlots(backend, adapter_map, self._args.max_loras)
 
     def _logits(self, batch: Batch, hidden: Array, start: int, stop: int) -> Array:
         assert self._model is not None
@@ -95,3 +123,13 @@ class Runner:
             slots = batch.adapter_slots[batch.output_rows[start:stop], None]
             ops = with_slots(ops, ops.from_host(slots.astype(np.float32)))
         return self._model.logits(ops, ops.slice_rows(hidden, start, stop))
+
+
+@contextmanager
+def _refusing_without_memory(remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or "out of memory" in str(error):  # A card's comes as one of torch's errors.
+            raise StartupError(f"Memory ran out while loading; {remedy}.") from error
+        raise

@@ -44,11 +44,9 @@ class Sampler:
         draws = []
         rows_by_count: dict[int, list[int]] = {}  # So that one request for many logprobs slows no other.
         for row, chunk in enumerate(chunks):
-            rule = chunk.rule
-            edits = logit_edits(chunk)
-            draws.append(Draw(row, rule.temperature, rule.top_k, rule.top_p, rule.min_p, rule.seed, chunk.end, edits))
-            if rule.num_logprobs is not None:
-                rows_by_count.setdefault(rule.num_logprobs, []).append(row)
+            draws.append(draw_for(row, chunk))
+            if chunk.rule.num_logprobs is not None:
+                rows_by_count.setdefault(chunk.rule.num_logprobs, []).append(row)
 
         keep_processed = bool(rows_by_count) and self._reports_processed
         reported = self._raw_copy(chunks, logits) if rows_by_count and not keep_processed else logits
@@ -89,6 +87,11 @@ class Sampler:
         )
         columns = (scores.values, scores.ranks, scores.top_token_ids, scores.top_values)
         return list(map(TokenLogprobs, token_ids, *(column.tolist() for column in columns)))
+
+
+def draw_for(row: int, chunk: Chunk) -> Draw:
+    rule = chunk.rule
+    return Draw(row, rule.temperature, rule.top_k, rule.top_p, rule.min_p, rule.seed, chunk.end, logit_edits(chunk))
 
 
 def _slices(num_rows: int) -> Iterator[tuple[int, int]]:

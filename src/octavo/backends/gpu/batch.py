@@ -62,6 +62,10 @@ class BatchShape:
     def tables_start(self) -> int:
         return self._parts()[-1].start
 
+    def holds(self, other: "BatchShape") -> bool:
+        fits = other.rows <= self.rows and other.sequences <= self.sequences and other.outputs <= self.outputs
+        return fits and other.groups == self.groups and other.max_context <= self.max_context
+
     def pack(self, batch: Batch) -> Ints:
         """The front of the buffer. The rest of it is never read."""
         token_ids, positions, slots, row_starts, output_rows, *table_starts, tables = self._parts()

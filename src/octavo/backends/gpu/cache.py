@@ -24,10 +24,10 @@ class StatePages:
     block_tables: torch.Tensor
 
 
-@dataclass(frozen=True)
+@dataclass
 class GpuCache:
     pool: torch.Tensor
-    """Flat bytes."""
+    """Flat bytes. It is replaced once, when a profiling run has shown how large it may be."""
     layout: CacheLayout
 
     def pages(self, state: int, dtype: torch.dtype, batch: GpuBatch) -> StatePages:

@@ -9,6 +9,7 @@ Rules for every op, so that a step can be captured in a graph, or traced without
 - An offset into a weight, the cache or a whole batch's activations can pass 2**31, and is an int64.
 """
 
+import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +22,7 @@ from octavo.backends.gpu.specialisation import Specialisation, specialise
 from octavo.backends.gpu.target import Target
 
 _PROGRAMS_PER_UNIT = 8
+_PRETENDED_BYTES = 4 << 30
 
 
 @dataclass
@@ -31,6 +33,9 @@ class Gpu:
     dtype: torch.dtype
     """The activations' type. Under the interpreter it is never bfloat16, which that gets wrong."""
     batch_invariant: bool = False
+    max_adapters: int = 0
+    max_adapter_rank: int = 0
+    """The room that adapters get, which cannot move once a step is captured."""
     traced: dict[Specialisation, None] = field(default_factory=dict)
     """On the meta device, each kernel that would have run."""
 
@@ -41,6 +46,25 @@ class Gpu:
     @property
     def is_tracing(self) -> bool:
         return self.device.type == "meta"
+
+    def enter(self) -> None:
+        """Make this the calling thread's card, which is where Triton launches."""
+        if self.is_card:
+            torch.cuda.set_device(self.device)
+
+    def finish(self) -> None:
+        if self.is_card:
+            torch.cuda.synchronize(self.device)
+
+    def memory(self) -> tuple[int, int]:
+        """The free and the total bytes."""
+        return torch.cuda.mem_get_info(self.device) if self.is_card else (_PRETENDED_BYTES, _PRETENDED_BYTES)
+
+    def release_memory(self) -> None:
+        """Give the driver back what torch keeps ready."""
+        if self.is_card:
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def count_lanes(self, num_programs: int, most: int) -> int:
         """Into how many parts, up to `most`, to cut each program's work so as to keep the card busy."""

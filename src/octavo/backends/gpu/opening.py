@@ -1,24 +1,48 @@
 """Opens the card, or the interpreter that stands in for one."""
 
-import os
-
 import torch
 
 from octavo.backends.gpu.device import Gpu
+from octavo.backends.gpu.presence import is_interpreted
+from octavo.backends.gpu.rows import rms_norm
 from octavo.backends.gpu.target import INTERPRETED, Target
+from octavo.core.engine_args import EngineArgs
+from octavo.doctor import tables
+from octavo.doctor.versions import release
 
 
-def open_gpu(dtype: torch.dtype, *, batch_invariant: bool = False, index: int = 0) -> Gpu:
-    if os.environ.get("TRITON_INTERPRET") == "1":
+def open_gpu(dtype: torch.dtype, *, batch_invariant: bool = False) -> Gpu:
+    """The thread's current card. Whatever makes it unusable is raised from here, before any weight is read."""
+    if is_interpreted():
         return Gpu(INTERPRETED, torch.device("cpu"), dtype, batch_invariant)
-    device = torch.device("cuda", index)
-    torch.cuda.set_device(device)
-    return Gpu(_describe_card(index), device, dtype, batch_invariant)
+    import triton
 
-
-def _describe_card(index: int) -> Target:
-    from triton.runtime import driver
-
-    card, facts = driver.active.get_current_target(), driver.active.utils.get_device_properties(index)
+    needs = tables.load("torch")["octavo_needs"]
+    for name, version in (("torch", torch.__version__), ("triton", triton.__version__)):
+        if release(version) < release(needs[name]):
+            raise RuntimeError(f"{name} is {version}, and must be {needs[name]} or later")
+    index = torch.cuda.current_device()
+    driver = triton.runtime.driver.active
+    card, facts = driver.get_current_target(), driver.utils.get_device_properties(index)
+    if card.backend == "cuda" and divmod(card.arch, 10) < release(needs["capability"]):
+        raise RuntimeError(f"the card is sm_{card.arch}, older than compute capability {needs['capability']}")
     arch = f"sm_{card.arch}" if card.backend == "cuda" else card.arch
-    return Target(arch, facts["max_shared_mem"], facts["multiprocessor_count"])
+    target = Target(arch, facts["max_shared_mem"], facts["multiprocessor_count"])
+    gpu = Gpu(target, torch.device("cuda", index), dtype, batch_invariant)
+    _self_test(gpu)
+    return gpu
+
+
+def activation_type(args: EngineArgs, checkpoint_dtype: str | None) -> torch.dtype:
+    """bfloat16, unless the flag or a float16 checkpoint says otherwise. The interpreter takes float32 in its place."""
+    name = ("float16" if checkpoint_dtype == "float16" else "bfloat16") if args.dtype == "auto" else args.dtype
+    dtype: torch.dtype = getattr(torch, name)
+    return torch.float32 if dtype == torch.bfloat16 and is_interpreted() else dtype
+
+
+def _self_test(gpu: Gpu) -> None:
+    """One kernel each of torch's, of its BLAS and of Triton's."""
+    ones = gpu.zeros(16, 16) + 1
+    result = rms_norm(gpu, ones @ ones, ones[0].float() * 3, 0.0)
+    if not torch.allclose(result.float(), torch.full_like(result, 3).float(), rtol=0.01):
+        raise RuntimeError("a trial kernel gave wrong values")

@@ -17,7 +17,8 @@ _RACE_TILE = tl.constexpr(2048)
 
 
 def sample(gpu: Gpu, logits: torch.Tensor, draws: Sequence[Draw], *, keep_processed: bool) -> torch.Tensor:
-    """[draws] int32, from contiguous float32 logits."""
+    """[draws] int32."""
+    logits.data = logits.float().contiguous()  # The caller's own tensor widens, as it is to hold the processed values.
     count = logits.shape[1]
     edit_logits(gpu, logits, draws)
     numbers = np.array([(draw.row, min(draw.top_k, count), draw.seed, draw.position) for draw in draws], np.uint64)

@@ -14,7 +14,7 @@ _TILE = tl.constexpr(2048)
 
 
 def score(gpu: Gpu, logits: torch.Tensor, rows: Ints, token_ids: Ints, count: int, *, normalise: bool) -> Scores:
-    """From contiguous float32 logits."""
+    logits = logits.float().contiguous()
     floats, ints = (
         gpu.empty(len(rows), 3 + count, dtype=torch.float32),
         gpu.empty(len(rows), 1 + count, dtype=torch.int32),

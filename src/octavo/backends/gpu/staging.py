@@ -6,9 +6,12 @@ work is on one stream, so a copy into a graph's inputs cannot overtake the repla
 
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from octavo.backends.base import Batch
+from octavo.backends.gpu.batch import BatchShape, GpuBatch
 from octavo.backends.gpu.device import Gpu
 
 
@@ -21,11 +24,22 @@ def send(gpu: Gpu, values: NDArray[Any], into: torch.Tensor | None = None) -> to
     return target.copy_(staged, non_blocking=True)
 
 
+def send_batch(gpu: Gpu, batch: Batch, shape: BatchShape, into: torch.Tensor | None = None) -> GpuBatch:
+    gpu.enter()  # Every step begins here, and not on the thread that opened the card.
+    buffer = send(gpu, shape.pack(batch), into)
+    on_device = shape.view(buffer)
+    if carried := batch.carried:
+        rows, places = send(gpu, np.array([carried.rows, carried.places], np.int64))
+        on_device.token_ids.index_copy_(0, rows, carried.token_ids.index_select(0, places))
+    return on_device
+
+
 class Download:
     """A copy to the host, queued at once. Waiting for it does not wait for work that is queued later."""
 
     def __init__(self, gpu: Gpu, source: torch.Tensor) -> None:
-        self._staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=gpu.is_card)
+        self.on_device = source
+        self._staged = torch.zeros(source.shape, dtype=source.dtype, pin_memory=gpu.is_card)
         if not gpu.is_tracing:
             self._staged.copy_(source, non_blocking=True)
         self._done = torch.cuda.current_stream(gpu.device).record_event() if gpu.is_card else None

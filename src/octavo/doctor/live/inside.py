@@ -101,7 +101,7 @@ def kernels() -> str:
     has_compiler = shutil.which((os.environ.get("CC") or "cc").partition(" ")[0])
     if has_compiler and not (is_built(build.BASELINE) and is_built(library.supported_variants()[0])):
         return "not compiled yet; the first start does that"
-    args = importlib.import_module("octavo.core.engine_args").EngineArgs(model="")
+    args = importlib.import_module("octavo.core.engine_args").EngineArgs(model="", backend="cpu")
     return str(importlib.import_module("octavo.backends.select").create_backend(args).describe().kernels)
 
 
