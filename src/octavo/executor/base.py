@@ -40,6 +40,9 @@ class Executor(Protocol):
 class Remote(Protocol):
     """An executor whose ranks are other processes. They work by themselves, and can fail between steps."""
 
+    def begin_profile(self, layout: CacheLayout, *, max_tokens: int, max_sequences: int, max_context: int) -> None:
+        """Start on what `profile` will ask for."""
+
     def begin_load(self, layout: CacheLayout, *, max_tokens: int, max_sequences: int, max_context: int) -> None:
         """Start on what `load` will ask for."""
 

@@ -35,13 +35,14 @@ class DistributedExecutor:
 
     def __init__(self, args: EngineArgs, group: RankGroup, logged: set[str]) -> None:
         """`logged` has the messages that are in the log already, since all ranks tend to say the same."""
-        self.max_steps_in_flight = args.pipeline_parallel_size
+        overlaps = args.overlaps(on_gpu=group.seats[0].card is not None)
+        self.max_steps_in_flight = 2 if overlaps else args.pipeline_parallel_size
         self._args, self._group, self._logged = args, group, logged
         self._everyone = range(len(group.seats))
         self._reporter = next(seat.rank.index for seat in group.seats if seat.rank.reports)
         self._plans = PlanEncoder(patience=4 * self.max_steps_in_flight, max_adapters=2 * args.max_loras)
         self._answers: list[deque[Any]] = [deque() for _ in self._everyone]
-        self._is_loading = False
+        self._is_profiling = self._is_loading = False
         self._num_in_flight = 0
         self._process_ids: dict[int, int] = {}
         self._error_type: type[StartupError | EngineDeadError] = StartupError
@@ -71,6 +72,15 @@ class DistributedExecutor:
                 f"answer from {self._names(silent)}: {cause}."
             )
         self._gather()
+
+    def begin_profile(self, layout: CacheLayout, **limits: int) -> None:
+        if not self._is_profiling:
+            self._is_profiling = True
+            self._order(self._everyone, "profile", layout, limits)
+
+    def profile(self, layout: CacheLayout, **limits: int) -> int:
+        self.begin_profile(layout, **limits)
+        return int(max(self._gather()))
 
     def begin_load(self, layout: CacheLayout, **limits: int) -> None:
         if not self._is_loading:

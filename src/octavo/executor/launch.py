@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 
+from octavo.backends.select import chosen_backend
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DeviceInfo
 from octavo.core.errors import SettingError, StartupError
@@ -76,8 +77,8 @@ def _start_groups(args: EngineArgs) -> Sequence[RankGroup]:
 
 
 def _count_cards(args: EngineArgs) -> int:
-    """0 if the ranks compute on the CPU."""
-    if str(args.backend) != "gpu":
+    """0 if the ranks compute on the CPU, or if torch cannot use the cards, which the ranks will explain."""
+    if chosen_backend(args) != "gpu" or find_spec("torch") is None:
         return 0
     import torch
 

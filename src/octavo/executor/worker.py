@@ -110,6 +110,9 @@ class Worker:
             self._transport.join()
         return True
 
+    def profile(self, layout: CacheLayout, limits: dict[str, int]) -> int:
+        return self._runner.profile(layout, **limits)
+
     def load(self, layout: CacheLayout, limits: dict[str, int]) -> int:
         loaded_bytes = self._runner.load(layout, **limits)
         gc.freeze()

@@ -28,7 +28,7 @@ def choose_transport(args: EngineArgs, seat: Seat) -> Transport:
         return GlooCollectives(seat)
     from octavo.executor.collectives.nccl import NcclCollectives
 
-    return NcclCollectives(seat, in_order=getattr(args, "batch_invariant", False))
+    return NcclCollectives(seat, in_order=bool(args.batch_invariant))
 
 
 def init_group(seat: Seat, library: str, **options: Any) -> Any:

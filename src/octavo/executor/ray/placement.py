@@ -14,6 +14,7 @@ from ray.experimental import internal_kv
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from octavo.backends.select import chosen_backend
 from octavo.core.engine_args import EngineArgs
 from octavo.core.environment import SWITCHES
 from octavo.core.errors import SettingError, StartupError
@@ -44,7 +45,9 @@ def connect() -> bool:
 
 def start_ray_groups(args: EngineArgs) -> list[RayGroup]:
     """Ranks are numbered machine by machine, so that those of a stage share one where they can."""
-    on_cards = str(args.backend) == "gpu" or (args.backend == "auto" and "GPU" in ray.cluster_resources())
+    on_cards = (
+        "GPU" in ray.cluster_resources() if args.backend == args.device == "auto" else chosen_backend(args) == "gpu"
+    )
     num_cpus = 0 if on_cards else _cpus_of_a_rank(args.num_ranks)
     reservation = _Reservation(args, {"GPU": 1} if on_cards else {"CPU": num_cpus})
     try:
