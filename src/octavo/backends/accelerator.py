@@ -19,6 +19,9 @@ class QueuedTokens(Protocol):
 
 @runtime_checkable
 class Accelerator(Protocol):
+    takes_values: bool
+    """False while it only lists its kernels, for which the weights' shapes and formats are enough."""
+
     def queue_sample(self, logits: Array, draws: Sequence[Draw]) -> QueuedTokens:
         """`sample`, without waiting."""
 

@@ -29,7 +29,7 @@ _CPU_SEQUENCES, _GPU_SEQUENCES = 128, 256
 _STEP_SECONDS = 1.0
 _BUDGET_UNIT = 64
 _MAX_DEFAULT_BUDGET = 2048
-_LARGE_GPU_BYTES, _LARGE_GPU_BUDGET = 64 * GIB, 8192
+_LARGE_GPU_BYTES, LARGE_GPU_BUDGET = 64 * GIB, 8192
 
 
 @dataclass(frozen=True)
@@ -141,9 +141,7 @@ def default_token_budget(model: ModelInfo, device: DeviceInfo) -> int:
     """The tokens that take about a second, at a multiplication and an addition for each active parameter."""
     tokens = int(device.flops * _STEP_SECONDS / (2 * model.num_active_parameters))
     is_roomy = device.is_gpu and device.total_memory_bytes >= _LARGE_GPU_BYTES
-    return min(
-        max(tokens - tokens % _BUDGET_UNIT, _BUDGET_UNIT), _LARGE_GPU_BUDGET if is_roomy else _MAX_DEFAULT_BUDGET
-    )
+    return min(max(tokens - tokens % _BUDGET_UNIT, _BUDGET_UNIT), LARGE_GPU_BUDGET if is_roomy else _MAX_DEFAULT_BUDGET)
 
 
 def _asked_context(args: EngineArgs, model: ModelInfo, environ: Mapping[str, str]) -> int | None:

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from octavo.backends.accelerator import Accelerator
 from octavo.backends.base import Backend
 from octavo.backends.cache_formats import cache_name
 from octavo.backends.collectives import Collectives
-from octavo.checkpoint.formats import FLOAT32, WEIGHT_DTYPES
+from octavo.checkpoint.formats import FLOAT32, WEIGHT_DTYPES, Weight, common_format
 from octavo.checkpoint.gguf.source import GgufSource
 from octavo.checkpoint.gguf.tensors import GgufCheckpoint
+from octavo.checkpoint.hollow_tensors import HollowTensors
 from octavo.checkpoint.locate import config_metadata, open_model
 from octavo.checkpoint.progress import progress_bar
 from octavo.checkpoint.random_tensors import RandomTensors
@@ -31,7 +33,7 @@ from octavo.models.registry import find_family
 from octavo.models.storage import Storage, is_mtp, mtp_layers
 from octavo.runner.adapter_map import AdapterMap
 from octavo.runner.quantisation import Quantisation
-from octavo.runner.split.shares import Split
+from octavo.runner.split.shares import Share, Split
 from octavo.runner.split.sizes import check_sizes
 from octavo.runner.weight_sizes import matrix_bytes_by_format, vector_bytes
 
@@ -104,6 +106,8 @@ class ModelSpec:
     def load(self, backend: Backend) -> tuple[Model, AdapterMap | None]:
         """The rank's part of the model and, under --enable-lora, where adapters go in it."""
         inventory, is_spare = self._outline(backend.cache_dtype)
+        if isinstance(backend, Accelerator) and not backend.takes_values:
+            return self._load_hollow(backend, inventory, is_spare)
         tensors, files = self._checked_tensors(inventory, is_spare)
         split = Split(self.family, self.config, self._rank.parallel, inventory, tensors.format)
         share = split.share(self._rank)
@@ -112,9 +116,26 @@ class ModelSpec:
             self._quantisation.applied(tensors, share, files, self._storage.config) as tensors,
             progress_bar("Loading weights", share.inventory.num_parameters, shown=self._rank.reports) as advance,
         ):
-            loader = Loader(backend, tensors, self._conversion, advance)
-            adapters = AdapterMap(loader, share.slices) if self._args.enable_lora else None
-            return split.build(adapters.as_builder() if adapters else loader, self._rank, self._collectives), adapters
+            return self._build(Loader(backend, tensors, self._conversion, advance), split, share)
+
+    def _load_hollow(
+        self, backend: Backend, inventory: Inventory, is_spare: Callable[[str], bool]
+    ) -> tuple[Model, AdapterMap | None]:
+        """With the shapes and formats that `load` would end up with, and no values."""
+        split = Split(
+            self.family, self.config, self._rank.parallel, inventory, self._expected_formats(inventory, is_spare)
+        )
+        share = split.share(self._rank)
+        format_of = self._quantisation.formats(share)
+        weights = {
+            name: Weight(weight.shape, common_format([format_of(name)], self._conversion))
+            for name, weight in share.inventory.weights.items()
+        }
+        return self._build(Loader(backend, HollowTensors(weights), self._conversion, lambda count: None), split, share)
+
+    def _build(self, loader: Loader, split: Split, share: Share) -> tuple[Model, AdapterMap | None]:
+        adapters = AdapterMap(loader, share.slices) if self._args.enable_lora else None
+        return split.build(adapters.as_builder() if adapters else loader, self._rank, self._collectives), adapters
 
     def _expected_formats(self, inventory: Inventory, is_spare: Callable[[str], bool]) -> FormatOf:
         """Configs often misstate the weights' type, so ask the files' headers if they are at hand."""

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 
 from octavo.backends.base import StepLimits
+from octavo.core.adapter import Adapter
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.plan import Chunk, SamplingRule, StepPlan
 
+_NO_UPDATES = Adapter("rehearsal", "rehearsal", {})
+"""It counts only under --enable-lora."""
 _PLAIN = SamplingRule(temperature=1.0)
 _DEMANDING = SamplingRule(temperature=1.0, repetition_penalty=1.1, allowed_token_ids=[0], num_logprobs=0)
 
@@ -15,7 +18,7 @@ def rehearsal_plans(layout: CacheLayout, limits: StepLimits) -> Iterator[StepPla
 
     def chunk(start: int, end: int, rule: SamplingRule = _PLAIN) -> Chunk:
         tables = [[0] * -(-end // group.block_size) for group in layout.groups]
-        return Chunk([0] * end, end, start, end, tables, rule, samples=True)
+        return Chunk([0] * end, end, start, end, tables, rule, samples=True, adapter=_NO_UPDATES)
 
     def prompts(num_tokens: int) -> list[Chunk]:
         return [chunk(0, min(left, limits.max_context)) for left in range(num_tokens, 0, -limits.max_context)]

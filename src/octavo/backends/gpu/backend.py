@@ -31,6 +31,8 @@ INTERPRETER_FLOPS = 1e6
 class GpuBackend(ProductOps):
     """`ProductOps` has whatever takes a matrix: loading, adapters, `embed`, the products, and `matrix_bytes`."""
 
+    takes_values = True
+
     def __init__(self, gpu: Gpu, cache_dtype: CacheDtype | None = None) -> None:
         super().__init__(gpu)
         self.gpu = gpu

@@ -1,0 +1,50 @@
+"""Lists the GPU kernels that a model needs, by rehearsing it on a device that computes nothing."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from octavo.backends.collectives import Buffer
+from octavo.backends.gpu.device import Gpu
+from octavo.backends.gpu.opening import activation_type
+from octavo.backends.gpu.specialisation import Specialisation
+from octavo.backends.gpu.target import Target
+from octavo.backends.gpu.tracing import TracingBackend
+from octavo.core.engine_args import EngineArgs
+from octavo.core.memory import LARGE_GPU_BUDGET, MAX_COUNT, sequence_limit
+from octavo.core.pages import lay_out_cache
+from octavo.runner.model_spec import ModelSpec
+from octavo.runner.runner import Runner
+
+
+@dataclass
+class _Unconnected:
+    size: int
+
+    def sum(self, buffer: Buffer) -> None:
+        """Tensors without values need no exchange."""
+
+    def gather(self, part: Buffer, out: Buffer) -> None:
+        """Likewise."""
+
+    send = receive = sum
+
+
+def list_kernels(args: EngineArgs, target: Target) -> list[Specialisation]:
+    """Those of each stage's first rank. It reads no weight."""
+    gpu = Gpu(target, torch.device("meta"), activation_type(args, ModelSpec(args).config.dtype))
+    for rank in args.parallelism.ranks()[:: args.tensor_parallel_size]:
+        backend = TracingBackend.for_settings(gpu, args)
+        runner = Runner(
+            replace(args, enforce_eager=True), backend, rank=rank, collectives=_Unconnected(args.tensor_parallel_size)
+        )
+        model, max_tokens = runner.model_info, args.max_num_batched_tokens or LARGE_GPU_BUDGET
+        context = args.max_model_len if args.max_model_len and args.max_model_len > 0 else model.max_context
+        runner.profile(
+            lay_out_cache(model.states, args.block_size),
+            max_tokens=max_tokens,
+            max_sequences=min(sequence_limit(args, runner.device_info), max_tokens),
+            max_context=min(context, MAX_COUNT),
+        )
+        runner.close()
+    return list(gpu.traced)
