@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
@@ -25,7 +26,8 @@ class InProcessExecutor:
         return self._runner.load(layout, max_tokens=max_tokens, max_sequences=max_sequences, max_context=max_context)
 
     def submit(self, plan: StepPlan) -> None:
-        self._results.append(self._runner.submit(plan).result)
+        overlaps = self.max_steps_in_flight > 1
+        self._results.append(self._runner.submit(plan).result if overlaps else partial(self._runner.execute, plan))
 
     def collect(self) -> StepResult:
         return self._results.popleft()()
