@@ -46,7 +46,7 @@ class Rig:
         self.args = EngineArgs("fake", **{"block_size": 4, **settings})
         method = self.args.speculation and self.args.speculation.method
         self.executor = DraftingExecutor(self.states, method) if method in DRAFTER_STATES else FakeExecutor(self.states)
-        self.executor.max_steps_in_flight = self.args.pipeline_parallel_size
+        self.executor.max_steps_in_flight = 2 if self.args.async_scheduling else self.args.pipeline_parallel_size
         self.engine = build_engine(self.args, self.executor)
         self.scheduler = self.engine._scheduler
         self.pool = self.scheduler._cache.pool

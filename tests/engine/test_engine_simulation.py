@@ -19,7 +19,7 @@ NUM_REQUESTS = 14
 ADAPTERS = [None, *(Adapter(name, name, {}) for name in "abc")]
 
 
-def random_rig(rng, shape, method):
+def random_rig(rng, shape, method, **settings):
     block_size, chunked = rng.choice([1, 2, 3, 4, 7, 8, 16]), rng.random() < 0.7
     budget = rng.choice([1, 3, 8, 17, 64]) if chunked else rng.choice([CONTEXT, 100])
     states = SHAPES[shape] + ((DRAFTER_STATES[method],) if method in DRAFTER_STATES else ())
@@ -39,6 +39,7 @@ def random_rig(rng, shape, method):
         spec_method=method,
         spec_model="small" if method == "draft_model" else None,
         spec_tokens=method and rng.choice([1, 3, 9]),
+        **settings,
     )
 
 
