@@ -40,11 +40,15 @@ def read_events(response):
 
 
 class ServerProcess:
-    """Starts at once; `ready()` waits for the summary. `prelude` is Python that runs first, to inject a fault."""
+    """Starts at once; `ready()` waits for the summary. `prelude` is Python that runs first, to inject a fault.
 
-    def __init__(self, model, *flags, key=None, port=0, env=None, prelude=""):
+    `module` is run with `python -m` in place of `octavo serve`, and gets the model as --model.
+    """
+
+    def __init__(self, model, *flags, key=None, port=0, env=None, prelude="", module=None):
         script = f"{prelude}\nfrom octavo.cli.main import main\nraise SystemExit(main())"
-        command = [sys.executable, "-c", script, "serve", model, "--port", port, *flags]
+        program = ["-m", module, "--model"] if module else ["-c", script, "serve"]
+        command = [sys.executable, *program, model, "--port", port, *flags]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
         self.process = subprocess.Popen(
             list(map(str, command)),
