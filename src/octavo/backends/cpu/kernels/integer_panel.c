@@ -7,7 +7,7 @@ INLINE Floats load_base(const uint8_t *bases, Format format, int index) {
 
 static void read_runs(const Matrix *matrix, const RunLayout *layout, const uint8_t *bases, int inputs, float (*out)[PANEL]) {
   const uint8_t *steps = bases + bases_bytes(layout, inputs);
-  for (int i = 0; i < inputs; i += run_inputs(matrix), out++) {
+  for (int i = 0, length = run_inputs(matrix, inputs); i < inputs; i += length, out++) {
     int base = runs_before(i, layout->base_inputs), step = runs_before(i, matrix->scale_inputs);
     UNROLL for (int c = 0; c < PANEL; c += LANES) {
       Floats values = load_base(bases, layout->format, base * PANEL + c);
@@ -28,11 +28,11 @@ INLINE void unpack_as(const Format format, const uint8_t *codes, int inputs, int
   for (int slice = 0; slice < BYTE_SLICES; slice++) {
     for (int run = 0, i = 0; i < inputs; run++) {
       Ints crosses[2] = {0};
-      for (int end = MIN(inputs, i + length); i < end; i += STRIDE) {
+      for (int end = i + length; i < end; i += STRIDE) {
         UNROLL for (int quad = 0; quad < STRIDE / QUAD; quad += 2) EACH_HALF {
           Words pair[2];
           UNROLL for (int k = 0; k < 2; k++) {
-            pair[k] = load_codes(codes + i / STRIDE * value_bits(format) * LINE, format, quad + k, h, slice);
+            pair[k] = load_codes(codes + i / STRIDE * value_bits(format) * LINE + slice * sizeof(Words), format, quad + k, h);
             v_store_words(out->bytes + i * PANEL + (2 * (quad + k) + h) * LINE + slice * sizeof(Words), pair[k]);
           }
           if (folds_codes(format)) crosses[h] = v_dot_quads(crosses[h], pair[0], pair[1]);
@@ -45,9 +45,9 @@ INLINE void unpack_as(const Format format, const uint8_t *codes, int inputs, int
 
 static const uint8_t *unpack(const Matrix *matrix, const uint8_t *codes, int inputs, UnpackedGroup *out) {
   switch (matrix->format) {
-    case INT4: unpack_as(INT4, codes, inputs, run_inputs(matrix), out); break;
-    case INT5: unpack_as(INT5, codes, inputs, run_inputs(matrix), out); break;
-    case INT6: unpack_as(INT6, codes, inputs, run_inputs(matrix), out); break;
+    case INT4: unpack_as(INT4, codes, inputs, run_inputs(matrix, inputs), out); break;
+    case INT5: unpack_as(INT5, codes, inputs, run_inputs(matrix, inputs), out); break;
+    case INT6: unpack_as(INT6, codes, inputs, run_inputs(matrix, inputs), out); break;
     default: return codes;
   }
   return out->bytes;
@@ -80,18 +80,19 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
   void (*run_tile)(const ByteTile *, int) =
       direct ? run_nibble_tile : matrix->format == INT4 ? run_unpacked_nibble_tile : run_byte_tile;
   // The tiles share the prefetching of as many bytes as the group has, a group ahead if the first reads it all at once.
-  int whole_bytes = group_bytes(matrix, GROUP), step = CEIL_DIV(whole_bytes, tiles * GROUP / STRIDE);
+  int whole_bytes = group_bytes(matrix, GROUP), step = CEIL_DIV(whole_bytes, tiles * BYTE_SLICES * GROUP / STRIDE);
   int lead_bytes = PREFETCH_BYTES + (tiles > 1 || !(direct || matrix->format == INT8) ? whole_bytes : 0);
-  ByteTile tile = {.unpacked = unpacked, .run_inputs = run_inputs(matrix), .prefetch_lines = CEIL_DIV(step, LINE), .prefetch_step = step};
+  ByteTile tile = {.unpacked = unpacked, .prefetch_step = step};
 
   const uint8_t *group = group_at(matrix, panel, 0);
   for (int start = 0, slot = first_row; start < matrix->inputs; start += GROUP, slot += x->rows, group += whole_bytes) {
     tile.inputs = MIN(GROUP, matrix->inputs - start);
+    tile.run_inputs = run_inputs(matrix, tile.inputs);
     tile.codes = group + scales_bytes(matrix, tile.inputs);
     tile.prefetch = group + lead_bytes;
     read_factors(matrix, group, tile.inputs, &unpacked->factors);
     if (!direct) tile.codes = unpack(matrix, tile.codes, tile.inputs, unpacked);
-    for (int index = 0, row = 0; row < rows; index++, tile.prefetch += step * CEIL_DIV(tile.inputs, STRIDE)) {
+    for (int index = 0, row = 0; row < rows; index++, tile.prefetch += step * BYTE_SLICES * CEIL_DIV(tile.inputs, STRIDE)) {
       int height = shortest + (index < taller);
       tile.rows = (const ByteRow *)x->data + slot + row;
       tile.fixed_rows = x->fixed_rows + slot + row;
@@ -110,7 +111,7 @@ void widen_integers(const Matrix *matrix, const uint8_t *group, int inputs, Wide
   read_factors(matrix, group, inputs, &unpacked.factors);
   const uint8_t *bytes = unpack(matrix, group + scales_bytes(matrix, inputs), inputs, &unpacked);
   for (int i = 0; i < inputs; i++) {
-    int run = runs_before(i, run_inputs(matrix));
+    int run = runs_before(i, run_inputs(matrix, inputs));
     uint32_t added = code_byte(format, 0) * 0x01010101u | quad_bias(format, i / QUAD);
     UNROLL for (int c = 0; c < PANEL; c += LANES) {
       Words codes = (v_load_words(bytes + (i / QUAD * PANEL + c) * QUAD) ^ added) >> i % QUAD * 8 & 0xff;

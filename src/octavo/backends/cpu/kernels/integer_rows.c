@@ -32,11 +32,12 @@ const float *arrange_inputs(const Matrix *matrix, const float *x, int start, int
   return buffer;
 }
 
-// The largest magnitude, or infinity if any value is not finite.
-INLINE float peak_of(const float *values, int count) {
+// The largest magnitude, among the sums of pairs too if asked, or infinity if any value is not finite.
+INLINE float peak_of(const float *values, int count, bool of_pairs) {
   Floats peaks = {0};
   for (int i = 0; i < count; i += LANES) {
-    Floats magnitudes = v_abs(v_load(values + i));
+    Floats x = v_load(values + i), magnitudes = v_abs(x);
+    if (of_pairs) magnitudes = v_max(v_abs(x + (Floats)v_swap_lanes((Words)x, 1)), magnitudes);
     peaks = v_max(peaks, v_select(magnitudes < INFINITY, magnitudes, v_splat(INFINITY)));
   }
   UNROLL for (int distance = 1; distance < LANES; distance *= 2) peaks = v_max(peaks, (Floats)v_swap_lanes((Words)peaks, distance));
@@ -44,7 +45,7 @@ INLINE float peak_of(const float *values, int count) {
 }
 
 // Fills in all but the scales of a row's runs.
-INLINE void sum_runs(const Matrix *matrix, int count, ByteRow *row, const float *steps) {
+INLINE void sum_runs(const Matrix *matrix, int count, int length, ByteRow *row, const float *steps) {
   Format format = matrix->format;
   uint32_t zero = code_byte(format, matrix->zero) * 0x01010101u, biased = zero | quad_bias(format, 0);
   Words is_even = (Words)((v_lane_indices() & 1) == 0), zeros = (is_even & biased) | (~is_even & zero);
@@ -52,42 +53,55 @@ INLINE void sum_runs(const Matrix *matrix, int count, ByteRow *row, const float 
   uint32_t plain[GROUP / QUAD], folded[GROUP / QUAD], sums[GROUP / QUAD];
   for (int quad = 0; quad < count / QUAD; quad += LANES) {
     Words x = v_load_words(row->values + QUAD * quad), joined = v_add_quads(zeros, v_swap_lanes(x, 1));
-    v_store_words(plain + quad, (Words)v_dot_quads((Ints){0}, zeros, x));
+    v_store_words(plain + quad, (Words)v_dot_codes((Ints){0}, zeros, x));
     if (folds_codes(format)) v_store_words(folded + quad, (Words)v_dot_quads(-zeros_cross, joined, v_swap_lanes(joined, 1)));
     if (matrix->offsets.base_inputs) v_store_words(sums + quad, (Words)v_dot_quads((Ints){0}, (Words){0} + 0x01010101, x));
   }
   for (int run = 0, quad = 0; quad < count / QUAD; run++) {
     uint32_t start = 0, folded_start = 0, sum = 0;
-    if (format == INT4) memcpy(&start, &row->runs[run].scale, sizeof start), folded_start = start;
-    for (int end = MIN(count / QUAD, quad + run_inputs(matrix) / QUAD); quad < end; quad += 4) {
+    for (int end = quad + length / QUAD; quad < end; quad += 4) {
       start -= plain[quad] + plain[quad + 1] + plain[quad + 2] + plain[quad + 3];
       if (folds_codes(format)) folded_start -= folded[quad] + folded[quad + 2];
       if (matrix->offsets.base_inputs) sum += sums[quad] + sums[quad + 1] + sums[quad + 2] + sums[quad + 3];
     }
-    row->runs[run] = (ByteRun){start, folded_start, row->runs[run].scale, (float)(int32_t)sum * steps[run]};
+    ByteRun *own = &row->runs[run];
+    uint32_t origin = format == INT4 ? own->multipliers : 0;
+    own->start = sums_in_pairs(format) ? (start / 2 & 0xffff) * 0x00010001 : origin + start;
+    own->folded_start = origin + folded_start;
+    own->sum = (float)(int32_t)sum * steps[run];
   }
 }
 
+// Gives a run the least scale of its format's kind that is at least `share` of the largest, and returns it.
+INLINE float set_scale(Format format, float share, ByteRun *run) {
+  if (sums_in_pairs(format)) {
+    uint32_t multiplier = MIN((uint32_t)(share * INT16_MAX) + 1, INT16_MAX);
+    run->multipliers = multiplier * 0x00010001;
+    return (float)multiplier;
+  }
+  share = MAX(share, 0x1p-24f);
+  if (format == INT4) share = ((Floats)(((Words)v_splat(share) + 0x7fffff) & 0x7f800000))[0];
+  run->scale = format == INT4 ? share * ROUNDER : share;
+  return share;
+}
+
 void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRow *row, FixedRow *fixed) {
-  int length = run_inputs(matrix);
-  float peaks[MAX_RUNS], steps[MAX_RUNS], peak = 0, largest = largest_activation(matrix->format);
+  int length = run_inputs(matrix, count);
+  float peaks[MAX_RUNS], steps[MAX_RUNS], peak = 0, largest = largest_activation(matrix->format) * (sums_in_pairs(matrix->format) ? INT16_MAX : 1);
   count = ROUND_UP(count, STRIDE);
   for (int run = 0, i = 0; i < count; run++, i += length) {
-    peaks[run] = peak_of(values + i, MIN(length, count - i));
+    peaks[run] = peak_of(values + i, length, bounds_pairs(matrix->format));
     peak = MAX(peak, peaks[run]);
   }
   bool usable = peak > 1e-25f && peak < INFINITY;
   fixed->scale = usable ? peak / largest : peak < INFINITY ? 0 : NAN;
   for (int run = 0, i = 0; i < count; run++) {
-    float scale = usable ? MAX(peaks[run] / peak, 0x1p-24f) : 1;
-    if (matrix->format == INT4) scale = ((Floats)(((Words)v_splat(scale) + 0x7fffff) & 0x7f800000))[0];
-    row->runs[run].scale = matrix->format == INT4 ? scale * ROUNDER : scale;
-    steps[run] = scale * fixed->scale;
+    steps[run] = set_scale(matrix->format, usable ? peaks[run] / peak : 1, &row->runs[run]) * fixed->scale;
     Floats factor = v_splat(usable ? 1 / steps[run] : 0);
-    for (int end = MIN(count, i + length); i < end; i += LANES) {
+    for (int end = i + length; i < end; i += LANES) {
       LaneBytes rounded = v_low_bytes((Ints)v_fma(v_load(values + i), factor, v_splat(ROUNDER)));
       memcpy(row->values + i, &rounded, sizeof rounded);
     }
   }
-  sum_runs(matrix, count, row, steps);
+  sum_runs(matrix, count, length, row, steps);
 }

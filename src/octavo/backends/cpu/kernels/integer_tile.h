@@ -2,6 +2,8 @@
 //
 // A run's sum is an exact integer, whatever the tile. Runs are scaled and added in order, and then groups are.
 #pragma once
+#include <stddef.h>
+
 #include "integers.h"
 
 enum { BYTE_TILE_ROWS = LANES == 16 ? 6 : 4, BYTE_SLICES = HALF_PANEL / LANES };
@@ -27,7 +29,7 @@ typedef struct {
   float (*sums)[PANEL];  // added to
   int inputs, run_inputs;
   const uint8_t *prefetch;  // weights that later tiles need
-  int prefetch_lines, prefetch_step;  // for every stride
+  int prefetch_step;        // how far it moves on for every stride of a slice
 } ByteTile;
 
 #define EACH_HALF UNROLL for (int h = 0; h < 2; h++)
@@ -36,59 +38,57 @@ typedef struct {
 // Two rows in three keep the adders and the multipliers about equally busy.
 INLINE bool folds_byte_row(int row) { return row % 3; }
 
+INLINE Ints begin_run(const ByteRun *run, const bool folded, const uint32_t *crosses) {
+  return (Ints)(folded ? v_splat_word(&run->folded_start) - v_load_words(crosses) : v_splat_word(&run->start));
+}
+
+// A run's sum times the scale of its activations, in the ways that ByteRun describes.
+INLINE Floats end_run(const ByteRun *run, const Format format, Ints sum) {
+  if (sums_in_pairs(format)) return __builtin_convertvector(v_multiply_pairs((Words)sum, v_splat_word(&run->multipliers)), Floats);
+  return format == INT4 ? (Floats)sum - run->scale : __builtin_convertvector(sum, Floats) * run->scale;
+}
+
 // `format` is the matrix's, and `layout` that of the tile's codes: the same, or INT8 once they are unpacked.
-//
-// The scales of INT4's activations are powers of two, and a sum starts from the bits of scale * ROUNDER. It so grows in
-// that float's fraction, and one subtraction both converts and scales it.
 INLINE void byte_tile(const ByteTile *tile, const Format format, const Format layout, const int height) {
   const bool folds = folds_codes(format) && layout == INT8;
-  const bool in_pairs = DOTS_BY_PAIRS && format == INT4;  // see run_inputs
-  const uint8_t *prefetch = tile->prefetch, *next_rows = (const uint8_t *)(tile->rows + height);
+  const int inputs = tile->inputs, strides = tile->run_inputs / STRIDE, prefetch_step = tile->prefetch_step;
+  const ByteRow *rows = tile->rows;
+  const uint8_t *prefetch = tile->prefetch, *next_rows = (const uint8_t *)(rows + height);
   for (int slice = 0; slice < BYTE_SLICES; slice++) {
     Floats totals[BYTE_TILE_ROWS][2];
     EACH_BYTE_SUM totals[r][h] = (Floats){0};
-    const uint8_t *codes = tile->codes;
-    for (int run = 0, i = 0; i < tile->inputs; run++) {
+    const uint8_t *codes = tile->codes + slice * sizeof(Words);
+    const float *scales = tile->unpacked->factors.scales[0] + slice * LANES;
+    const uint32_t *crosses = tile->unpacked->crosses[0] + slice * LANES;
+    for (ptrdiff_t run = 0, i = 0; i < inputs; run++, scales += PANEL, crosses += PANEL) {
       Ints sums[BYTE_TILE_ROWS][2];
-      EACH_BYTE_SUM {
-        const ByteRun *own = &tile->rows[r].runs[run];
-        Words cross = v_load_words(&tile->unpacked->crosses[run][h * HALF_PANEL + slice * LANES]);
-        Words start = folds && folds_byte_row(r) ? v_splat_word(&own->folded_start) - cross : v_splat_word(&own->start);
-        sums[r][h] = in_pairs ? (Ints){0} : (Ints)start;
-      }
-      for (int end = MIN(tile->inputs, i + tile->run_inputs); i < end; i += STRIDE, codes += value_bits(layout) * LINE) {
-        if (slice == 0) {
-          for (int line = 0; line < tile->prefetch_lines; line++) __builtin_prefetch(prefetch + line * LINE);
-          prefetch += tile->prefetch_step;
-          if (height > 3) UNROLL for (int line = 0; line < CEIL_DIV(height, 2); line++, next_rows += LINE) __builtin_prefetch(next_rows);
-        }
-        UNROLL for (int quad = 0; quad < STRIDE / QUAD; quad += 2) {
-          Words first[2], second[2];
-          EACH_HALF first[h] = load_codes(codes, layout, quad, h, slice), second[h] = load_codes(codes, layout, quad + 1, h, slice);
+      EACH_BYTE_SUM sums[r][h] = begin_run(&rows[r].runs[run], folds && folds_byte_row(r), crosses + h * HALF_PANEL);
+      int left = strides;
+      do {
+        UNROLL for (int line = 0; line <= value_bits(format) / BYTE_SLICES; line++) __builtin_prefetch(prefetch + line * LINE);
+        if (height > 3) UNROLL for (int line = 0; line < CEIL_DIV(height, 2 * BYTE_SLICES); line++, next_rows += LINE) __builtin_prefetch(next_rows);
+        UNROLL for (int quad = 0; quad < STRIDE / QUAD; quad++) {
+          Words weights[2], partners[2];
+          EACH_HALF weights[h] = load_codes(codes, layout, quad, h), partners[h] = load_codes(codes, layout, quad ^ 1, h);
           EACH_BYTE_SUM {
-            const int8_t *x = tile->rows[r].values + i + quad * QUAD;
-            Words x0 = v_splat_word(x), x1 = v_splat_word(x + QUAD);
-            if (in_pairs) {
-              Words products = v_add_pairs(v_multiply_bytes(first[h], x0), v_multiply_bytes(second[h], x1));
-              sums[r][h] = (Ints)v_add_pairs((Words)sums[r][h], products);
-            } else if (folds && folds_byte_row(r)) {
-              sums[r][h] = v_dot_quads(sums[r][h], v_add_quads(first[h], x1), v_add_quads(second[h], x0));
-            } else {
-              sums[r][h] = v_dot_quads(v_dot_quads(sums[r][h], first[h], x0), second[h], x1);
-            }
+            Words x = v_splat_word(rows[r].values + i + quad * QUAD), partner = v_splat_word(rows[r].values + i + (quad ^ 1) * QUAD);
+            if (sums_in_pairs(format))
+              sums[r][h] = (Ints)v_dot_byte_pairs((Words)sums[r][h], weights[h], x);
+            else if (!(folds && folds_byte_row(r)))
+              sums[r][h] = v_dot_codes(sums[r][h], weights[h], x);
+            else if (quad % 2 == 0)
+              sums[r][h] = v_dot_quads(sums[r][h], v_add_quads(weights[h], partner), v_add_quads(partners[h], x));
           }
         }
-      }
-      EACH_BYTE_SUM {
-        const ByteRun *own = &tile->rows[r].runs[run];
-        Ints sum = in_pairs ? v_dot_pairs((Ints)v_splat_word(&own->start), (Words)sums[r][h], (Words){0} + 0x00010001) : sums[r][h];
-        Floats scaled = format == INT4 ? (Floats)sum - own->scale : __builtin_convertvector(sum, Floats) * own->scale;
-        totals[r][h] = v_fma(scaled, v_load(&tile->unpacked->factors.scales[run][h * HALF_PANEL + slice * LANES]), totals[r][h]);
-      }
+        codes += value_bits(layout) * LINE, prefetch += prefetch_step, i += STRIDE;
+      } while (--left);
+      EACH_BYTE_SUM totals[r][h] = v_fma(end_run(&rows[r].runs[run], format, sums[r][h]), v_load(scales + h * HALF_PANEL), totals[r][h]);
     }
+    float(*restrict out)[PANEL] = tile->sums;
+    const FixedRow *restrict fixed_rows = tile->fixed_rows;
     EACH_BYTE_SUM {
-      float *sum = &tile->sums[r][h * HALF_PANEL + slice * LANES];
-      v_store(sum, v_fma(totals[r][h], v_splat(tile->fixed_rows[r].scale), v_load(sum)));
+      float *sum = &out[r][h * HALF_PANEL + slice * LANES];
+      v_store(sum, v_fma(totals[r][h], v_splat(fixed_rows[r].scale), v_load(sum)));
     }
   }
 }

@@ -11,18 +11,34 @@
 
 enum { MAX_RUNS = GROUP / STRIDE };
 
-// How many activations share a scale. Unless they are rotated, an outlier costs its whole run precision; and where
-// products are summed in pairs, an int16 has room for those of 32 4-bit codes.
-INLINE int run_inputs(const Matrix *matrix) {
-  int longest = DOTS_BY_PAIRS && matrix->format == INT4 ? 32 : matrix->rotation > 1 ? GROUP : 64;
-  return MIN(matrix->scale_inputs, longest);
+// Without a dot product of four bytes, x86 takes one step to sums of two and another to sums of four. A run of 32 4-bit
+// codes is small enough to take the second just once.
+INLINE bool sums_in_pairs(Format format) { return DOTS_BY_PAIRS && format == INT4; }
+
+// With 8-bit codes even a sum of two products could leave int16, so there activations are scaled until each pair of them
+// adds up to at most 128. That costs a third of a bit, where moving signs about would cost a quarter of the speed.
+INLINE bool bounds_pairs(Format format) { return DOTS_BY_PAIRS && format == INT8; }
+
+// How many of a group's `count` activations share a scale: a number that leaves no run short. Unless they are rotated,
+// an outlier costs its whole run precision. Short runs also win back what bounding pairs loses.
+INLINE int run_inputs(const Matrix *matrix, int count) {
+  int padded = ROUND_UP(count, STRIDE);
+  int longest = sums_in_pairs(matrix->format) ? 32 : matrix->rotation > 1 && !DOTS_BY_PAIRS ? GROUP : 64;
+  return MIN(MIN(matrix->scale_inputs, longest), padded & -padded);
 }
 
-// A run of activations, rounded to bytes with a scale of their own.
+// A run of activations, rounded to bytes with a scale of their own, which is relative to the FixedRow's. INT4 has few
+// products to a run, so its scales take forms that save an instruction:
+//   - summed in pairs, a whole number, which multiplies the two halves as they are added;
+//   - otherwise a power of two times ROUNDER. A sum starts from that float's bits and grows in its fraction, so that
+//     one subtraction both converts and scales it.
 typedef struct {
   uint32_t start, folded_start;  // what an integer sum begins with, so that the codes' zero counts as 0
-  float scale;                   // relative to the FixedRow's. For INT4 a power of two times ROUNDER: see integer_tile.h
-  float sum;                     // of the run's values, for the weights' offsets
+  union {
+    float scale;
+    uint32_t multipliers;
+  };
+  float sum;  // of the run's values, for the weights' offsets
 } ByteRun;
 
 typedef struct {
@@ -39,11 +55,10 @@ INLINE uint32_t quad_bias(Format format, int quad) { return folds_codes(format) 
 INLINE float largest_activation(Format format) { return folds_codes(format) ? FOLD_BIAS : 127; }
 
 // The byte that a code becomes in a product, less any bias.
-INLINE uint8_t code_byte(Format format, int code) { return (uint8_t)(format == INT8 && !UNSIGNED_DOT ? code ^ 0x80 : code); }
+INLINE uint8_t code_byte(Format format, int code) { return (uint8_t)(format == INT8 && !UNSIGNED_DOT && !DOTS_BY_PAIRS ? code ^ 0x80 : code); }
 
 // One slice of the bytes of one quad of a stride, for one half of the panel.
-INLINE Words load_codes(const uint8_t *stride, const Format format, int quad, int half, int slice) {
-  stride += slice * sizeof(Words);
+INLINE Words load_codes(const uint8_t *stride, const Format format, int quad, int half) {
   if (format == INT8) return v_load_words(stride + (2 * quad + half) * LINE);
   Words codes = v_load_words(stride + quad * LINE) >> 4 * half & 0x0f0f0f0f;
   UNROLL for (int bit = 4; bit < value_bits(format); bit++)

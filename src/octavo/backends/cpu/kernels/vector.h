@@ -61,11 +61,6 @@ INLINE Floats v_select(Ints mask, Floats yes, Floats no) { return (Floats)((mask
 #error "Define GENERIC_LANES for this processor"
 #endif
 
-// Whether v_dot_quads goes through sums of pairs, which small enough values can stay in for a while.
-#ifndef DOTS_BY_PAIRS
-#define DOTS_BY_PAIRS false
-#endif
-
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -117,6 +112,15 @@ INLINE Words v_add_quads(Words a, Words b) {
   typedef uint8_t Quads __attribute__((vector_size(sizeof(Words))));
   return (Words)((Quads)a + (Quads)b);
 }
+
+// The two steps of v_dot_quads, for where it takes two: to sums in int16, and from those to int32. v_dot_codes
+// takes just those two, for unsigned bytes in `a` and sums of two that are known to fit.
+#ifndef DOTS_BY_PAIRS
+#define DOTS_BY_PAIRS false
+INLINE Words v_dot_byte_pairs(Words sum, Words a, Words b) { return v_add_pairs(sum, v_multiply_bytes(a, b)); }
+INLINE Ints v_multiply_pairs(Words a, Words b) { return v_dot_pairs((Ints){0}, a, b); }
+INLINE Ints v_dot_codes(Ints sum, Words a, Words b) { return v_dot_quads(sum, a, b); }
+#endif
 
 // Loads up to `count` floats, and zeros after them.
 INLINE Floats v_load_some(const float *from, int count) {

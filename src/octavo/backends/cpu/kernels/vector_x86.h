@@ -50,9 +50,25 @@ INLINE Ints v_dot_quads(Ints sum, Words a, Words b) {
   return sum;
 }
 #else
-// Moving a's signs to b keeps each pair of products within int16.
 #define UNSIGNED_DOT false
 #define DOTS_BY_PAIRS true
+INLINE Ints v_multiply_pairs(Words a, Words b) { return (Ints)X86(madd_epi16)((Register)a, (Register)b); }
+
+INLINE Words v_dot_byte_pairs(Words sum, Words unsigned_bytes, Words signed_bytes) {
+  Words products;
+  __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sum;
+}
+
+INLINE Ints v_dot_codes(Ints sum, Words a, Words b) {
+  Words products;
+  __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+          : "+v"(sum), "=&v"(products)
+          : "v"(a), "v"(b), "vm"((Words){0} + 0x00010001));
+  return sum;
+}
+
+// Moving a's signs to b keeps each pair of products within int16.
 INLINE Ints v_dot_quads(Ints sum, Words a, Words b) {
 #if LANES == 16
   Register moved = _mm512_mask_sub_epi8((Register)b, _mm512_movepi8_mask((Register)a), (Register){0}, (Register)b);
