@@ -32,7 +32,7 @@ class Variant:
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprfchw")
 BASELINE = Variant("baseline", ("-DGENERIC_LANES=4",), False, 2e10)
-NEON = Variant("neon", (), False, 4e10)
+ARM = (Variant("neon-dot", ("-march=armv8.2-a+dotprod",), False, 4e10), Variant("neon", (), False, 4e10))
 X86 = (
     Variant("avx512-zen", (*_AVX512, "-mavx512vnni", "-DFOLDS=true"), True, 2e11),
     Variant("avx512-vnni", (*_AVX512, "-mavx512vnni"), True, 2e11),
@@ -47,7 +47,7 @@ class BuildError(Exception):
 
 def variants(machine: str | None = None) -> tuple[Variant, ...]:
     """The variants for a kind of processor, fastest first."""
-    known = {"x86_64": X86, "aarch64": (NEON,), "arm64": (NEON,)}
+    known = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}
     return (*known.get(machine or platform.machine(), ()), BASELINE)
 
 

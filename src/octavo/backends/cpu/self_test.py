@@ -4,7 +4,7 @@ It takes a few milliseconds. Shapes are odd, to reach the tails of loops, and pr
 """
 
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from octavo.backends.base import AttentionLayer, Batch, Draw, Floats
 from octavo.backends.cpu.backend import CpuBackend
 from octavo.backends.cpu.library import Library
+from octavo.backends.host_weights import IntegerTensor, RunValues
 from octavo.backends.latent import Entries, LatentAttention
 from octavo.core.cache_layout import CacheGroup, CacheLayout, StatePlace
 from octavo.core.errors import StartupError
@@ -25,7 +26,7 @@ Comparison: TypeAlias = tuple[str, NDArray[Any], NDArray[Any]]
 
 def self_test(library: Library, *, exact: bool) -> None:
     backend = CpuBackend(exact=exact, library=library)
-    for check in (_products, _norm, _attention, _latent_attention, _sampling):
+    for check in (_products, _integer_products, _norm, _attention, _latent_attention, _sampling):
         for name, actual, expected in check(backend):
             if not np.abs(actual - expected).max() <= TOLERANCE * np.abs(expected).max():
                 raise StartupError(
@@ -49,6 +50,18 @@ def _products(backend: CpuBackend) -> Iterator[Comparison]:
     gate, up = np.split(expected, 2, axis=1)
     gated = backend.gated_linear(backend.from_host(x), backend.load_gated_matrix(*np.split(source, 2)))
     yield "the gated activation", gated.values, gate * (1 + np.tanh(gate / 2)) / 2 * up
+
+
+def _integer_products(backend: CpuBackend) -> Iterator[Comparison]:
+    x, scales = np.sign(_values(11, 288)), RunValues(_values(38, 9))  # inputs of one size lose nothing as bytes
+    widths: tuple[Literal[4, 8], ...] = (4, 8)
+    for bits in widths:
+        weight = IntegerTensor(
+            bits, (_values(38, 288) ** 2 * (2**bits - 1)).astype(np.uint8), 2 ** (bits - 1), 32, scales
+        )
+        matrix, expected = backend.load_matrix([weight]), np.einsum("ri,oi->ro", x, weight.widen())
+        for rows in (1, len(x)):
+            yield f"int{bits} products", backend.linear(backend.from_host(x[:rows]), matrix).values, expected[:rows]
 
 
 def _norm(backend: CpuBackend) -> Iterator[Comparison]:

@@ -13,6 +13,12 @@ static int has_f16c(void) {
   unsigned a, b, c, d;
   return __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+static int has_dot_product(void) { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+#elif defined(__aarch64__)
+static int has_dot_product(void) { return 0; }
 #endif
 
 int octavo_supports(const char *variant) {
@@ -26,6 +32,7 @@ int octavo_supports(const char *variant) {
   if (!strcmp(variant, "avx512-zen")) return vnni && __builtin_cpu_is("amd");
 #elif defined(__aarch64__)
   if (!strcmp(variant, "neon")) return 1;
+  if (!strcmp(variant, "neon-dot")) return has_dot_product();
 #endif
   return !strcmp(variant, "baseline");
 }

@@ -52,7 +52,7 @@ _Static_assert(sizeof(ByteRow) == GROUP * sizeof(int16_t), "an operand's rows ho
 enum { FOLD_BIAS = 0x70 };
 INLINE bool folds_codes(Format format) { return FOLDS && format == INT4; }
 INLINE uint32_t quad_bias(Format format, int quad) { return folds_codes(format) && quad % 2 == 0 ? FOLD_BIAS * 0x01010101u : 0; }
-INLINE float largest_activation(Format format) { return folds_codes(format) ? FOLD_BIAS : 127; }
+INLINE float largest_activation(Format format) { return folds_codes(format) ? FOLD_BIAS : bounds_pairs(format) ? 126 : 127; }
 
 // The byte that a code becomes in a product, less any bias.
 INLINE uint8_t code_byte(Format format, int code) { return (uint8_t)(format == INT8 && !UNSIGNED_DOT && !DOTS_BY_PAIRS ? code ^ 0x80 : code); }
