@@ -7,7 +7,8 @@ import pytest
 
 from octavo.backends.host_weights import IntegerTensor, PackedTensor, QuantisedTensor, RunValues
 from octavo.checkpoint.formats import FLOAT32, IntegerFormat, Packing, RunFormat
-from octavo.checkpoint.slices import Slice, SlicedTensors
+from octavo.checkpoint.slices import Slice
+from octavo.runner.split.tensors import SlicedTensors
 
 OUTPUTS, INPUTS = 48, 384
 HALF = RunFormat(np.dtype(np.float16))
@@ -48,8 +49,8 @@ class OneTensor:
     def format(self, name):
         return self.kind
 
-    def read(self, name, member=None):
-        return self.tensor
+    def read(self, name, member, part):
+        return part.of(self.tensor)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -5,6 +5,8 @@ import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -106,6 +108,9 @@ class ThreadRanks:
         result, *others = (future.result() for future in futures)
         assert all([c.token_id for c in other.chunks] == [c.token_id for c in result.chunks] for other in others)
         return result
+
+    def submit(self, plan):
+        return SimpleNamespace(result=partial(self.execute, plan))
 
     def close(self):
         self._pool.shutdown()

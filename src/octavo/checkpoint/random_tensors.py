@@ -10,6 +10,7 @@ import numpy as np
 from octavo.backends.base import HostMatrix, HostTensor, IntegerTensor, QuantisedTensor
 from octavo.backends.host_weights import RunValues
 from octavo.checkpoint.formats import CODE_DTYPES, WHOLE, Format, IntegerFormat, Packing, RunFormat, Shape, Weight
+from octavo.checkpoint.slices import ALL, Slice
 
 POOL_SIZE = 1_000_003
 DEVIATION = 0.02
@@ -31,7 +32,10 @@ class RandomTensors:
     def format(self, name: str) -> Format:
         return self._weights[name].format
 
-    def read(self, name: str, member: int | None = None) -> HostMatrix:
+    def read(self, name: str, member: int | None = None, part: Slice = ALL) -> HostMatrix:
+        return part.of(self._whole(name, member))
+
+    def _whole(self, name: str, member: int | None) -> HostMatrix:
         shape, kind = self._weights[name]
         if member is not None:
             name, shape = f"{name}.{member}", shape[1:]

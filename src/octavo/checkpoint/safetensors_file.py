@@ -45,12 +45,15 @@ class StoredTensor:
         """One slice along the first axis."""
         return replace(self, shape=self.shape[1:], offset=self.offset + index * (self.num_bytes // self.shape[0]))
 
-    def map(self) -> HostTensor:
-        """A read-only view of the file. It has its own mapping, so its pages are released as soon as it is dropped."""
+    def map(self, *, lazily: bool = False) -> HostTensor:
+        """A read-only view of the file. It has its own mapping, so its pages are released as soon as it is dropped.
+
+        All of it is read at once, which is far quicker than a fault a page, unless it is mapped `lazily`.
+        """
         if not self.num_bytes:
             return np.empty(self.shape, self.dtype)
         lead = self.offset % mmap.ALLOCATIONGRANULARITY
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)  # One call is far quicker than a fault a page.
+        flags = mmap.MAP_SHARED | (0 if lazily else getattr(mmap, "MAP_POPULATE", 0))
         try:
             with self.path.open("rb") as file:
                 pages = mmap.mmap(

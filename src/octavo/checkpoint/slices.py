@@ -7,10 +7,10 @@ are reordered, rotated in larger blocks, or left with runs too short for the ker
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from operator import attrgetter
 from typing import TypeAlias, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from octavo.backends.base import HostMatrix, HostTensor, IntegerTensor, PackedTensor, QuantisedTensor
 from octavo.backends.host_weights import RunValues
@@ -24,7 +24,6 @@ from octavo.checkpoint.formats import (
     Packing,
     RunFormat,
 )
-from octavo.checkpoint.tensors import Tensors
 
 FormatOf: TypeAlias = Callable[[str], Format]
 
@@ -34,14 +33,31 @@ class Slice:
     """Of a vector, a matrix, or each member of a stack."""
 
     rows: tuple[range, ...] = ()
-    """Equally long runs, to be joined. With none, it has all rows."""
+    """One run, or two equally long ones to be joined. With none, it has all rows."""
     columns: range | None = None
-    """It starts at a multiple of its length."""
+    """Of packed weights, the part is one of several that are equally wide."""
+
+    @property
+    def is_whole(self) -> bool:
+        return not self.rows and self.columns is None
 
     def of(self, weight: HostMatrix) -> HostMatrix:
+        """It touches only the codes or values that it takes, which may be pages of a file."""
         if self.rows:
             weight = _join([_take_rows(weight, run) for run in self.rows])
         return weight if self.columns is None else _take_columns(weight, self.columns)
+
+    def of_runs(self, values: RunValues, run: int) -> RunValues:
+        """The scales or offsets that go with this slice of some codes, of which each `run` had one."""
+        if self.rows:
+            values = values[np.concatenate(self.rows)]
+        if self.columns is None:
+            return values
+        runs = _runs_of(self.columns, run)
+        return RunValues(values.base.take(runs, 1), None if values.steps is None else values.steps.take(runs, 1))
+
+
+ALL = Slice()
 
 
 def narrowed(kind: Format, columns: int) -> Format | None:
@@ -69,27 +85,6 @@ def sliced_formats(format_of: FormatOf, slices: Mapping[str, Slice]) -> FormatOf
     return sliced
 
 
-class SlicedTensors:
-    """`Tensors` that gives the named slice of each weight, or else all of it."""
-
-    def __init__(self, tensors: Tensors, slices: Mapping[str, Slice]) -> None:
-        self._tensors = tensors
-        self._slices = slices
-        self._format_of = sliced_formats(tensors.format, slices)
-
-    def format(self, name: str) -> Format:
-        return self._format_of(name)
-
-    def read(self, name: str, member: int | None = None) -> HostMatrix:
-        weight = self._tensors.read(name, member)
-        if isinstance(weight, PackedTensor) and isinstance(self.format(name), np.dtype):
-            weight = weight.widen()
-        return self._slices[name].of(weight) if name in self._slices else weight
-
-    def read_ids(self, name: str, bound: int) -> HostTensor:
-        return self._tensors.read_ids(name, bound)
-
-
 def _shorter(run: int, columns: int, unit: int) -> int | None:
     """The longest run that no cut falls inside."""
     shorter = WHOLE if run == WHOLE else math.gcd(run, columns)
@@ -104,39 +99,49 @@ def _take_rows(weight: HostMatrix, run: range) -> HostMatrix:
     return weight.take_rows(run.start, run.stop) if isinstance(weight, PackedTensor) else weight[run.start : run.stop]
 
 
+def _runs_of(columns: range, run: int) -> NDArray[np.intp]:
+    """For each of the slice's shorter runs, the one that it lies in."""
+    return np.arange(columns.start, columns.stop, math.gcd(run, len(columns))) // run
+
+
 def _take_columns(weight: HostMatrix, columns: range) -> HostMatrix:
     start, stop = columns.start, columns.stop
     if isinstance(weight, QuantisedTensor):
         (height, width), per_byte = weight.block, 2 if weight.kind == "fp4" else 1
-        shorter = math.gcd(width, len(columns))
         codes = np.ascontiguousarray(weight.codes[:, start // per_byte : stop // per_byte])
-        scales = weight.scales.take(np.arange(start, stop, shorter) // width, axis=1)
-        return replace(weight, codes=codes, scales=scales, block=(height, shorter))
+        scales = weight.scales.take(_runs_of(columns, width), axis=1)
+        return replace(weight, codes=codes, scales=scales, block=(height, math.gcd(width, len(columns))))
     if isinstance(weight, IntegerTensor):
-        shorter = math.gcd(weight.run, len(columns))
-        runs = np.arange(start, stop, shorter) // weight.run
-
-        def take(values: RunValues) -> RunValues:
-            return RunValues(values.base.take(runs, 1), None if values.steps is None else values.steps.take(runs, 1))
-
-        codes, offsets = np.ascontiguousarray(weight.codes[:, start:stop]), weight.offsets and take(weight.offsets)
-        return replace(weight, codes=codes, run=shorter, scales=take(weight.scales), offsets=offsets)
+        part, run = Slice(columns=columns), weight.run
+        return replace(
+            weight,
+            codes=np.ascontiguousarray(weight.codes[:, start:stop]),
+            run=math.gcd(run, len(columns)),
+            scales=part.of_runs(weight.scales, run),
+            offsets=weight.offsets and part.of_runs(weight.offsets, run),
+        )
     return np.ascontiguousarray(weight[:, start:stop])
 
 
 def _join(parts: list[HostMatrix]) -> HostMatrix:
-    def joined(path: str) -> HostTensor:
-        return np.concatenate([attrgetter(path)(part) for part in parts])
-
-    def joined_runs(path: str, values: RunValues) -> RunValues:
-        return RunValues(joined(f"{path}.base"), None if values.steps is None else joined(f"{path}.steps"))
-
-    first = parts[0]
-    if len(parts) == 1:
-        return first
-    if isinstance(first, QuantisedTensor):
-        return replace(first, codes=joined("codes"), scales=joined("scales"))
-    if isinstance(first, IntegerTensor):
-        offsets = first.offsets and joined_runs("offsets", first.offsets)
-        return replace(first, codes=joined("codes"), scales=joined_runs("scales", first.scales), offsets=offsets)
+    match parts:
+        case [only]:
+            return only
+        case [QuantisedTensor() as upper, QuantisedTensor() as lower]:
+            codes, scales = np.concatenate([upper.codes, lower.codes]), np.concatenate([upper.scales, lower.scales])
+            return replace(upper, codes=codes, scales=scales)
+        case [IntegerTensor() as first, IntegerTensor() as second]:
+            return join_rows(first, second)
     return np.concatenate(cast(list[HostTensor], parts))
+
+
+def join_rows(first: IntegerTensor, second: IntegerTensor) -> IntegerTensor:
+    """Of two tensors in one format."""
+
+    def join(upper: RunValues, lower: RunValues) -> RunValues:
+        steps = None if upper.steps is None or lower.steps is None else np.concatenate([upper.steps, lower.steps])
+        return RunValues(np.concatenate([upper.base, lower.base]), steps)
+
+    offsets = first.offsets and second.offsets and join(first.offsets, second.offsets)
+    codes = np.concatenate([first.codes, second.codes])
+    return replace(first, codes=codes, scales=join(first.scales, second.scales), offsets=offsets)

@@ -24,6 +24,7 @@ from octavo.checkpoint.formats import (
     sibling,
 )
 from octavo.checkpoint.safetensors_file import StoredTensor, read_header
+from octavo.checkpoint.slices import ALL, Slice
 from octavo.core.errors import StartupError
 
 FLOAT_DTYPES = frozenset(WEIGHT_DTYPES.values())
@@ -37,6 +38,11 @@ class Tensors(Protocol):
 
     def read_ids(self, name: str, bound: int) -> HostTensor:
         """An integer table, all of whose values lie from 0 to `bound` - 1."""
+
+
+class Source(Tensors, Protocol):
+    def read(self, name: str, member: int | None = None, part: Slice = ALL) -> HostMatrix:
+        """It reads and unpacks no more than it must for the `part`, whose columns can stay in the weight's format."""
 
 
 class Checkpoint:
@@ -84,16 +90,16 @@ class Checkpoint:
             return self._in_dialects[name].format
         return self._packing(name) if self._scales_name(name) else self.stored[name].dtype
 
-    def read(self, name: str, member: int | None = None) -> HostMatrix:
+    def read(self, name: str, member: int | None = None, part: Slice = ALL) -> HostMatrix:
         if name in self._in_dialects:
-            return self._in_dialects[name].read(member)
-        values = self._map(name, member)
+            return self._in_dialects[name].read(member, part)
+        values = self._map(name, member, lazily=not part.is_whole)
         if (scales_name := self._scales_name(name)) is None:
-            return values
+            return part.of(values)
         scales, packing = self._map(scales_name, member).astype(np.float32), self._packing(name)
         if not np.isfinite(scales).all():
             raise StartupError(f"{scales_name!r} holds a scale that is not finite; download the checkpoint again.")
-        return QuantisedTensor(packing.name, values.view(np.uint8), scales, packing.block)
+        return part.of(QuantisedTensor(packing.name, values.view(np.uint8), scales, packing.block))
 
     def read_ids(self, name: str, bound: int) -> HostTensor:
         ids = self.stored[name].map()
@@ -101,8 +107,8 @@ class Checkpoint:
             raise StartupError(f"{name!r} holds an id outside 0 to {bound - 1}; {REMEDY}.")
         return ids
 
-    def _map(self, name: str, member: int | None) -> HostTensor:
-        return (self.stored[name] if member is None else self.stored[name].member(member)).map()
+    def _map(self, name: str, member: int | None, *, lazily: bool = False) -> HostTensor:
+        return (self.stored[name] if member is None else self.stored[name].member(member)).map(lazily=lazily)
 
     def _scales_name(self, name: str) -> str | None:
         if not name.endswith(".weight") or len(self.stored[name].shape) < 2:

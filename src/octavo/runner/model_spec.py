@@ -19,8 +19,8 @@ from octavo.checkpoint.hollow_tensors import HollowTensors
 from octavo.checkpoint.locate import config_metadata, open_model
 from octavo.checkpoint.progress import progress_bar
 from octavo.checkpoint.random_tensors import RandomTensors
-from octavo.checkpoint.slices import FormatOf, SlicedTensors
-from octavo.checkpoint.tensors import Checkpoint, Tensors
+from octavo.checkpoint.slices import FormatOf
+from octavo.checkpoint.tensors import Checkpoint, Source
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import ModelInfo
 from octavo.core.parallelism import SOLE_RANK, Parallelism, Rank
@@ -35,6 +35,7 @@ from octavo.runner.adapter_map import AdapterMap
 from octavo.runner.quantisation import Quantisation
 from octavo.runner.split.shares import Share, Split
 from octavo.runner.split.sizes import check_sizes
+from octavo.runner.split.tensors import SlicedTensors
 from octavo.runner.weight_sizes import matrix_bytes_by_format, vector_bytes
 
 logger = logging.getLogger(__name__)
@@ -108,12 +109,12 @@ class ModelSpec:
         inventory, is_spare = self._outline(backend.cache_dtype)
         if isinstance(backend, Accelerator) and not backend.takes_values:
             return self._load_hollow(backend, inventory, is_spare)
-        tensors, files = self._checked_tensors(inventory, is_spare)
-        split = Split(self.family, self.config, self._rank.parallel, inventory, tensors.format)
+        source, files = self._checked_tensors(inventory, is_spare)
+        split = Split(self.family, self.config, self._rank.parallel, inventory, source.format)
         share = split.share(self._rank)
-        tensors = SlicedTensors(tensors, share.slices)
+        sliced = SlicedTensors(source, share.slices)
         with (
-            self._quantisation.applied(tensors, share, files, self._storage.config) as tensors,
+            self._quantisation.applied(sliced, share, files, self._storage.config) as tensors,
             progress_bar("Loading weights", share.inventory.num_parameters, shown=self._rank.reports) as advance,
         ):
             return self._build(Loader(backend, tensors, self._conversion, advance), split, share)
@@ -150,7 +151,7 @@ class ModelSpec:
         model, rename = self.family.build(inventory, self.config), self.family.conventions.rename
         return inventory, lambda name: is_mtp(name, self._mtp_layers) or model.is_spare(rename(name))
 
-    def _checked_tensors(self, inventory: Inventory, is_spare: Callable[[str], bool]) -> tuple[Tensors, list[Path]]:
+    def _checked_tensors(self, inventory: Inventory, is_spare: Callable[[str], bool]) -> tuple[Source, list[Path]]:
         """The weights, and the files that hold them."""
         if self._is_dummy:
             return RandomTensors(inventory.weights), []

@@ -1,6 +1,7 @@
 """The integer dialects: values of (code - zero point) * scale, in groups that may be scattered over the inputs."""
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from typing import Literal
 
@@ -11,6 +12,7 @@ from octavo.backends.base import HostTensor, IntegerTensor, Ints
 from octavo.backends.host_weights import RunValues
 from octavo.checkpoint.dialects.parts import Block, Parts
 from octavo.checkpoint.formats import RUN_UNIT, IntegerFormat, RunFormat
+from octavo.checkpoint.slices import Slice
 
 Bits = Literal[4, 8]
 WIDTHS: tuple[Bits, ...] = (4, 8)
@@ -38,7 +40,7 @@ class IntegerWeight(ABC):
         )
 
     @abstractmethod
-    def codes(self, member: int | None) -> NDArray[np.uint8]: ...
+    def codes(self, member: int | None, rows: range, columns: range) -> NDArray[np.uint8]: ...
 
     @abstractmethod
     def scales(self, member: int | None) -> HostTensor: ...
@@ -46,14 +48,23 @@ class IntegerWeight(ABC):
     @abstractmethod
     def zero_points(self, member: int | None) -> NDArray[np.uint8]: ...
 
-    def read(self, member: int | None) -> IntegerTensor:
-        codes, scales, middle = self.codes(member), np.ascontiguousarray(self.scales(member)), self.format.zero
+    def read(self, member: int | None, part: Slice) -> IntegerTensor:
+        scales, middle = np.ascontiguousarray(self.scales(member)), self.format.zero
+        run, columns = min(self.block[1], self.parts.inputs), part.columns or range(self.parts.inputs)
         offsets = None
         if self.format.offsets:  # With the sign in the base, the steps of 8 bits fit a signed byte.
-            offsets = RunValues(-scales, np.subtract(self.zero_points(member), middle, order="C").view(np.int8))
+            steps = np.subtract(self.zero_points(member), middle, order="C").view(np.int8)
+            offsets = part.of_runs(RunValues(-scales, steps), run)
+        pieces = [self.codes(member, rows, columns) for rows in part.rows or [range(self.parts.outputs)]]
+        codes = np.concatenate(pieces) if pieces[1:] else pieces[0]
         codes = np.ascontiguousarray(codes) if self._order is None else codes.take(self._order, axis=1)
-        run = min(self.block[1], self.parts.inputs)
-        return IntegerTensor(self.bits, codes, middle, run, RunValues(scales), offsets, self._order)
+        shorter = run if part.columns is None else math.gcd(run, len(columns))
+        return IntegerTensor(
+            self.bits, codes, middle, shorter, part.of_runs(RunValues(scales), run), offsets, self._order
+        )
+
+    def _map_codes(self, part: str, member: int | None, rows: range, columns: range) -> HostTensor:
+        return self.parts.map(part, member, lazily=(len(rows), len(columns)) != (self.parts.outputs, self.parts.inputs))
 
     def _input_order(self, part: str) -> Ints | None:
         """The order that brings each group's inputs together, unless they are together already."""
@@ -72,6 +83,12 @@ class IntegerWeight(ABC):
 
 def num_words(count: int, bits: int) -> int:
     return -(-count * bits // WORD_BITS)
+
+
+def words_of(values: range, bits: int) -> tuple[slice, slice]:
+    """The words that hold these values, and where the values lie once those words are unpacked."""
+    first, lead = divmod(values.start, WORD_BITS // bits)
+    return slice(first, num_words(values.stop, bits)), slice(lead, lead + len(values))
 
 
 def find_bits(parts: Parts, part: str, axis: int, count: int) -> Bits:

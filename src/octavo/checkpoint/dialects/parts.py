@@ -6,9 +6,10 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from octavo.backends.base import HostTensor, PackedTensor
+from octavo.backends.base import HostMatrix, HostTensor
 from octavo.checkpoint.formats import WEIGHT_DTYPES, WHOLE, PackedFormat, Shape
 from octavo.checkpoint.safetensors_file import StoredTensor
+from octavo.checkpoint.slices import Slice
 from octavo.core.errors import StartupError
 
 REMEDY = "check that config.json and any --hf-overrides describe these weights"
@@ -29,7 +30,7 @@ class StoredWeight(Protocol):
     @property
     def format(self) -> PackedFormat: ...
 
-    def read(self, member: int | None) -> PackedTensor: ...
+    def read(self, member: int | None, part: Slice) -> HostMatrix: ...
 
 
 class Parts:
@@ -82,8 +83,8 @@ class Parts:
         """A value for each block, repeated for each of its outputs."""
         return values.reshape(self.grid(block))[np.arange(self.outputs) // block[0]]
 
-    def map(self, part: str, member: int | None) -> HostTensor:
-        return (self[part] if member is None else self[part].member(member)).map()
+    def map(self, part: str, member: int | None, *, lazily: bool = False) -> HostTensor:
+        return (self[part] if member is None else self[part].member(member)).map(lazily=lazily)
 
     def scales(self, part: str, member: int | None) -> HostTensor:
         if not np.isfinite(scales := self.map(part, member)).all():

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.backends.base import HostTensor
-from octavo.checkpoint.dialects.integers import WORD_BITS, WORDS, IntegerWeight, find_bits, num_words, unpack
+from octavo.checkpoint.dialects.integers import WORD_BITS, WORDS, IntegerWeight, find_bits, num_words, unpack, words_of
 from octavo.checkpoint.dialects.parts import Dialect, Parts
 
 
@@ -38,9 +38,13 @@ class QWeight(IntegerWeight):
         parts.require_shape("qzeros", groups, num_words(outputs, bits))
         super().__init__(parts, bits, block, "scales", "g_idx", is_symmetric=_is_centred(parts["qzeros"].map(), bits))
 
-    def codes(self, member: int | None) -> NDArray[np.uint8]:
-        words = self.parts.map("qweight", member)
-        return self._by_output(words) if self._version == "awq" else unpack(words.T, self.bits, self.parts.inputs)
+    def codes(self, member: int | None, rows: range, columns: range) -> NDArray[np.uint8]:
+        stored = self._map_codes("qweight", member, rows, columns)
+        if self._version == "awq":
+            words, wanted = words_of(rows, self.bits)
+            return self._by_output(stored[columns.start : columns.stop, words])[wanted]
+        words, wanted = words_of(columns, self.bits)
+        return unpack(stored[words, rows.start : rows.stop].T, self.bits, wanted.stop)[:, wanted]
 
     def scales(self, member: int | None) -> HostTensor:
         return self.parts.scales("scales", member).T

@@ -7,10 +7,11 @@ The codes are `weight`, in FP8 or int8, or `weight_packed`, whose 32-bit words r
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.backends.base import HostTensor, QuantisedTensor
-from octavo.checkpoint.dialects.integers import WORDS, Bits, IntegerWeight, find_bits, num_words, unpack
+from octavo.backends.base import HostMatrix, HostTensor, QuantisedTensor
+from octavo.checkpoint.dialects.integers import WORDS, Bits, IntegerWeight, find_bits, num_words, unpack, words_of
 from octavo.checkpoint.dialects.parts import Dialect, Parts
 from octavo.checkpoint.formats import BLOCK_WIDTH_UNIT, Packing
+from octavo.checkpoint.slices import Slice
 
 INT8 = np.dtype(np.int8)
 ZERO_POINTS = "weight_zero_point"
@@ -37,10 +38,15 @@ class ScaledIntegers(IntegerWeight):
                 parts.require_shape(ZERO_POINTS, *parts["weight_scale"].shape[len(parts.stack) :])
         super().__init__(parts, bits, block, "weight_scale", "weight_g_idx", is_symmetric=not _has_zero_points(parts))
 
-    def codes(self, member: int | None) -> NDArray[np.uint8]:
-        if "weight_packed" in self.parts:
-            return unpack(self.parts.map("weight_packed", member), self.bits, self.parts.inputs)
-        return self._unsigned(self.parts.map("weight", member))
+    def codes(self, member: int | None, rows: range, columns: range) -> NDArray[np.uint8]:
+        is_packed = "weight_packed" in self.parts
+        stored = self._map_codes("weight_packed" if is_packed else "weight", member, rows, columns)[
+            rows.start : rows.stop
+        ]
+        if not is_packed:
+            return self._unsigned(stored[:, columns.start : columns.stop])
+        words, wanted = words_of(columns, self.bits)
+        return unpack(stored[:, words], self.bits, wanted.stop)[:, wanted]
 
     def scales(self, member: int | None) -> HostTensor:
         return self.parts.by_row(self.parts.scales("weight_scale", member), self.block)
@@ -66,12 +72,11 @@ class ScaledFloats:
         # One scale for a whole tensor is repeated by row, so that tensors with different scales can share a matrix.
         self.format = Packing("fp8", (height if height < parts.outputs else 1, width))
 
-    def read(self, member: int | None) -> QuantisedTensor:
+    def read(self, member: int | None, part: Slice) -> HostMatrix:
         parts, (height, width) = self._parts, self.format.block
         scales = parts.by_row(parts.scales(self._scales, member), self._block)[::height].astype(np.float32)
-        return QuantisedTensor(
-            "fp8", parts.map("weight", member).view(np.uint8), scales, (height, min(width, parts.inputs))
-        )
+        codes = parts.map("weight", member, lazily=not part.is_whole).view(np.uint8)
+        return part.of(QuantisedTensor("fp8", codes, scales, (height, min(width, parts.inputs))))
 
 
 def _has_zero_points(parts: Parts) -> bool:

@@ -40,15 +40,3 @@ def respell(tensor: IntegerTensor, kind: IntegerFormat) -> IntegerTensor:
     if kind.offsets and offsets is None:  # The zero point moves here if the new format has none.
         offsets = replace(tensor.scales, base=tensor.scales.base * (0 if kind.zero else -tensor.zero))
     return IntegerTensor(kind.bits, codes, kind.zero, kind.run, spread(tensor.scales), offsets and spread(offsets))
-
-
-def join_rows(first: IntegerTensor, second: IntegerTensor) -> IntegerTensor:
-    """Of two tensors in one format."""
-
-    def join(upper: RunValues, lower: RunValues) -> RunValues:
-        steps = None if upper.steps is None or lower.steps is None else np.concatenate([upper.steps, lower.steps])
-        return RunValues(np.concatenate([upper.base, lower.base]), steps)
-
-    offsets = first.offsets and second.offsets and join(first.offsets, second.offsets)
-    codes = np.concatenate([first.codes, second.codes])
-    return replace(first, codes=codes, scales=join(first.scales, second.scales), offsets=offsets)

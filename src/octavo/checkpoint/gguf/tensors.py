@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -11,8 +12,9 @@ from octavo.checkpoint.gguf.config import ROPE_DIVISORS, model_config
 from octavo.checkpoint.gguf.header import GgufTensor
 from octavo.checkpoint.gguf.model import GgufModel
 from octavo.checkpoint.gguf.names import gated_pair, place_of
-from octavo.checkpoint.gguf.pairing import covering_format, join_rows, respell
+from octavo.checkpoint.gguf.pairing import covering_format, respell
 from octavo.checkpoint.safetensors_file import StoredTensor, damaged
+from octavo.checkpoint.slices import ALL, Slice, join_rows
 from octavo.checkpoint.tensors import some_tensors
 from octavo.core.errors import StartupError
 
@@ -71,33 +73,46 @@ class GgufCheckpoint:
         first, *others = {self._tensors[tensor].kind.format for tensor in tensors}
         return FLOAT32 if others else first
 
-    def read(self, name: str, member: int | None = None) -> HostMatrix:
+    def read(self, name: str, member: int | None = None, part: Slice = ALL) -> HostMatrix:
         (tensors, expert), kind = place_of(name), self.format(name)
-        parts = [self._read(tensor, member if expert is None else expert, kind) for tensor in tensors]
+        part = replace(part, rows=part.rows[:1]) if len(tensors) > 1 else part  # It has the same rows of both halves.
+        parts = [self._read(tensor, member if expert is None else expert, kind, part) for tensor in tensors]
         match parts:
             case [only]:
                 return only
             case [IntegerTensor() as gate, IntegerTensor() as up]:
                 return join_rows(gate, up)
-        floats = [part.widen() if isinstance(part, PackedTensor) else part for part in parts]
-        return np.concatenate([part.astype(kind.name, copy=False) for part in floats])
+        floats = [half.widen() if isinstance(half, PackedTensor) else half for half in parts]
+        return np.concatenate([half.astype(kind.name, copy=False) for half in floats])
 
     def read_ids(self, name: str, bound: int) -> HostTensor:
         raise AssertionError("No architecture that is read from GGUF has a table of ids.")
 
-    def _read(self, name: str, member: int | None, kind: Format) -> HostMatrix:
+    def _read(self, name: str, member: int | None, kind: Format, part: Slice) -> HostMatrix:
         tensor = self._tensors[name]
         if member is not None:
             tensor = replace(tensor.take(member, 1), shape=tensor.shape[1:])
-        rows = StoredTensor(tensor.file.path, np.dtype(np.uint8), (tensor.num_bytes,), tensor.offset).map()
+        rows, columns = _map_blocks(tensor, part)
         if self._model.architecture in _INTERLEAVING and (".attn_q." in name or ".attn_k." in name):
-            rows = rows.reshape(tensor.shape[0] // self._head_dim, self._head_dim // 2, 2, -1).swapaxes(1, 2)
-        values = tensor.kind.read(rows.reshape(tensor.shape[0], -1))
+            rows = rows.reshape(-1, self._head_dim // 2, 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
+        values = Slice(columns=columns).of(tensor.kind.read(rows))
         if not isinstance(values, PackedTensor):
-            return values.reshape(tensor.shape)
+            return values.reshape(-1) if len(tensor.shape) == 1 else values
         assert isinstance(values, IntegerTensor)
         _check_finite(tensor, values)
         return respell(values, kind) if isinstance(kind, IntegerFormat) and kind != tensor.kind.format else values
+
+
+def _map_blocks(tensor: GgufTensor, part: Slice) -> tuple[HostTensor, range | None]:
+    """The bytes of the blocks that the part reaches, by row, and which of their columns it has."""
+    shape = tensor.shape[0], tensor.num_bytes // tensor.shape[0]
+    stored = StoredTensor(tensor.file.path, np.dtype(np.uint8), shape, tensor.offset).map(lazily=not part.is_whole)
+    rows = cast(HostTensor, Slice(part.rows).of(stored))
+    if (columns := part.columns) is None:
+        return rows, None
+    size, (first, lead) = tensor.kind.block_bytes, divmod(columns.start, tensor.kind.block_values)
+    end = -(-columns.stop // tensor.kind.block_values)
+    return np.ascontiguousarray(rows[:, first * size : end * size]), range(lead, lead + len(columns))
 
 
 def _check_finite(tensor: GgufTensor, values: IntegerTensor) -> None:

@@ -23,6 +23,8 @@ def split_ops(backend: Backend, rank: Rank, collectives: Collectives) -> Backend
 
 def whole(x: Any) -> Any:
     """The value that `x` stands for, on every rank."""
+    if isinstance(x, list):
+        return list(map(whole, x))
     return x.total() if isinstance(x, _Term) else x
 
 
