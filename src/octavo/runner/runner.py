@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from octavo.backends.accelerator import Accelerator
-from octavo.backends.base import Array, Backend, Batch, Carried, StepLimits
+from octavo.backends.base import Array, Backend, Batch, Carried, DeviceBatch, StepLimits
 from octavo.backends.collectives import Collectives
 from octavo.backends.select import create_backend
 from octavo.core.cache_layout import CacheLayout
@@ -19,10 +19,11 @@ from octavo.core.plan import Chunk, StepPlan, StepResult
 from octavo.models.base import Model
 from octavo.runner.adapter_slots import AdapterSlots, forward_with_adapters, with_slots
 from octavo.runner.batching import build_batch
-from octavo.runner.model_spec import ModelSpec
 from octavo.runner.overlap import StartedStep
 from octavo.runner.rehearsal import rehearsal_plans
 from octavo.runner.sampler import Head, Sampler
+from octavo.runner.speculation.drafter import Drafter, Forward
+from octavo.runner.speculation.specs import DraftingSpec, open_spec
 from octavo.runner.speculation.verification import sample_and_verify
 
 
@@ -38,19 +39,20 @@ class Runner:
         """Describe the model and the device, reading no weight. The runner owns its back end, given or chosen.
 
         The ranks of a split model all report one `model_info`, whose bytes and cache states cover any one of them.
-        They must all be loaded with one layout, and given every plan. Those of the last stage return the same result,
-        and the others an empty one. `collectives` is first used by `load`.
+        They must all be loaded with one layout, and given every plan. Those of the last stage return the same tokens,
+        and the others an empty result. `collectives` is first used by `load`.
         """
         self._args = args
         self._rank = rank
-        self._spec = ModelSpec(args, rank, collectives)
+        self._spec = open_spec(args, rank, collectives)
         self._backend = backend or create_backend(args, self._spec.config.dtype)
         self._accelerator = self._backend if isinstance(self._backend, Accelerator) else None
         self._speculates = args.speculation is not None
         self._latest: StartedStep | None = None
-        self._forward: Callable[[Batch], Array] | None = None
+        self._forward: Forward | None = None
         self._model: Model | None = None
         self._adapters: AdapterSlots | None = None
+        self._drafter: Drafter | None = None
         self._sampler = Sampler(self._backend, args.logprobs_mode)
         try:
             self.device_info = self._backend.describe()
@@ -96,25 +98,35 @@ class Runner:
     def finish(self, chunks: Sequence[Chunk], head: Head) -> StepResult:
         if not self._rank.in_last_stage:
             return StepResult([])
-        return StepResult(sample_and_verify(self._sampler, chunks, head))
+        results = sample_and_verify(self._sampler, chunks, head)
+        if self._drafter:
+            self._drafter(chunks, results)
+        return StepResult(results)
 
     def close(self) -> None:
         """End the back end's threads and let go of the weights and the cache."""
-        self._forward = self._model = self._adapters = self._latest = None
+        self._forward = self._model = self._adapters = self._drafter = self._latest = None
         self._backend.close()
 
     def _load(self, layout: CacheLayout, limits: StepLimits) -> None:
         backend = self._backend
         model, adapter_map = self._spec.load(backend)
         run = model.forward if adapter_map is None else partial(forward_with_adapters, model)
-        forward = partial(run, backend, backend.allocate_cache(layout))
-        if self._args.enforce_eager:
-            self._forward = lambda batch: forward(backend.upload(batch))
-        else:
-            self._forward = backend.capture(forward, limits)
+        cache = backend.allocate_cache(layout)
+        forward = self._capture(limits, partial(run, backend, cache))
+        if isinstance(self._spec, DraftingSpec):  # A drafter is also fed the token that each sequence has just drawn.
+            capture = partial(self._capture, replace(limits, max_tokens=limits.max_tokens + limits.max_sequences))
+            self._drafter = self._spec.load_drafter(backend, model, cache, layout, capture)
+        self._forward = self._drafter.watch(forward) if self._drafter else forward
         self._model = model
         if adapter_map:
             self._adapters = AdapterSlots(backend, adapter_map, self._args.max_loras)
+
+    def _capture(self, limits: StepLimits, forward: Callable[[DeviceBatch], Array]) -> Forward:
+        backend = self._backend
+        if self._args.enforce_eager:
+            return lambda batch: forward(backend.upload(batch))
+        return backend.capture(forward, limits)
 
     def _logits(self, batch: Batch, hidden: Array, start: int, stop: int) -> Array:
         assert self._model is not None
