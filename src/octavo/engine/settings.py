@@ -5,7 +5,6 @@ from typing import Literal, NoReturn, get_args, get_origin, get_type_hints
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError
 from octavo.core.memory import MAX_COUNT
-from octavo.core.speculation import blaming_the_draft
 from octavo.core.structured_outputs import StructuredOutputsConfig
 
 MAX_RANKS = 1024
@@ -43,9 +42,7 @@ def check_settings(args: EngineArgs) -> None:
             _refuse(name, value, f"a whole number from {allowed.start} to {allowed.stop - 1}")
 
     StructuredOutputsConfig.read(args.structured_outputs_config)
-    if (draft := args.draft_args) is not None:
-        with blaming_the_draft():
-            check_settings(draft)
+    _ = args.speculation  # Reading it checks it.
     share = args.gpu_memory_utilization
     if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
         _refuse("gpu_memory_utilization", share, "above 0 and at most 1")

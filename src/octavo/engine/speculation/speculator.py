@@ -21,6 +21,8 @@ from octavo.engine.speculation.odds import Odds
 
 _DRAFTER_CHANCES = (0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 0.92, 0.97)
 """The first estimates, for each grade of `CONFIDENCE_STEPS`."""
+_LEAST_CHANCE = 0.1
+"""What a less likely token might gain is within the error of the costs."""
 _GAIN_MEMORY = 16
 
 
@@ -98,7 +100,7 @@ class Speculator:
         ranked = sorted(((chance, index) for index, offer in enumerate(offers) for chance in offer), reverse=True)
         for chance, index in ranked[:spare]:
             longer = costs.step(rows + 1, len(chunks), context)
-            if chance * (seconds + drafting) <= tokens * (longer - seconds):
+            if chance < _LEAST_CHANCE or chance * (seconds + drafting) <= tokens * (longer - seconds):
                 break
             counts[index] += 1
             rows, tokens, seconds = rows + 1, tokens + chance, longer
