@@ -58,7 +58,7 @@ NOTED = lines("""
     --lora-extra-vocab-size 256; --enable-prompt-adapter; --guided-decoding-disable-fallback
 """)
 REFUSED = lines("""
-    --load-format bitsandbytes; --kv-cache-dtype fp8; --runner pooling; --convert embed
+    --load-format bitsandbytes; --kv-cache-dtype fp8_inc; --runner pooling; --convert embed
     --pooler-config.a 1; --override-pooler-config.a 1; --task embed; --cpu-offload-gb 1; --kv-offloading-size 1
     -dcp 2; --distributed-executor-backend external_launcher; -n 2; -r 1
     --device tpu; --enable-sleep-mode
@@ -127,8 +127,8 @@ def test_keywords_get_the_same_verdicts(caplog):
     assert dataclasses.replace(args, seed=1).hf_overrides == args.hf_overrides
     assert EngineArgs("M", load_format="pt", enable_log_requests=True) == EngineArgs("M")
     assert [message.split()[0] for message in caplog.messages] == ["rope_theta", "load_format", "enable_log_requests"]
-    with pytest.raises(ValueError, match="kv_cache_dtype fp8 cannot be honoured"):
-        EngineArgs("M", kv_cache_dtype="fp8")
+    with pytest.raises(ValueError, match="kv_cache_dtype fp8_inc cannot be honoured"):
+        EngineArgs("M", kv_cache_dtype="fp8_inc")
     with pytest.raises(TypeError, match="did you mean max_num_seqs"):
         EngineArgs("M", max_num_seq=1)
 

@@ -63,5 +63,7 @@ def make_backend(libraries, monkeypatch):
     monkeypatch.setattr(cpu_backend, "reserve", guarded)
     monkeypatch.setattr(memory.Arena, "take", lambda _, size: guarded(size))
     monkeypatch.setattr(memory.Buffers, "take", take_activations)
-    yield lambda exact=True, threads=3: cpu_backend.CpuBackend(exact=exact, library=libraries[threads])
+    yield lambda exact=True, threads=3, **options: cpu_backend.CpuBackend(
+        exact=exact, library=libraries[threads], **options
+    )
     assert all((canary == CANARY).all() for canary in canaries)

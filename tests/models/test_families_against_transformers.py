@@ -86,7 +86,7 @@ def test_narrow_checkpoints(tmp_path, stored, backend):
     folder = write_tiny_model(tmp_path, "qwen2", vocab_size=VOCAB, torch_dtype=stored)
     expected = reference_logprobs(load_reference(folder))
     assert gap(folder, expected, backend) < TOLERANCE
-    assert TOLERANCE < gap(folder, expected, backend, dtype="auto") < 0.05, "the default cache is float16"
+    assert TOLERANCE < gap(folder, expected, backend, dtype="auto") < 0.05, "the default cache has 16 bits"
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

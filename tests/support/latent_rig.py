@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from octavo.backends.base import Batch
+from octavo.backends.cache_formats import UNROTATED, LatentCoding
 from octavo.backends.latent import Compressor, Entries, LatentAttention, Rotation, carry_size
 from octavo.core.cache_layout import LayerState
 from octavo.core.pages import lay_out_cache
@@ -29,6 +30,7 @@ class Shape:
     index: tuple[int, int, int] | None = None
     """The indexer's heads, their width, and how many entries it keeps."""
     block_size: int = 16
+    coding: LatentCoding = UNROTATED
 
 
 SHAPES = {
@@ -89,8 +91,9 @@ class LatentRig:
         self.cache = backend.allocate_cache(lay_out_cache(self.states, shape.block_size, self.tables.size))
 
     def _declare(self, width, ratio, window=None):
-        self.states.append(LayerState(width * self.backend.cache_dtype.itemsize, ratio, window))
-        return Entries(len(self.states) - 1, width, ratio, window)
+        coding = self.shape.coding
+        self.states.append(LayerState(coding.entry_bytes(self.backend.cache_dtype, width), ratio, window))
+        return Entries(len(self.states) - 1, width, ratio, window, coding)
 
     def _compressor(self, name):
         entries, overlap = self.entries[name], self.shape.overlap

@@ -6,6 +6,7 @@ import random
 
 import numpy as np
 
+from octavo.backends.cache_formats import CACHE_DTYPES
 from octavo.backends.portable.backend import PortableBackend
 from octavo.backends.select import create_backend
 from octavo.core.cache_layout import CacheGroup, CacheLayout, StatePlace
@@ -18,10 +19,12 @@ MAX_CONTEXT = 256
 MAX_SEQUENCES = 80
 
 
-def make_backend(name, *, exact):
+def make_backend(name, *, exact, kv_cache_dtype="auto"):
     if name == "cpu":
-        return create_backend(EngineArgs("", backend="cpu", dtype="float32" if exact else "auto"))
-    return PortableBackend(exact=exact, library=name)
+        return create_backend(
+            EngineArgs("", backend="cpu", dtype="float32" if exact else "auto", kv_cache_dtype=kv_cache_dtype)
+        )
+    return PortableBackend(exact=exact, library=name, cache_dtype=CACHE_DTYPES.get(kv_cache_dtype))
 
 
 def simple_layout(states, block_size, num_blocks):
@@ -54,7 +57,7 @@ class Rig:
             raise
 
     def make_runner(self, args, backend):
-        return Runner(args, make_backend(backend, exact=args.dtype == "float32"))
+        return Runner(args, make_backend(backend, exact=args.dtype == "float32", kv_cache_dtype=args.kv_cache_dtype))
 
     def __enter__(self):
         return self

@@ -85,6 +85,11 @@ Coding: TypeAlias = HeadCoding | LatentCoding
 UNROTATED = LatentCoding()
 
 
+def default_cache_dtype(*, exact: bool, integer_products: bool = False) -> CacheDtype:
+    """What `auto` means. A processor that multiplies int16 faster than floats keeps its keys and values so."""
+    return FLOAT32 if exact else INT16 if integer_products else FLOAT16
+
+
 def cache_name(dtype: CacheDtype) -> str:
     return next((name for name, known in CACHE_DTYPES.items() if known == dtype), dtype.name)
 

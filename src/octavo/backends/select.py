@@ -1,6 +1,7 @@
 """Chooses the back end. Each is imported only when chosen, so that a broken one cannot stop another."""
 
 from octavo.backends.base import Backend
+from octavo.backends.cache_formats import CACHE_DTYPES
 from octavo.backends.gpu.presence import has_card, is_interpreted
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError, StartupError
@@ -22,7 +23,7 @@ def create_backend(args: EngineArgs, checkpoint_dtype: str | None = None) -> Bac
         from octavo.backends.cpu.backend import CpuBackend
         from octavo.backends.cpu.self_test import self_test
 
-        backend = CpuBackend(exact=exact)
+        backend = CpuBackend(exact=exact, cache_dtype=CACHE_DTYPES.get(args.kv_cache_dtype))
         self_test(backend.library, exact=exact)
         return backend
     if name == "gpu":
@@ -30,7 +31,7 @@ def create_backend(args: EngineArgs, checkpoint_dtype: str | None = None) -> Bac
     if name == "portable":
         from octavo.backends.portable.backend import PortableBackend
 
-        return PortableBackend(exact=exact)
+        return PortableBackend(exact=exact, cache_dtype=CACHE_DTYPES.get(args.kv_cache_dtype))
     raise StartupError(f"There is no back end {args.backend!r}; choose auto, cpu, gpu or portable.")
 
 

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from octavo.cli.doctor import read_paste
 from octavo.cli.flags import build, flags_of, format_help
@@ -43,7 +43,6 @@ FAST_DEVICE_FLOPS = 1e15
 class PlanArgs:
     gpu: str | None = option(None, "Plan for a GPU: H100, '2x RTX 5090', or any name with a size, as in 'X1 48GB'.")
     report: str | None = option(None, "Plan for the machine in a report from collect-env, Octavo's or vLLM's.")
-    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla"] = option("auto", "The cache's type.")
     json: bool = option(False, "Print JSON.")
 
     def __post_init__(self) -> None:
@@ -63,15 +62,14 @@ def run(argv: Sequence[str]) -> int:
     check_settings(engine_args)
     elsewhere = _other_machine(args, engine_args)
 
-    import numpy as np
-
+    from octavo.backends.cache_formats import default_cache_dtype
     from octavo.cli.plan_report import describe, format_plan
     from octavo.runner.capacity import Planner
     from octavo.runner.sharding import Sharding
     from octavo.runner.speculation.specs import open_spec
 
-    spec, setup = open_spec(engine_args), _setup(engine_args, args, elsewhere)
-    cache_dtype = np.dtype(np.float32 if _is_exact(engine_args) else np.float16)
+    spec, setup = open_spec(engine_args), _setup(engine_args, elsewhere)
+    cache_dtype = default_cache_dtype(exact=_is_exact(engine_args), integer_products=setup.device.bfloat16_bits < 16)
     sharding = Sharding(spec, cache_dtype, setup.device.bfloat16_bits)
     if engine_args.enable_expert_parallel and not sharding.has_experts:
         raise ValidationError("--enable-expert-parallel needs a model with routed experts; remove it.")
@@ -81,7 +79,7 @@ def run(argv: Sequence[str]) -> int:
     return int(not plan["fits"])
 
 
-def _setup(engine_args: EngineArgs, args: PlanArgs, elsewhere: tuple[DeviceInfo, int | None] | None) -> "Setup":
+def _setup(engine_args: EngineArgs, elsewhere: tuple[DeviceInfo, int | None] | None) -> "Setup":
     from octavo.backends.select import create_backend
     from octavo.runner.capacity import Setup
 
@@ -90,7 +88,7 @@ def _setup(engine_args: EngineArgs, args: PlanArgs, elsewhere: tuple[DeviceInfo,
         elsewhere = backend.describe(), None
         backend.close()
     parallel = engine_args.parallelism
-    return Setup(engine_args, elsewhere[0], parallel, args.kv_cache_dtype != "auto", num_devices=elsewhere[1])
+    return Setup(engine_args, elsewhere[0], parallel, num_devices=elsewhere[1])
 
 
 def _is_exact(engine_args: EngineArgs) -> bool:

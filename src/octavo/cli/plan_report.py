@@ -21,7 +21,7 @@ def describe(planner: Planner, model: ModelInfo, setup: Setup) -> dict[str, Any]
         "family": model.family,
         "num_parameters": model.num_parameters,
         "weight_dtype": model.weight_dtype,
-        "cache_dtype": "fp8" if setup.fp8_cache else model.cache_dtype,
+        "cache_dtype": (rank or model).cache_dtype,
         "model_weight_bytes": model.weight_bytes,
         "model_context": model.max_context,
         "device": setup.device.name,
@@ -50,7 +50,7 @@ def _remedy(old: Setup, new: Setup, planner: Planner) -> dict[str, Any]:
             "--tensor-parallel-size": setup.parallel.tensor,
             "--pipeline-parallel-size": setup.parallel.pipeline,
             "--enable-expert-parallel": setup.parallel.experts,
-            "--kv-cache-dtype": "fp8" if setup.fp8_cache else "auto",
+            "--kv-cache-dtype": setup.args.kv_cache_dtype,
             "--gpu-memory-utilization": setup.args.gpu_memory_utilization,
             "--max-model-len": setup.args.max_model_len,
             "--kv-cache-memory-bytes": setup.args.kv_cache_memory_bytes,
@@ -63,7 +63,7 @@ def _remedy(old: Setup, new: Setup, planner: Planner) -> dict[str, Any]:
         "without": [name for name, value in changed.items() if value is None],
         "num_devices": new.parallel.num_devices,
         "context": planner.capacity(new).context,
-        "serve_can_run": not (new.device.is_gpu or new.fp8_cache),
+        "serve_can_run": not new.device.is_gpu,
     }
 
 

@@ -96,7 +96,9 @@ class EngineArgs(metaclass=_TakesVllmKeywords):
     gpu_memory_utilization: float | None = option(None, "The share of the device's memory for weights and cache.")
     kv_cache_memory_bytes: int | None = option(None, "The size of the KV cache.", size=True)
     num_gpu_blocks_override: int | None = option(None, "The size of the KV cache in blocks.")
-    kv_cache_dtype: Literal["auto"] = option("auto", "The cache is float16, or float32 under --dtype float32.")
+    kv_cache_dtype: Literal[
+        "auto", "float16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla", "int8", "int8_per_token_head"
+    ] = option("auto", "The cache's type; auto has 16 bits, or 32 under --dtype float32.")
     block_size: int = option(32, "Tokens in a block of the KV cache.")
     enable_prefix_caching: bool = option(True, "Reuse the cache of prompts that begin alike.")
 

@@ -20,7 +20,7 @@ REFUSED: Table = {
     ),
     "Octavo runs on CPUs and on NVIDIA's and AMD's GPUs": ("--device :tpu|xpu|hpu|neuron|openvino",),
     "Octavo has its own integer formats, --quantization int8 and int4": ("--load-format :bitsandbytes",),
-    "Octavo has no FP8 cache": ("--kv-cache-dtype :fp8|fp8_e4m3|fp8_e5m2|fp8_inc|fp8_ds_mla",),
+    "Octavo's FP8 cache is called fp8, and this one is Intel Gaudi's": ("--kv-cache-dtype :fp8_inc",),
     "Octavo serves only models that generate text": (
         "--runner =auto|generate",
         "--convert =auto|none",
@@ -81,9 +81,11 @@ IGNORED: Table = {
         "--long-prefill-token-threshold =0",
     ),
     "a preempted sequence is recomputed, never swapped out": ("--swap-space =0", "--preemption-mode =recompute"),
-    "Octavo has one kind of cache: float16, or float32 under --dtype float32, and keyed by SHA-256": (
-        "--kv-cache-dtype :float16|bfloat16",
+    "the default cache is as small, and more precise": ("--kv-cache-dtype :bfloat16",),
+    "FP8 keys and values have no scale, and int8 and latent entries always compute their own": (
         "--calculate-kv-scales switch",
+    ),
+    "Octavo has one cache manager, which keys blocks by SHA-256": (
         "--use-v2-block-manager switch",
         "--disable-hybrid-kv-cache-manager switch",
         "--prefix-caching-hash-algo =sha256",

@@ -57,13 +57,15 @@ class Inventory:
         self.expert_counts: set[int] = set()
         self.widest_row = 0
         """The most values that a token brings to one product of a layer and takes from it."""
+        self.cache_dtype = cache_dtype
+        """What the states hold, which for latent ones may not be quite what was asked."""
         self._storage = storage
-        self._cache_dtype = cache_dtype
+        self._asked_dtype = cache_dtype
         self._num_idle_parameters = 0
 
     def emptied(self) -> "Inventory":
         """A new one, for the same checkpoint and cache."""
-        return Inventory(self._storage, self._cache_dtype)
+        return Inventory(self._storage, self._asked_dtype)
 
     @property
     def shapes(self) -> dict[str, Shape]:
@@ -162,7 +164,8 @@ class Inventory:
         tokens_per_entry: int = 1,
         float32: bool = False,
     ) -> int:
-        dtype = FLOAT32 if float32 else self._cache_dtype
+        self.cache_dtype = coding.stored_dtype(self._asked_dtype)
+        dtype = FLOAT32 if float32 else self.cache_dtype
         self.states.append(LayerState(coding.entry_bytes(dtype, values_per_entry), tokens_per_entry, window))
         return len(self.states) - 1
 

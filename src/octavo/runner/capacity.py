@@ -21,7 +21,6 @@ class Setup:
     args: EngineArgs
     device: DeviceInfo
     parallel: Parallelism = field(default_factory=Parallelism)
-    fp8_cache: bool = False
     num_devices: int | None = None
     """How many there are. None means as many as it takes."""
 
@@ -54,7 +53,7 @@ class Planner:
         model = None
         needed = setup.parallel.num_devices
         try:
-            model = self._sharding.rank_info(setup.parallel, fp8_cache=setup.fp8_cache)
+            model = self._sharding.rank_info(setup.parallel, setup.args.kv_cache_dtype)
             if setup.num_devices is not None and needed > setup.num_devices:
                 raise SettingError(f"These flags need {needed} GPUs, not {setup.num_devices}.")
             device = setup.device
@@ -73,7 +72,8 @@ class Planner:
         asked = setup.args.max_model_len not in (None, -1)
         if asked and (longest := self.longest_context(setup)) and longest < context:
             yield _with_args(setup, max_model_len=longest)
-        changes = [] if setup.fp8_cache else [replace(setup, fp8_cache=True)]
+        narrow = _with_args(setup, kv_cache_dtype="fp8" if setup.device.is_gpu else "int8")
+        changes = [narrow] if setup.args.kv_cache_dtype in ("auto", "float16") else []
         share = setup.args.gpu_memory_utilization
         if (share or 0) < _HIGH_UTILIZATION and (share or setup.device.is_gpu):
             changes.append(_with_args(setup, gpu_memory_utilization=_HIGH_UTILIZATION))

@@ -97,7 +97,7 @@ class ModelSpec:
             num_active_parameters=inventory.num_active_parameters,
             weight_bytes=max(size.total() + vector_bytes(s.inventory) for size, s in zip(sizes, shares, strict=True)),
             weight_dtype=sum(sizes, Counter[str]()).most_common(1)[0][0],
-            cache_dtype=cache_name(cache_dtype),
+            cache_dtype=cache_name(inventory.cache_dtype),
             states=split.states,
             adapter_targets=adapters[SOLE_RANK].targets if adapters else {},
             adapter_bytes=self._args.max_loras * slot_bytes,

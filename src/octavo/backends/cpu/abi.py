@@ -8,6 +8,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo.backends import cache_formats as cache
+
 PANEL = 32
 GROUP = 256
 MAX_HEAD_DIM = 512
@@ -34,6 +36,8 @@ FLOAT_FORMATS: dict[type, Format] = {
     np.float16: Format.FLOAT16,
     ml_dtypes.bfloat16: Format.BFLOAT16,
 }
+CACHE_FORMATS = (cache.FLOAT32, cache.FLOAT16, cache.FP8, cache.FP8_E5M2, cache.INT16, cache.INT8)
+"""In the order of `CacheFormat`, in kernels/cache.h."""
 
 
 def address(array: NDArray[Any] | None) -> int | None:
@@ -83,7 +87,7 @@ class LayerCache(Structure):
     _fields_ = (
         fields(c_void_p, "data")
         + fields(c_int64, "page_bytes")
-        + fields(c_int32, "format group block_size kv_heads head_dim")
+        + fields(c_int32, "format group block_size kv_heads head_dim head_bytes")
     )
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from ctypes import c_int32
-from typing import Any
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from octavo.backends.base import (
     Scores,
     StepLimits,
 )
+from octavo.backends.cache_formats import CacheDtype, HeadCoding, default_cache_dtype
 from octavo.backends.cpu import abi, products, sampling
 from octavo.backends.cpu.latent import CpuLatent
 from octavo.backends.cpu.library import Library, load_library
@@ -34,11 +34,12 @@ from octavo.core.errors import StartupError
 
 
 class CpuBackend:
-    def __init__(self, *, exact: bool, library: Library | None = None) -> None:
-        """`exact` keeps the cache and all products in float32."""
-        self.cache_dtype: np.dtype[Any] = np.dtype(np.float32 if exact else np.float16)
+    def __init__(self, *, exact: bool, library: Library | None = None, cache_dtype: CacheDtype | None = None) -> None:
+        """`exact` keeps all products in float32, and the cache too unless `cache_dtype` is given."""
         self.library = library or load_library()
         self._packer = Packer(self.library, exact=exact)
+        default = default_cache_dtype(exact=exact, integer_products=self._packer.integer_products)
+        self.cache_dtype = default if cache_dtype is None else cache_dtype
         self._dispatch = Dispatcher(self.library)
         self.latent = CpuLatent(self._dispatch, self.cache_dtype)
         self.routing = CpuRouting(self._dispatch)
@@ -215,9 +216,10 @@ class CpuBackend:
         return abi.LayerCache(
             data=cache.data.ctypes.data + place.offset_bytes,
             page_bytes=cache.layout.page_bytes,
-            format=abi.FLOAT_FORMATS[self.cache_dtype.type],
+            format=abi.CACHE_FORMATS.index(self.cache_dtype),
             group=place.group,
             block_size=cache.layout.groups[place.group].block_size,
             kv_heads=layer.num_kv_heads,
             head_dim=layer.head_dim,
+            head_bytes=HeadCoding(layer.head_dim).entry_bytes(self.cache_dtype, 2 * layer.head_dim),
         )

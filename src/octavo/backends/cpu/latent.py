@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
-import numpy as np
-
 from octavo.backends.base import Floats
+from octavo.backends.cache_formats import FLOAT32, CacheDtype
 from octavo.backends.cpu import abi
 from octavo.backends.cpu.abi import Rows, fields
 from octavo.backends.cpu.memory import Activations, Cache
@@ -19,6 +18,7 @@ class NativeEntries(Structure):
         fields(c_void_p, "data")
         + fields(c_int64, "page_bytes")
         + fields(c_int32, "format group block_entries width tokens_per_entry window")
+        + fields(c_int32, "entry_bytes rotated byte_scales")
     )
 
 
@@ -68,9 +68,9 @@ class LatentArguments(Structure):
 
 
 class CpuLatent:
-    def __init__(self, dispatch: Dispatcher, cache_dtype: np.dtype[Any]) -> None:
+    def __init__(self, dispatch: Dispatcher, cache_dtype: CacheDtype) -> None:
         self._dispatch = dispatch
-        self._format = abi.FLOAT_FORMATS[cache_dtype.type]
+        self._dtype = cache_dtype
 
     def slice_heads(self, x: Activations, head_dim: int, start: int, stop: int) -> Activations:
         assert x.width % head_dim == 0 and 0 <= start < stop <= head_dim
@@ -93,7 +93,7 @@ class CpuLatent:
 
     def store(self, parts: Sequence[Activations], entries: Entries, cache: Cache, batch: NativeBatch) -> None:
         assert sum(part.width for part in parts) == entries.width and entries.tokens_per_entry == 1
-        arguments = StoreArguments(_parts(parts), _entries(entries, cache, self._format), batch.address)
+        arguments = StoreArguments(_parts(parts), _entries(entries, cache, self._dtype), batch.address)
         self._dispatch.call("store_entries", arguments)
 
     def compress(self, x: Activations, compressor: Compressor, cache: Cache, batch: NativeBatch) -> None:
@@ -103,8 +103,8 @@ class CpuLatent:
         assert len(compressor.norm) == rotation.head_dim == entries.width
         arguments = CompressArguments(
             x=x.native,
-            carry=_entries(Entries(compressor.carry, width, window=window), cache, abi.Format.FLOAT32),
-            entries=_entries(entries, cache, self._format),
+            carry=_entries(Entries(compressor.carry, width, window=window), cache, FLOAT32),
+            entries=_entries(entries, cache, self._dtype),
             batch=batch.address,
             gate_bias=abi.address(compressor.gate_bias),
             norm=abi.address(compressor.norm),
@@ -119,7 +119,7 @@ class CpuLatent:
         self, queries: Activations, weights: Activations, keys: Entries, count: int, cache: Cache, batch: NativeBatch
     ) -> Activations:
         assert queries.width == weights.width * keys.width and keys.window is None and count > 0
-        out, native_keys = self._dispatch.new_like(queries, count), _entries(keys, cache, self._format)
+        out, native_keys = self._dispatch.new_like(queries, count), _entries(keys, cache, self._dtype)
         arguments = IndexerArguments(queries.native, weights.native, out.native, native_keys, batch.address)
         self._dispatch.call("select_entries", arguments)
         return out
@@ -133,7 +133,7 @@ class CpuLatent:
         selection: Activations | None = None,
     ) -> Activations:
         states = [state for state in (layer.window, layer.history) if state is not None]
-        (width,) = {state.width for state in states}
+        ((width, _),) = {(state.width, state.coding) for state in states}
         assert sum(part.width for part in queries) == layer.num_heads * width and layer.value_dim <= width
         assert any(state.tokens_per_entry == 1 for state in states)
         out = self._dispatch.new_like(queries[0], layer.num_heads * layer.value_dim)
@@ -141,8 +141,8 @@ class CpuLatent:
             queries=_parts(queries),
             selection=Rows() if selection is None else selection.native,
             out=out.native,
-            window=_entries(layer.window, cache, self._format),
-            history=_entries(layer.history, cache, self._format),
+            window=_entries(layer.window, cache, self._dtype),
+            history=_entries(layer.history, cache, self._dtype),
             batch=batch.address,
             sinks=abi.address(layer.sinks),
             heads=layer.num_heads,
@@ -163,7 +163,7 @@ def _rotation(rotation: Rotation, inverse: bool) -> NativeRotation:
     return NativeRotation(rotation.head_dim, rotation.first_column, pairs, rotation.adjacent, inverse)
 
 
-def _entries(entries: Entries | None, cache: Cache, value_format: abi.Format) -> NativeEntries:
+def _entries(entries: Entries | None, cache: Cache, dtype: CacheDtype) -> NativeEntries:
     if entries is None:
         return NativeEntries()
     place = cache.layout.places[entries.state]
@@ -172,10 +172,13 @@ def _entries(entries: Entries | None, cache: Cache, value_format: abi.Format) ->
     return NativeEntries(
         data=cache.data.ctypes.data + place.offset_bytes,
         page_bytes=cache.layout.page_bytes,
-        format=value_format,
+        format=abi.CACHE_FORMATS.index(entries.coding.stored_dtype(dtype)),
         group=place.group,
         block_entries=group.block_size // entries.tokens_per_entry,
         width=entries.width,
         tokens_per_entry=entries.tokens_per_entry,
         window=min(entries.window or abi.NO_WINDOW, abi.NO_WINDOW),
+        entry_bytes=entries.coding.entry_bytes(dtype, entries.width),
+        rotated=entries.coding.rotated,
+        byte_scales=entries.coding.byte_scales,
     )

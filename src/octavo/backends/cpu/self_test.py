@@ -19,7 +19,7 @@ from octavo.core.cache_layout import CacheGroup, CacheLayout, StatePlace
 from octavo.core.errors import StartupError
 
 TOLERANCE = 5e-3
-"""Relative to the largest value: above the rounding of the float16 cache, and far below any fault."""
+"""Relative to the largest value: above the rounding of a 16-bit cache, and far below any fault."""
 
 Comparison: TypeAlias = tuple[str, NDArray[Any], NDArray[Any]]
 

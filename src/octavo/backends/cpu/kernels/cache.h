@@ -1,46 +1,23 @@
-// Addresses in the paged cache, and the rounding of what goes into it.
+// Addresses in the paged cache. backends/cache_formats.py gives the size of an entry in each format.
 #pragma once
 #include "octavo.h"
 #include "vector.h"
 
-#define HALF_LARGEST 65504.0f
+typedef enum { CACHE_FLOAT32, CACHE_FLOAT16, CACHE_E4M3, CACHE_E5M2, CACHE_INT16, CACHE_INT8 } CacheFormat;
 
-INLINE int value_bytes(Format format) { return format == FLOAT32 ? 4 : 2; }
-INLINE int cache_value_bytes(const LayerCache *cache) { return value_bytes(cache->format); }
+enum { MAX_HEAD_DIM = 512 };
 
-// The size of one head's keys in one block. Its values follow, and are as large.
-INLINE int64_t cache_keys_bytes(const LayerCache *cache) {
-  return (int64_t)cache->block_size * cache->head_dim * cache_value_bytes(cache);
+INLINE bool holds_integers(CacheFormat format) { return format == CACHE_INT16 || format == CACHE_INT8; }
+
+INLINE int value_bytes(CacheFormat format) {
+  return format == CACHE_FLOAT32 ? 4 : format == CACHE_FLOAT16 || format == CACHE_INT16 ? 2 : 1;
 }
 
 INLINE const int32_t *group_table(const Batch *batch, int group, int sequence) {
   return batch->block_tables + ((int64_t)group * batch->sequences + sequence) * batch->table_width;
 }
 
-INLINE const int32_t *block_table(const LayerCache *cache, const Batch *batch, int sequence) {
-  return group_table(batch, cache->group, sequence);
-}
-
-INLINE uint8_t *cache_keys(const LayerCache *cache, int block, int head) {
-  return cache->data + block * cache->page_bytes + head * 2 * cache_keys_bytes(cache);
-}
-
-// Stores values `stride` places apart. float16 saturates, so that one outlier cannot turn into NaN.
-static inline void store_values(const float *values, int width, Format format, void *out, int stride) {
-  if (format == FLOAT32) {
-    for (int i = 0; i < width; i++) ((float *)out)[i * stride] = values[i];
-    return;
-  }
-  for (int i = 0; i < width; i += LANES) {
-    int count = MIN(LANES, width - i);
-    uint16_t halves[LANES], *to = (uint16_t *)out + i * stride;
-    Floats above_lowest = v_max(v_splat(-HALF_LARGEST), v_load_some(values + i, count));
-    Floats clamped = -v_max(v_splat(-HALF_LARGEST), -above_lowest);
-    if (stride == 1 && count == LANES) {
-      v_store_half(to, clamped);
-    } else {
-      v_store_half(halves, clamped);
-      for (int lane = 0; lane < count; lane++) to[lane * stride] = halves[lane];
-    }
-  }
+// One KV head's part of a block. cache_floats.h and cache_integers.h tell what it holds.
+INLINE uint8_t *head_part(const LayerCache *cache, int block, int head) {
+  return cache->data + block * cache->page_bytes + (int64_t)head * cache->block_size * cache->head_bytes;
 }

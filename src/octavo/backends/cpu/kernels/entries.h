@@ -1,7 +1,6 @@
 // Addresses of cached entries, and which of them a token may read.
 #pragma once
-#include "cache.h"
-#include "latent.h"
+#include "entry_codes.h"
 
 typedef struct {
   int first, count;
@@ -27,6 +26,5 @@ INLINE int sequence_of_row(const Batch *batch, int row) {
 
 INLINE void *entry_at(const Entries *entries, const Batch *batch, int sequence, int index) {
   int block = group_table(batch, entries->group, sequence)[index / entries->block_entries];
-  int64_t values = (int64_t)(index % entries->block_entries) * entries->width;
-  return entries->data + block * entries->page_bytes + values * value_bytes(entries->format);
+  return entries->data + block * entries->page_bytes + (int64_t)(index % entries->block_entries) * entries->entry_bytes;
 }

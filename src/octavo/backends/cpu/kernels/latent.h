@@ -2,11 +2,12 @@
 #pragma once
 #include "octavo.h"
 
-// One state in the cache. In each block its entries follow each other, `width` values each.
+// One state in the cache. In each block its entries follow each other, `width` values in `entry_bytes` each.
 typedef struct {
   uint8_t *data;  // NULL if the layer has no such state
   int64_t page_bytes;
   int32_t format, group, block_entries, width, tokens_per_entry, window;
+  int32_t entry_bytes, rotated, byte_scales;  // the last two matter in 8 bits: see entry_codes.h
 } Entries;
 
 typedef struct {

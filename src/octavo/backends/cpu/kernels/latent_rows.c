@@ -69,18 +69,25 @@ static void *own_entry(const Entries *entries, const Batch *batch, int row) {
   return entry_at(entries, batch, sequence_of_row(batch, row), batch->positions[row] / entries->tokens_per_entry);
 }
 
+typedef struct {
+  const StoreArguments *store;
+  float *joined;  // an entry for each thread
+} Storing;
+
 static void store_row(const void *job, int row, const Worker *worker) {
-  const StoreArguments *store = job;
-  uint8_t *entry = own_entry(&store->entries, store->batch, row);
-  for (const Rows *part = store->parts; part < store->parts + 2 && part->data; part++) {
-    store_values(row_at(part, row), part->width, store->entries.format, entry, 1);
-    entry += part->width * value_bytes(store->entries.format);
-  }
+  const Storing *storing = job;
+  const StoreArguments *store = storing->store;
+  float *joined = storing->joined + (size_t)worker->index * store->entries.width, *end = joined;
+  for (const Rows *part = store->parts; part < store->parts + 2 && part->data; end += part++->width)
+    memcpy(end, row_at(part, row), part->width * sizeof(float));
+  store_entry(&store->entries, joined, own_entry(&store->entries, store->batch, row));
 }
 
 int octavo_store_entries(Pool *pool, const void *arguments) {
   const StoreArguments *store = arguments;
-  pool_for(pool, store->batch->tokens, store_row, store);
+  float *joined = pool_scratch(pool, (size_t)pool_threads(pool) * store->entries.width * sizeof(float));
+  if (!joined) return ENOMEM;
+  pool_for(pool, store->batch->tokens, store_row, &(Storing){store, joined});
   return 0;
 }
 
@@ -139,7 +146,7 @@ static void pool_group(const void *job, int row, const Worker *worker) {
   rms_normalise(entry, compress->norm, width, compress->norm_eps, entry);
   compute_turns(first, compress->inverse_frequencies, compress->rotation.pairs, compress->magnitude, turns);
   turn_head(entry, &compress->rotation, turns);
-  store_values(entry, width, compress->entries.format, own_entry(&compress->entries, compress->batch, row), 1);
+  store_entry(&compress->entries, entry, own_entry(&compress->entries, compress->batch, row));
 }
 
 int octavo_compress(Pool *pool, const void *arguments) {

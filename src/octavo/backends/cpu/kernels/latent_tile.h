@@ -68,20 +68,6 @@ static void transpose_queries(const float *queries, int heads, int width, float 
       for (int i = first; i < MIN(width, first + 16); i++) out[i * stride + head] = queries[head * width + i] * scale;
 }
 
-static void widen_entry(const void *entry, Format format, int width, float *out) {
-  if (format == FLOAT32) {
-    memcpy(out, entry, width * sizeof(float));
-    return;
-  }
-  const uint16_t *halves = entry;
-  int i = 0;
-  for (; width - i >= LANES; i += LANES) v_store(out + i, v_load_half(halves + i));
-  if (i == width) return;
-  uint16_t tail[LANES] = {0};
-  memcpy(tail, halves + i, (width - i) * sizeof(uint16_t));
-  v_store(out + i, v_load_half(tail));
-}
-
 // Up to RUN entries shaped like those of `state`, wherever they lie.
 typedef struct {
   const Entries *state;
@@ -93,12 +79,11 @@ typedef struct {
 // [entries][heads in whole vectors].
 static void score_run(const Run *run, const float *queries, int heads, float *widened, float *scores) {
   int width = run->state->width, stride = padded_width(width), lanes = ROUND_UP(heads, LANES);
-  int entry_bytes = width * value_bytes(run->state->format);
   for (int i = 0; i < run->count; i++) {
     if (i + ENTRIES_AHEAD < run->count)
-      for (int byte = 0; byte < entry_bytes; byte += 64)
+      for (int byte = 0; byte < run->state->entry_bytes; byte += 64)
         __builtin_prefetch((const char *)run->entries[i + ENTRIES_AHEAD] + byte);
-    widen_entry(run->entries[i], run->state->format, width, widened + i * stride);
+    widen_entry(run->state, run->entries[i], widened + i * stride);
   }
   multiply_heads(&(HeadProduct){run->count, width, lanes, widened, stride, 1, queries, lanes, scores, lanes, NULL});
 }

@@ -52,12 +52,12 @@ typedef struct {
   int32_t tokens, sequences, table_width, outputs;
 } Batch;
 
-// One layer's keys and values. In each block, a head has keys [head_dim][block_size], then values [block_size][head_dim].
+// One layer's keys and values: see cache.h. A token's key and value take `head_bytes` for each KV head.
 // The pool ends with 64 spare bytes, since whole vectors are read from the end of a row.
 typedef struct {
   uint8_t *data;
   int64_t page_bytes;
-  int32_t format, group, block_size, kv_heads, head_dim;
+  int32_t format, group, block_size, kv_heads, head_dim, head_bytes;
 } LayerCache;
 
 typedef struct {

@@ -1,0 +1,45 @@
+// What attention asks of each kind of cache: the partial softmaxes of a tile of queries over one segment.
+#pragma once
+#include "cache.h"
+#include "softmax.h"
+
+// The rows of queries, scores and weighted values all lie ROW_STRIDE floats apart, so a tile needs one address for each.
+enum { SEGMENT = 256, ROW_STRIDE = MAX_HEAD_DIM + 16, MOST_QUERIES = 24 };
+_Static_assert(SEGMENT + LANES <= ROW_STRIDE && (int)TILE_ROWS <= MOST_QUERIES, "a tile must fit");
+
+// Positions [start, end) of one sequence and KV head, within one segment.
+typedef struct {
+  const int32_t *blocks;
+  int kv_head, start, end;
+} Stretch;
+
+// Queries of one sequence and KV head, in the order of their positions.
+typedef struct {
+  _Alignas(64) float queries[MOST_QUERIES][ROW_STRIDE], scores[MOST_QUERIES][ROW_STRIDE];
+  float values[MOST_QUERIES][ROW_STRIDE];  // with `softmax`, the result
+  Softmax softmax[MOST_QUERIES];
+  float query_scales[MOST_QUERIES];  // for integers
+  uint8_t *strips;                   // for integers: room for a segment, if the cache does not hold strips
+  const LayerCache *cache;
+  Stretch stretch, upcoming;  // what any of the queries reads, and what the thread is likely to read next
+  int count, base;            // the queries, and the segment's first position
+  int start[MOST_QUERIES], end[MOST_QUERIES];
+} Tile;
+
+INLINE uint8_t *part_at(const LayerCache *cache, const Stretch *stretch, int position) {
+  return head_part(cache, stretch->blocks[position / cache->block_size], stretch->kv_head);
+}
+
+// Sets the scores before `start` and from `end` on to minus infinity, as far as they share a vector with the others.
+INLINE void mask_scores(float *scores, int start, int end) {
+  int first = start / LANES * LANES, last = (end - 1) / LANES * LANES;
+  Floats nothing = v_splat(-INFINITY);
+  v_store(scores + first, v_select(v_lane_indices() >= start - first, v_load(scores + first), nothing));
+  v_store(scores + last, v_select(v_lane_indices() < end - last, v_load(scores + last), nothing));
+}
+
+void load_float_query(Tile *tile, int index, const float *query);
+void attend_floats(Tile *tile);
+
+void load_integer_query(Tile *tile, int index, const float *query);
+void attend_integers(Tile *tile);

@@ -1,0 +1,174 @@
+// A segment of attention over an int16 or int8 cache. Queries and weights are rounded to int16.
+//
+// Integer sums are exact, so they do not depend on how tiles cut them up. And a weight of 0 cancels any code, so all
+// queries of a tile read the same strips, whatever lies there. Only scales can be NaN, and those are masked by selection.
+#include "attention_strips.h"
+
+enum { ROWS = MIN(6, TILE_ROWS), VECTORS = ACCUMULATORS / ROWS, WEIGHED_VECTORS = 2 };
+enum { STEPS_A_CHUNK = 128 / (2 * VECTORS * LANES) };
+
+// Smaller weights count as this power of two. They add to no sum, and their squares would be slow subnormals.
+#define LEAST_POWER -40
+
+INLINE Words v_load_pairs(const uint8_t *codes, const int size) {
+  return size == 2 ? v_load_words(codes) : v_load_byte_pairs(codes);
+}
+
+#define EACH_VECTOR UNROLL for (int v = 0; v < vectors; v++)
+#define EACH_SUM UNROLL for (int r = 0; r < height; r++) EACH_VECTOR
+
+// Some queries times the keys of strips `first` to `end` - 1. The scores still lack the queries' scales.
+INLINE void score_tiles(Tile *tile, const Strips *strips, Chunks *upcoming, int row, int first, int end, const int size,
+                        const int height, const int vectors) {
+  const size_t pairs = tile->cache->head_dim / 2, scales_offset = scales_in_strip(tile->cache);
+  const float *queries = tile->queries[row];
+  float *scores = tile->scores[row] + (strips->first + first) * LANES;
+  Chunks chunks = *upcoming;
+  for (int strip = first; strip < end; strip += vectors, scores += vectors * LANES) {
+    Ints sums[ROWS][VECTORS];
+    Words keys[VECTORS];
+    EACH_SUM sums[r][v] = (Ints){0};
+    size_t pair = 0;
+    do {
+      if (pair % STEPS_A_CHUNK == 0) prefetch_chunk(&chunks, size);
+      EACH_VECTOR keys[v] = v_load_pairs(strips->at[strip + v] + pair * 2 * LANES * size, size);
+      EACH_SUM sums[r][v] = v_dot_pairs(sums[r][v], v_splat_word(queries + r * ROW_STRIDE + pair), keys[v]);
+    } while (++pair < pairs);
+    Floats scales[VECTORS];
+    EACH_VECTOR scales[v] = v_load(strips->at[strip + v] + scales_offset);
+    EACH_SUM v_store(scores + r * ROW_STRIDE + v * LANES, __builtin_convertvector(sums[r][v], Floats) * scales[v]);
+  }
+  *upcoming = chunks;
+}
+
+// Some queries' weights times some columns of all the strips' values.
+INLINE void value_tile(Tile *tile, const Strips *strips, Chunks *upcoming, const float *scales, int row, int column,
+                       const int size, const int height, const int vectors) {
+  const size_t stride = 2 * tile->cache->head_dim * size, offset = values_in_strip(tile->cache) + 2 * column * size;
+  const float *weights = tile->scores[row] + strips->first * LANES / 2;
+  const uint8_t *const *strip = strips->at, *const *end = strip + strips->count;
+  Chunks chunks = *upcoming;
+  Ints sums[ROWS][VECTORS];
+  Words values[VECTORS];
+  EACH_SUM sums[r][v] = (Ints){0};
+  do {
+    const uint8_t *codes = *strip + offset;
+    UNROLL for (int pair = 0; pair < LANES / 2; pair++, weights++, codes += stride) {
+      if (pair % STEPS_A_CHUNK == 0) prefetch_chunk(&chunks, size);
+      EACH_VECTOR values[v] = v_load_pairs(codes + v * 2 * LANES * size, size);
+      EACH_SUM sums[r][v] = v_dot_pairs(sums[r][v], v_splat_word(weights + r * ROW_STRIDE), values[v]);
+    }
+  } while (++strip < end);
+  *upcoming = chunks;
+  float *out = tile->values[row] + column;
+  EACH_SUM v_store(out + r * ROW_STRIDE + v * LANES, __builtin_convertvector(sums[r][v], Floats) * scales[row + r]);
+}
+
+// Runs `tile_of(..., size, height, vectors)` with constants for the last three.
+#define WITH_SIZE(size, tile_of, ...)                                                           \
+  WITH_HEIGHT(height, if (HEIGHT <= (int)ROWS) wide ? tile_of(__VA_ARGS__, size, HEIGHT, VECTORS) \
+                                                    : tile_of(__VA_ARGS__, size, HEIGHT, 1))
+#define WITH_SHAPE(...)                   \
+  if (tile->cache->format == CACHE_INT16) \
+    WITH_SIZE(2, __VA_ARGS__)             \
+  else                                    \
+    WITH_SIZE(1, __VA_ARGS__)
+
+NOINLINE void multiply_keys(Tile *tile, const Strips *strips, Chunks *upcoming, int row, int first, int end, int height,
+                            bool wide) {
+  WITH_SHAPE(score_tiles, tile, strips, upcoming, row, first, end)
+}
+
+NOINLINE void multiply_values(Tile *tile, const Strips *strips, Chunks *upcoming, const float *scales, int row,
+                              int column, int height, bool wide) {
+  WITH_SHAPE(value_tile, tile, strips, upcoming, scales, row, column)
+}
+
+// A query's way from scores to weights, and the sums of its weights and of the squares of its scaled ones.
+typedef struct {
+  Floats peak, floor, to_twos, sums, squares;
+} Weighing;
+
+// Turns scores into weights times the values' scales. A vector at an `edge` of the query's range may have masked lanes.
+// The powers of two are good to 3e-6, far below the rounding that follows. Vectors take each step together, since the
+// chain of steps is too long for a processor to overlap by itself.
+INLINE void weigh_vectors(Weighing *weighing, float *scores, const Floats *value_scales, const int vectors, const bool edge) {
+  const float terms[] = {5.59064246e-2f, 2.40240986e-1f, 6.93124193e-1f, 1.0f};
+  Floats rests[WEIGHED_VECTORS], rounded[WEIGHED_VECTORS], weights[WEIGHED_VECTORS], rounder = v_splat(ROUNDER + 127);
+  EACH_VECTOR rests[v] = v_max(weighing->floor, v_load(scores + v * LANES) - weighing->peak);
+  EACH_VECTOR rounded[v] = v_fma(rests[v], weighing->to_twos, rounder);
+  EACH_VECTOR rests[v] = v_fma(rests[v], weighing->to_twos, rounder - rounded[v]);
+  EACH_VECTOR weights[v] = v_splat(9.58285298e-3f);
+  UNROLL for (int i = 0; i < 4; i++) EACH_VECTOR weights[v] = v_fma(weights[v], rests[v], v_splat(terms[i]));
+  EACH_VECTOR weights[v] *= (Floats)((Words)rounded[v] << 23);
+  EACH_VECTOR {
+    Floats scaled = weights[v] * value_scales[v];
+    if (edge) scaled = v_select(v_load(scores + v * LANES) == -INFINITY, v_splat(0), scaled);
+    v_store(scores + v * LANES, scaled);
+    weighing->sums += weights[v];
+    weighing->squares = v_fma(scaled, scaled, weighing->squares);
+  }
+}
+
+// Turns each query's scores, in place, into codes of its weights times the values' scales, and gives the codes' scales.
+// Lanes sit at fixed positions, so a sum's order depends on the query's range alone. Each pass takes all the queries,
+// so that one's reduction overlaps the next one's work.
+NOINLINE void weigh(Tile *tile, const Strips *strips, float *scales) {
+  const int origin = strips->first, scales_offset = scales_in_strip(tile->cache) + sizeof(Floats);
+  int from[MOST_QUERIES], to[MOST_QUERIES];  // in vectors
+  float peaks[MOST_QUERIES];
+  Floats value_scales[STRIPS];
+  for (int i = 0; i < strips->count; i++) value_scales[origin + i] = v_load(strips->at[i] + scales_offset);
+  for (int q = 0; q < tile->count; q++) {
+    int start = tile->start[q] - tile->base, end = tile->end[q] - tile->base;
+    from[q] = to[q] = origin;
+    if (start < end) from[q] = start / LANES, to[q] = CEIL_DIV(end, LANES);
+    if (start < end && (start | end) % LANES) mask_scores(tile->scores[q], start, end);
+    Floats peak = v_splat(-INFINITY);
+    for (int i = from[q]; i < to[q]; i++) peak = v_max(v_load(tile->scores[q] + i * LANES), peak);
+    peaks[q] = v_spread_max(peak)[0];
+  }
+  for (int q = 0; q < tile->count; q++) {
+    float *scores = tile->scores[q], to_twos = tile->query_scales[q] * (float)M_LOG2E;
+    Weighing weighing = {v_splat(peaks[q]), v_splat(LEAST_POWER / to_twos), v_splat(to_twos)};
+    int i = from[q], end = to[q], whole_end = (tile->end[q] - tile->base) / LANES;
+    if (i < end && tile->start[q] % LANES) weigh_vectors(&weighing, scores + i * LANES, value_scales + i, 1, true), i++;
+    for (; i + WEIGHED_VECTORS <= MIN(end, whole_end); i += WEIGHED_VECTORS)
+      weigh_vectors(&weighing, scores + i * LANES, value_scales + i, WEIGHED_VECTORS, false);
+    for (; i < end; i++) weigh_vectors(&weighing, scores + i * LANES, value_scales + i, 1, true);
+    tile->softmax[q] = (Softmax){peaks[q] * tile->query_scales[q], v_spread_sum(weighing.sums)[0]};
+    scales[q] = sqrtf(v_spread_sum(weighing.squares)[0]) * (1 / LONGEST_WEIGHTS);
+  }
+  for (int q = 0; q < tile->count; q++) {
+    const float *scaled = tile->scores[q], inverse = 1 / scales[q];
+    int16_t *codes = (int16_t *)tile->scores[q];
+    int i = origin;
+    for (; i < from[q]; i++) v_store_codes(codes + i * LANES, v_splat(0), CACHE_INT16);
+    for (int end = to[q]; i < end; i++) v_store_codes(codes + i * LANES, v_load(scaled + i * LANES) * inverse, CACHE_INT16);
+    for (; i < origin + strips->count; i++) v_store_codes(codes + i * LANES, v_splat(0), CACHE_INT16);
+  }
+}
+
+void load_integer_query(Tile *tile, int index, const float *query) {
+  uint8_t *codes = (uint8_t *)tile->queries[index];
+  tile->query_scales[index] = encode_head(query, tile->cache->head_dim, CACHE_INT16, false, codes);
+}
+
+void attend_integers(Tile *tile) {
+  Strips strips;
+  list_strips(tile, &strips);
+  const uint8_t *room[MOST_CHUNKS];
+  Chunks upcoming = list_chunks(tile, room);
+
+  for (int row = 0, in_tiles = strips.count / VECTORS * VECTORS; row < tile->count; row += ROWS) {
+    multiply_keys(tile, &strips, &upcoming, row, 0, in_tiles, MIN(ROWS, tile->count - row), true);
+    multiply_keys(tile, &strips, &upcoming, row, in_tiles, strips.count, MIN(ROWS, tile->count - row), false);
+  }
+  float scales[MOST_QUERIES];
+  weigh(tile, &strips, scales);
+  for (int column = 0, step, dim = tile->cache->head_dim; column < dim; column += step) {
+    step = dim - column > (VECTORS - 1) * LANES ? VECTORS * LANES : LANES;
+    for (int row = 0; row < tile->count; row += ROWS)
+      multiply_values(tile, &strips, &upcoming, scales, row, column, MIN(ROWS, tile->count - row), step > LANES);
+  }
+}

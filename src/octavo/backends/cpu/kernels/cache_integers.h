@@ -1,0 +1,99 @@
+// Keys and values as int16 or int8 codes, each with a scale, laid out for instructions that multiply pairs of int16.
+//
+// A token is its key's codes, the key's scale, the value's scale, and the value's codes. Every LANES tokens form a strip:
+// keys [head_dim / 2][token][2], both scales [2][token], and values [token / 2][head_dim][2]. If a block does not divide
+// into strips, its tokens just follow each other, and attention makes strips of them as it reads.
+#pragma once
+#include "cache_floats.h"
+
+// No sum can overflow. A query and a key have Euclidean lengths whose product is below 2^31. The weights of 256
+// tokens have a length below 2^15, so they add up to less than 2^19, and a value's codes are below 2^12.
+#define LONGEST_KEY 46000.0f
+#define LONGEST_WEIGHTS 32700.0f
+#define LARGEST_VALUE_CODE 4095.0f
+#define SMALLEST_PEAK 0x1p-24f
+
+enum { SCALES_BYTES = 2 * sizeof(float) };
+
+INLINE int code_bytes(const LayerCache *cache) { return (cache->head_bytes - SCALES_BYTES) / 2; }
+INLINE bool holds_strips(const LayerCache *cache) { return cache->block_size % LANES == 0; }
+INLINE int scales_in_strip(const LayerCache *cache) { return LANES * code_bytes(cache); }
+INLINE int values_in_strip(const LayerCache *cache) { return LANES * (code_bytes(cache) + SCALES_BYTES); }
+
+INLINE void place_codes(const LayerCache *cache, const uint8_t *token, uint8_t *strip, int lane, const int size) {
+  int dim = cache->head_dim;
+  const uint8_t *scales = token + code_bytes(cache), *value = scales + SCALES_BYTES;
+  uint8_t *key_column = strip + 2 * lane * size, *scale_column = strip + scales_in_strip(cache) + lane * sizeof(float);
+  uint8_t *value_row = strip + values_in_strip(cache) + (lane / 2 * 2 * dim + lane % 2) * size;
+  for (int i = 0; i < dim; i += 2) memcpy(key_column + i * LANES * size, token + i * size, 2 * size);
+  for (int i = 0; i < 2; i++) memcpy(scale_column + i * sizeof(Floats), scales + i * sizeof(float), sizeof(float));
+  for (int i = 0; i < dim; i++) memcpy(value_row + 2 * i * size, value + i * size, size);
+}
+
+static inline void place_token(const LayerCache *cache, const uint8_t *token, uint8_t *strip, int lane) {
+  if (cache->format == CACHE_INT16)
+    place_codes(cache, token, strip, lane, 2);
+  else
+    place_codes(cache, token, strip, lane, 1);
+}
+
+// The largest of the lanes, or their sum, in every lane.
+INLINE Floats v_spread_max(Floats x) {
+  UNROLL for (int distance = LANES / 2; distance; distance /= 2) x = v_max(x, (Floats)v_swap_lanes((Words)x, distance));
+  return x;
+}
+
+INLINE Floats v_spread_sum(Floats x) {
+  UNROLL for (int distance = LANES / 2; distance; distance /= 2) x += (Floats)v_swap_lanes((Words)x, distance);
+  return x;
+}
+
+// 2 * LANES bytes, as pairs of int16.
+INLINE Words v_load_byte_pairs(const void *from) {
+#ifdef X86
+  HalfRegister bytes;
+  memcpy(&bytes, from, sizeof bytes);
+  return (Words)X86(cvtepi8_epi16)(bytes);
+#else
+  int8_t __attribute__((vector_size(2 * LANES))) bytes;
+  memcpy(&bytes, from, sizeof bytes);
+  return (Words) __builtin_convertvector(bytes, int16_t __attribute__((vector_size(4 * LANES))));
+#endif
+}
+
+// Rounds and stores LANES codes.
+INLINE void v_store_codes(void *to, Floats x, CacheFormat format) {
+  Shorts shorts = v_round_to_shorts(x);
+  LaneBytes bytes = __builtin_convertvector(shorts, LaneBytes);
+  if (format == CACHE_INT16)
+    memcpy(to, &shorts, sizeof shorts);
+  else
+    memcpy(to, &bytes, sizeof bytes);
+}
+
+// Values beyond float16's range saturate, as in the other formats.
+INLINE Floats v_load_saturated(const float *from, int count) {
+  return v_saturate(v_load_some(from, count), largest_value(CACHE_FLOAT16));
+}
+
+// The least scale that keeps every code within `largest`, and their length within `longest`. A NaN makes it NaN.
+static inline float choose_scale(const float *x, int width, float largest, float longest) {
+  Floats peaks = v_splat(SMALLEST_PEAK), squares = {0};
+  for (int i = 0; i < width; i += LANES) {
+    Floats value = v_load_saturated(x + i, width - i);
+    peaks = v_max(v_abs(value), peaks);
+    squares = v_fma(value, value, squares);
+  }
+  float by_peak = v_spread_max(peaks)[0] / largest, by_length = sqrtf(v_spread_sum(squares)[0]) / longest;
+  return MAX(by_peak, by_length);
+}
+
+// Writes a head's codes, and zeros up to a whole vector. Returns its scale. A query is coded like an int16 key.
+static inline float encode_head(const float *x, int dim, CacheFormat format, bool is_value, uint8_t *codes) {
+  float scale = format == CACHE_INT8 ? choose_scale(x, dim, largest_value(format), INFINITY)
+                : is_value           ? choose_scale(x, dim, LARGEST_VALUE_CODE, INFINITY)
+                                     : choose_scale(x, dim, INT16_MAX, LONGEST_KEY);
+  for (int i = 0; i < dim; i += LANES)
+    v_store_codes(codes + i * value_bytes(format), v_load_saturated(x + i, dim - i) / scale, format);
+  return scale;
+}

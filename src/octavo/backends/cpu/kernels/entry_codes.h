@@ -1,0 +1,71 @@
+// The rounding of latent entries, and their widening. `LatentCoding` in backends/cache_formats.py gives the layout.
+#pragma once
+#include "cache_integers.h"
+#include "latent.h"
+
+INLINE int scale_group(const Entries *state) { return state->byte_scales ? 64 : 128; }
+INLINE int rotated_offset(const Entries *state) { return ROUND_UP(state->width - state->rotated, 4); }
+INLINE int scales_offset(const Entries *state) { return rotated_offset(state) + 2 * state->rotated; }
+
+// Returns the scale as it will be read.
+INLINE float store_scale(const Entries *state, uint8_t *entry, int group, float scale) {
+  uint8_t *scales = entry + scales_offset(state);
+  if (!state->byte_scales) {
+    memcpy(scales + group * sizeof scale, &scale, sizeof scale);
+    return scale;
+  }
+  Words exponent = ((Words)v_splat(scale) + 0x7fffff) >> 23;  // up to the next power of two
+  scales[group] = (uint8_t)exponent[0];
+  return ((Floats)(exponent << 23))[0];
+}
+
+INLINE Floats v_load_scale(const Entries *state, const uint8_t *entry, int group) {
+  const uint8_t *scales = entry + scales_offset(state);
+  return (Floats)(state->byte_scales ? (Words){0} + ((uint32_t)scales[group] << 23) : v_splat_word(scales + 4 * group));
+}
+
+static inline void store_entry(const Entries *state, const float *values, uint8_t *entry) {
+  CacheFormat format = state->format;
+  if (value_bytes(format) > 1) {
+    store_floats(values, state->width, format, entry, 1);
+    return;
+  }
+  int count = state->width - state->rotated;
+  float largest = largest_value(format);
+  for (int first = 0, group = 0; first < count; first += scale_group(state), group++) {
+    int end = MIN(count, first + scale_group(state));
+    float scale = store_scale(state, entry, group, choose_scale(values + first, end - first, largest, INFINITY));
+    for (int i = first; i < end; i += LANES) {
+      Floats x = v_saturate(v_load_saturated(values + i, end - i) / scale, largest);
+      LaneBytes codes = format == CACHE_INT8 ? v_low_bytes((Ints)(x + ROUNDER)) : v_round_to_fp8(x, format);
+      memcpy(entry + i, &codes, MIN(LANES, end - i));
+    }
+  }
+  store_floats(values + count, state->rotated, CACHE_FLOAT16, entry + rotated_offset(state), 1);
+}
+
+// These read and write whole vectors. The pool and the rows of scratch have room for that.
+INLINE void widen_halves(const uint8_t *halves, int count, float *out) {
+  for (int i = 0; i < count; i += LANES) v_store(out + i, v_load_half(halves + 2 * i));
+}
+
+INLINE void widen_codes(const uint8_t *codes, int count, CacheFormat format, Floats scale, float *out) {
+  scale *= fp8_shortfall(format);
+  for (int i = 0; i < count; i += LANES) {
+    Ints integers = v_load_signed_bytes(codes + i);
+    v_store(out + i, (format == CACHE_INT8 ? __builtin_convertvector(integers, Floats) : v_load_fp8(codes + i, format)) * scale);
+  }
+}
+
+static inline void widen_entry(const Entries *state, const uint8_t *entry, float *out) {
+  if (state->format == CACHE_FLOAT32) {
+    memcpy(out, entry, state->width * sizeof(float));
+  } else if (state->format == CACHE_FLOAT16) {
+    widen_halves(entry, state->width, out);
+  } else {
+    int count = state->width - state->rotated, size = scale_group(state);
+    for (int first = 0, group = 0; first < count; first += size, group++)
+      widen_codes(entry + first, MIN(size, count - first), state->format, v_load_scale(state, entry, group), out + first);
+    widen_halves(entry + rotated_offset(state), state->rotated, out + count);
+  }
+}
