@@ -136,6 +136,9 @@ class GpuBackend(ProductOps):
     def slice_columns(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:
         return x[:, start:stop].clone(memory_format=torch.contiguous_format)
 
+    def join_columns(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat(list(parts), dim=1)
+
     def scale(self, x: torch.Tensor, factor: float, residual: torch.Tensor | None = None) -> torch.Tensor:
         return rows.scale(x, factor, residual)
 

@@ -12,10 +12,9 @@ from octavo.backends.gpu.finishing import conclusion, finish
 from octavo.backends.gpu.matmul import Tile, choose_tile, matmul
 from octavo.backends.gpu.operands import reorder, to_fp8
 from octavo.backends.gpu.pairs import Pairs, in_groups
-from octavo.backends.gpu.weights import FP8_GROUP, Form, Weights
+from octavo.backends.gpu.weights import FP8_GROUP, NARROWING, Form, Weights
 from octavo.backends.host_weights import rotate as rotate_on_host
 
-_NARROWING = 16
 _BUSY_PROGRAMS, _INPUTS_PER_SPLIT, _MAX_SPLITS = 256, 512, 16
 
 
@@ -50,10 +49,11 @@ def multiply(
     x, x_scales = to_fp8(gpu, x) if _is_for_fp8_instructions(gpu, weights) else (x, None)
     tile = choose_tile(gpu.target, weights, torch.float32 if is_float32 else x.dtype, pairs.height)
     splits = _count_splits(gpu, weights, pairs, tile)
-    is_fused = splits == 1 and slotted is None
-    sums = None if is_fused else gpu.empty(splits, len(pairs), weights.outputs, dtype=torch.float32)
-    matmul(gpu, x, x_scales, weights, pairs, tile, ending, sums)
-    if sums is not None:
+    if splits == 1 and slotted is None:
+        matmul(gpu, x, x_scales, weights, pairs, tile, ending, None)
+    else:
+        sums = gpu.empty(splits, len(pairs), weights.outputs, dtype=torch.float32)
+        matmul(gpu, x, x_scales, weights, pairs, tile, conclusion(gpu, weights, gpu.empty(1), None), sums)
         finish(gpu, sums, pairs, ending, expansion)
     return out
 
@@ -74,7 +74,7 @@ def _hadamard(size: int, dtype: torch.dtype, device: torch.device) -> Weights:
 
 def _is_narrow(weights: Weights, pairs: Pairs) -> bool:
     """Such as a router. Its few outputs decide much and cost little, so they stay float32."""
-    return pairs.order is None and weights.members * weights.outputs * _NARROWING <= weights.inputs
+    return pairs.order is None and weights.members * weights.outputs * NARROWING <= weights.inputs
 
 
 def _is_for_torch(gpu: Gpu, weights: Weights, pairs: Pairs) -> bool:

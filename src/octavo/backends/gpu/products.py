@@ -64,7 +64,7 @@ class ProductOps:
         self._adapters(matrix.stack).set(matrix.member, slot, parts)
 
     def embed(self, table: GpuMatrix, batch: GpuBatch, first_token: int = 0) -> torch.Tensor:
-        """float32 if the table is."""
+        """float32 if the table was kept so."""
         kept = table.alone.weights
         dtype = torch.float32 if kept.codes.dtype == torch.float32 else self.gpu.dtype
         rows = rotate(self.gpu, take_rows(self.gpu, kept, batch.token_ids, first_token, dtype), kept.form.rotation)
@@ -78,7 +78,7 @@ class ProductOps:
         *,
         slots: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """float32 if the matrix is, or if it has far fewer outputs than inputs."""
+        """float32 if the matrix was kept so, or is narrow."""
         stack = matrix.alone
         return multiply(self.gpu, x, stack.weights, in_groups(len(x), 1), residual, self._slotted(stack, slots))
 

@@ -1,7 +1,7 @@
 """Matrices on the device. Quantised ones stay packed, and `widening.py` reads them.
 
-A stack's members follow each other as the rows of one matrix. A gated matrix's rows alternate, the gate's first, so that
-one tile of sums holds both halves of its outputs.
+A stack's members follow each other as the rows of one matrix. A gated matrix's rows alternate, the gate's first, so
+that one tile of sums holds both halves of its outputs.
 """
 
 from collections.abc import Sequence
@@ -19,8 +19,10 @@ WHOLE_ROW = 2**30
 """The run of a scale that serves all inputs, however many they are."""
 FP8_GROUP = 128
 """The inputs that share a scale where activations are rounded to FP8 too."""
+NARROWING = 16
+"""A matrix is narrow if it has this many inputs for each output."""
 
-_BASE_RUN = 256
+_BASE_RUN, _THIN = 256, 64
 _RUN_PLANES = ("scales", "scale_steps", "offsets", "offset_steps")
 
 
@@ -92,13 +94,16 @@ def upload(
     """The parts, one under another. A gated matrix has two."""
     orders = [part.input_order if isinstance(part, IntegerTensor) else None for part in parts]
     assert all(np.array_equal(order, orders[0]) for order in orders), "the parts of a matrix share their input order"
-    form, planes = _join([_upload_part(gpu, part) for part in parts])
+    outputs, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
+    # float32 stays only where it costs little, which is where it matters: routers, streams' mixers and tables of ids.
+    is_thin = min(outputs, inputs) <= _THIN or outputs * NARROWING <= inputs
+    form, planes = _join([_upload_part(gpu, part, keep_float32=is_thin) for part in parts])
     if bias is not None:
         planes["bias"] = gpu.tensor(bias, torch.float32)
     if is_gated:
         planes = {name: alternate_halves(plane) for name, plane in planes.items()}
     order = None if orders[0] is None else gpu.tensor(orders[0][None], torch.int32)
-    return Weights(form, parts[0].shape[1], _by_columns(planes), order, is_gated=is_gated, limit=limit)
+    return Weights(form, inputs, _by_columns(planes), order, is_gated=is_gated, limit=limit)
 
 
 def stack(members: Sequence[Weights]) -> Weights:
@@ -118,13 +123,13 @@ def alternate_halves(rows: torch.Tensor) -> torch.Tensor:
 Part = tuple[Form, dict[str, torch.Tensor]]
 
 
-def _upload_part(gpu: Gpu, part: HostMatrix) -> Part:
+def _upload_part(gpu: Gpu, part: HostMatrix, *, keep_float32: bool) -> Part:
     if isinstance(part, QuantisedTensor):
         return _upload_floats(gpu, part)
     if isinstance(part, IntegerTensor):
         return _upload_integers(gpu, part)
-    # float32 stays so: tables of ids, and the mixing of streams, need all their bits.
-    return Form("plain"), {"codes": gpu.tensor(part, torch.float32 if part.dtype == np.float32 else gpu.dtype)}
+    dtype = torch.float32 if keep_float32 and part.dtype == np.float32 else gpu.dtype
+    return Form("plain"), {"codes": gpu.tensor(part, dtype)}
 
 
 def _upload_floats(gpu: Gpu, part: QuantisedTensor) -> Part:
