@@ -13,8 +13,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
+from octavo import LLM
+from octavo.checkpoint.gguf.source import choose_file
 from octavo.checkpoint.source import ModelSource
+from octavo.cli.main import main
 from octavo.core.errors import StartupError
+from tests.support.tiny_gguf import write_gguf, write_wide_model
 
 NAME = "owner/model"
 FIRST, SECOND = "1" * 40, "2" * 40
@@ -38,24 +42,28 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if is_listing:
             siblings = [{"rfilename": name} for name in hub.files]
-            return self.reply(200, {}, json.dumps({"id": NAME, "sha": commit, "siblings": siblings}))
+            return self.reply(200, {}, json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode())
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.reply(401, {"X-Error-Code": "GatedRepo"})
         body = f"{name} at {commit}"
         if name == INDEX:
             body = json.dumps({"weight_map": {"a": SHARDS[1], "b": SHARDS[0], "c": SHARDS[1]}})
+        body = hub.contents.get(name, body.encode())
+        if hub.serves_ranges and (wanted := self.headers["Range"]):
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            return self.reply(206, {"Content-Range": f"bytes {first}-{last}/{len(body)}"}, body[first : last + 1])
         hub.sent.add(name)
-        return self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body.encode()).hexdigest()}, body)
+        return self.reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body)
 
     do_HEAD = do_GET
 
-    def reply(self, status, headers, body=""):
+    def reply(self, status, headers, body=b""):
         self.send_response(status)
         for key, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body.encode())
+            self.wfile.write(body)
 
     def log_message(self, *args):
         pass
@@ -71,6 +79,7 @@ def point_at(monkeypatch, port):
 def hub(monkeypatch, tmp_path):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.requests, server.sent, server.token = [], set(), None
+    server.contents, server.serves_ranges = {}, True
     server.branches = {"main": FIRST, "next": SECOND}
     server.files = {*METADATA, INDEX, *SHARDS, *UNWANTED}
     threading.Thread(target=server.serve_forever, args=(0.005,)).start()
@@ -180,3 +189,61 @@ def test_an_unreachable_hub(hub, monkeypatch):
         point_at(monkeypatch, deaf.getsockname()[1])
         with pytest.raises(StartupError, match=r"the hub did not deliver \(.*refused\); check"):
             ModelSource(NAME).metadata_folder()
+
+
+@pytest.fixture
+def gguf_hub(hub, tmp_path_factory):
+    """A repository with a Q4_0 in two parts, a Q8_0, and the stub of a config that such repositories often have."""
+    root, folder = tmp_path_factory.mktemp("repository"), write_wide_model(tmp_path_factory.mktemp("m"), "llama_llama3")
+    (root / "Q4_0").mkdir()
+    write_gguf(root / "Q4_0" / "model-Q4_0.gguf", folder, lambda tensor: "Q4_0", split_max_tensors=12)
+    write_gguf(root / "model.q8_0.gguf", folder, lambda tensor: "Q8_0")
+    hub.contents = {path.relative_to(root).as_posix(): path.read_bytes() for path in root.rglob("*.gguf")}
+    hub.files = {*hub.contents, "config.json", "mmproj-model-Q8_0.gguf"}
+    return hub
+
+
+def weight_type(name, **options):
+    return LLM(name, skip_tokenizer_init=True, **options).llm_engine.info.model.weight_dtype
+
+
+def test_a_gguf_is_planned_from_its_header_and_downloaded_only_to_run(gguf_hub, capsys):
+    gguf_hub.token = "letmein"
+    assert main(["plan", f"{NAME}:Q4_0", "--hf-token", "letmein"]) == 0
+    assert "int4" in capsys.readouterr().out and not gguf_hub.sent
+    assert weight_type(f"{NAME}:Q4_0", hf_token="letmein") == "int4"
+    assert gguf_hub.sent == {name for name in gguf_hub.contents if "Q4_0" in name}
+    gguf_hub.requests.clear()
+    assert weight_type(f"{NAME}:q4_0") == "int4"
+    assert gguf_hub.requests == []
+
+
+def test_a_gguf_from_a_hub_without_ranges_and_then_offline(gguf_hub, monkeypatch, tmp_path):
+    gguf_hub.serves_ranges = False
+    assert weight_type(f"{NAME}/model.q8_0.gguf") == "int8"
+    shutil.rmtree(tmp_path / "models--owner--model" / "octavo")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert weight_type(f"{NAME}:Q8_0") == "int8"
+
+
+def test_a_repository_of_ggufs_needs_a_choice_only_if_there_is_one(gguf_hub):
+    with pytest.raises(StartupError, match=f"has 2 GGUF models; choose as in {NAME}:Q4_0, from Q4_0, q8_0"):
+        weight_type(NAME)
+    with pytest.raises(StartupError, match="has no Q6_K file; choose as in"):
+        weight_type(f"{NAME}:Q6_K")
+    gguf_hub.files = {"model.q8_0.gguf", "model.safetensors"}
+    assert weight_type(NAME, revision="next", load_format="gguf") == "int8"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "others", "chosen"),
+    [
+        ("F16", ["m-BF16.gguf", "mmproj-m-F16.gguf"], "m-F16.gguf"),
+        ("Q6_K", ["m-Q6_K_L.gguf", "m-UD-Q6_K.gguf"], "m-Q6_K.gguf"),
+        ("Q4_K_XL", ["m-Q4_K_M.gguf"], "m-UD-Q4_K_XL.gguf"),
+        ("Q4_0", ["m-q4_0-00001-of-00002.gguf", "m-q4_0-00002-of-00002.gguf", "m-q4_0_4_4.gguf"], "m-q4_0.gguf"),
+        (None, ["m.imatrix.gguf", "README.md"], "m-imatrix-Q8_0.gguf"),
+    ],
+)
+def test_choosing_among_the_names_that_publishers_use(wanted, others, chosen):
+    assert choose_file(NAME, [*others, chosen], wanted) == chosen

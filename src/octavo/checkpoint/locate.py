@@ -1,6 +1,6 @@
 """From the names in the settings to a source: safetensors files beside their config, or GGUF."""
 
-import os
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -15,6 +15,8 @@ Metadata: TypeAlias = Path | GgufModel
 """What tells a model's config, tokenizer and template: a folder of files, or a GGUF header."""
 Source: TypeAlias = ModelSource | GgufSource
 
+_ANY_GGUF = f"**/*{SUFFIX}"
+
 
 def open_model(args: EngineArgs) -> Source:
     """A folder or a repository means its safetensors files, unless it has only GGUF or a flag asks for that."""
@@ -23,11 +25,11 @@ def open_model(args: EngineArgs) -> Source:
         if args.load_format == "safetensors":
             raise SettingError(f"{args.model} is GGUF; remove --load-format safetensors, or name another model.")
         return source
-    wants_gguf = "gguf" in (args.load_format, getattr(args, "quantization", None))
-    if not wants_gguf and args.load_format == "safetensors":
+    if args.load_format == "safetensors":
         return source
-    names = source.files.list_files(("config.json", f"**/*{SUFFIX}"))
-    if wants_gguf or (gguf_models(names) and not any(name.endswith(".safetensors") for name in names)):
+    names = source.files.list_files(("config.json", _ANY_GGUF))
+    has_only_gguf = gguf_models(names) and not any(name.endswith(".safetensors") for name in names)
+    if has_only_gguf or "gguf" in (args.load_format, args.quantization):
         return GgufSource(args.model, source.files, choose_file(args.model, names, None))
     return source
 
@@ -47,23 +49,26 @@ def tokenizer_metadata(args: EngineArgs, model: Source) -> Metadata:
 
 def _open(name: str, revision: str | None, args: EngineArgs) -> Source:
     """GGUF where the name says so: a file, `place:quantisation` or `owner/model/file.gguf`."""
-    path = Path(os.path.expanduser(name := str(name)))  # noqa: PTH111  (pathlib's raises on an unknown user)
-    if os.path.isfile(path) and (path.suffix == SUFFIX or local_file(path).read(0, len(MAGIC)) == MAGIC):  # noqa: PTH113
-        return GgufSource(name, LocalFolder(path.parent), path.name)
-    place, wanted = _split(name)
-    if not wanted or os.path.exists(path):  # noqa: PTH110
+    name, exists = str(name), False
+    with suppress(OSError, RuntimeError):  # `locate_files` explains these.
+        exists = (path := Path(name).expanduser()).exists()
+        if path.is_file() and (path.suffix == SUFFIX or local_file(path).read(0, len(MAGIC)) == MAGIC):
+            return GgufSource(name, LocalFolder(path.parent), path.name)
+    if exists or not (choice := _split(name)):
         return ModelSource(name, revision, args.download_dir, args.hf_token)
+    place, wanted = choice
     files = locate_files(place, revision, args.download_dir, args.hf_token)
-    return GgufSource(name, files, choose_file(place, files.list_files((f"**/*{SUFFIX}",)), wanted))
+    return GgufSource(name, files, choose_file(place, files.list_files((_ANY_GGUF,)), wanted))
 
 
-def _split(name: str) -> tuple[str, str]:
-    if ":" in name:
-        place, _, wanted = name.rpartition(":")
+def _split(name: str) -> tuple[str, str] | None:
+    """A folder or a repository, and which of its GGUF models is wanted."""
+    place, _, wanted = name.rpartition(":")
+    if place and wanted:
         return place, wanted
-    if name.endswith(SUFFIX) and name.count("/") != 1:
-        *repository, file_name = name.split("/", 2)
-        if not (repository and HUB_NAME.fullmatch("/".join(repository))):
-            raise SettingError(f"There is no file {name!r}; check the path, or name a model as owner/model:Q4_K_M.")
-        return "/".join(repository), file_name
-    return name, ""
+    if not name.endswith(SUFFIX) or ("/" in name and HUB_NAME.fullmatch(name)):
+        return None
+    *repository, file_name = name.split("/", 2)
+    if not HUB_NAME.fullmatch(place := "/".join(repository)):
+        raise SettingError(f"There is no file {name!r}; check the path, or name a model as owner/model:Q4_K_M.")
+    return place, file_name

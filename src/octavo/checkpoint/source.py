@@ -115,7 +115,9 @@ def locate_files(name: str, revision: str | None, download_dir: str | None, toke
     if is_folder:
         return LocalFolder(path)
     if is_file:
-        raise StartupError(f"{name} is a file, and not GGUF; pass the folder that holds config.json and the weights.")
+        raise StartupError(
+            f"{name} is a file; pass the folder that holds config.json and the weights, or a GGUF model."
+        )
     if not HUB_NAME.fullmatch(name):
         raise StartupError(f"There is no folder {name!r}; pass a model's folder, or a hub name such as owner/model.")
     return HubRepo(name, revision, download_dir, token)

@@ -36,9 +36,7 @@ SPLITTERS = {
         "llama-bpe llama3 llama-v3 falcon3": Splitter((_LLAMA3,), keeps_known_words=True, adds_bos=True),
         "dbrx smaug-bpe": Splitter((_LLAMA3,)),
         "qwen2 deepseek-r1-qwen stablelm2 megrez": Splitter((_lines_apart(_WORDS, _DIGIT),)),
-        "tekken pixtral": Splitter(
-            (_lines_apart(_CASED_WORDS, _DIGIT, r"\r\n/"),), keeps_known_words=True, adds_bos=True
-        ),
+        "tekken": Splitter((_lines_apart(_CASED_WORDS, _DIGIT, r"\r\n/"),), keeps_known_words=True, adds_bos=True),
         "smollm refact starcoder command-r codeshell exaone minerva-7b": Splitter((_DIGIT, _GPT2)),
         "gpt-2 phi-2 mpt olmo jais trillion mellum": Splitter((_GPT2,)),
         "deepseek-coder": Splitter((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _HAN_AND_HANGUL, _DIGIT)),

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from octavo.checkpoint.gguf.header import Strings
 from octavo.checkpoint.gguf.model import GgufModel
 from octavo.checkpoint.gguf.vocabulary import TOKENS, Vocabulary
+from octavo.checkpoint.safetensors_file import damaged
 from octavo.core.errors import StartupError
 
 ROPE_DIVISORS = "rope_freqs.weight"
@@ -60,13 +60,14 @@ _SAMPLING: Keys = {
 
 
 def model_config(model: GgufModel) -> dict[str, Any]:
-    architecture = check_architecture(model)
-    config = {name: model.get(f"{architecture}.{key}", kind) for name, (key, kind) in _REQUIRED.items()}
+    architecture = _check_architecture(model)
+    config: dict[str, Any] = {name: model.get(f"{architecture}.{key}", kind) for name, (key, kind) in _REQUIRED.items()}
     if (heads := config["num_attention_heads"]) < 1:
         raise model.invalid(f"{architecture}.attention.head_count", "positive")
     config |= {"num_key_value_heads": heads, "head_dim": max(config["hidden_size"] // heads, 1)}
     config |= {name: value for name, value in _present(model, architecture, _OPTIONAL).items() if value}
-    config.setdefault("attention_multiplier", abs(config["head_dim"]) ** -0.5)
+    _check_plausible(model, config["num_hidden_layers"], config["head_dim"])
+    config.setdefault("attention_multiplier", config["head_dim"] ** -0.5)
     return {
         **_FAMILIES[architecture],
         **config,
@@ -80,7 +81,7 @@ def generation_config(model: GgufModel) -> dict[str, Any]:
     return _present(model, "general.sampling", _SAMPLING)
 
 
-def check_architecture(model: GgufModel) -> str:
+def _check_architecture(model: GgufModel) -> str:
     if model.get("general.type", str, "model") == "adapter":
         raise StartupError(f"{model} is an adapter; pass the model that it adapts, and the adapter in PEFT's format.")
     architecture = model.architecture
@@ -91,6 +92,14 @@ def check_architecture(model: GgufModel) -> str:
             f"not read from GGUF; use one of {', '.join(_FAMILIES)}, or a copy of the model in safetensors."
         )
     return architecture
+
+
+def _check_plausible(model: GgufModel, num_layers: int, head_dim: int) -> None:
+    """Listing a model takes time and memory in proportion to these, and comes before its tensors can be checked."""
+    if num_layers > len(model.tensors):
+        raise model.invalid(f"{model.architecture}.block_count", f"borne out by its {len(model.tensors)} tensors")
+    if not 0 < head_dim <= max((max(tensor.shape) for tensor in model.tensors.values()), default=0):
+        raise damaged(model.path, f"has heads of {head_dim} values, which none of its tensors can hold")
 
 
 def _present(model: GgufModel, prefix: str, keys: Keys) -> dict[str, Any]:
@@ -115,7 +124,7 @@ def _implied_by_tensors(model: GgufModel) -> dict[str, Any]:
     ):
         if tensor in tensors and len(shape := tensors[tensor].shape) > 1:
             config[name] = shape[-2]
-    return {"vocab_size": len(model.get(TOKENS, Strings))} | config if TOKENS in model.values else config
+    return config
 
 
 def _rope(model: GgufModel, head_dim: int) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def gguf_models(file_names: Collection[str]) -> dict[str, str]:
 
 def choose_file(place: str, file_names: Collection[str], wanted: str | None) -> str:
     """`wanted` is a file's name, or the end of one, such as Q4_K_M. It may be left out where there is no choice."""
-    if wanted in file_names:
+    if wanted is not None and wanted in file_names:
         return wanted
     if not (models := gguf_models(file_names)):
         raise StartupError(

@@ -1,0 +1,119 @@
+"""Against llama.cpp's own quantiser, tokenizer and forward pass. .ci/run puts its programs on PATH."""
+
+import functools
+import json
+import re
+import shutil
+import subprocess
+
+import gguf
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from octavo import LLM
+from octavo.checkpoint.gguf.tensors import GgufCheckpoint
+from octavo.checkpoint.locate import open_model
+from octavo.core.engine_args import EngineArgs
+from octavo.text.gguf_splitters import SPLITTERS
+from octavo.text.tokenizer import Tokenizer
+from tests.support.generation import ask, greedy
+from tests.support.gguf_vocabularies import awkward_text, from_tokenizer_json, train_across_words
+from tests.support.runner_rig import Rig, random_tokens
+from tests.support.tiny_gguf import write_gguf, write_twin, write_wide_model
+from tests.support.tiny_models import write_tiny_model
+
+pytestmark = pytest.mark.full
+
+SIZE = 600
+
+
+def run(program, *arguments):
+    assert shutil.which(program), f"{program} is not on PATH; install llama.cpp as .ci/run does."
+    done = subprocess.run([program, *map(str, arguments)], capture_output=True, encoding="utf-8", errors="replace")
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@functools.cache
+def trained(size, byte_level):
+    return train_across_words(size, byte_level=byte_level)
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    """Maps a name to a folder, and the same model in GGUF's F32."""
+
+    @functools.cache
+    def build(name, **changes):
+        folder = write_wide_model(tmp_path_factory.mktemp(name), name, vocab_size=SIZE, **changes)
+        vocabulary = from_tokenizer_json(trained(SIZE, True), pre="qwen2", bos_token_id=1, eos_token_id=2)
+        return folder, write_gguf(folder / "f32.gguf", folder, values=vocabulary)
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "changes", "types"),
+    [
+        *(("llama", recipe, {}, {recipe}) for recipe in ("F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q6_K")),
+        ("llama", "Q4_K_M", {}, {"Q4_K", "Q6_K"}),
+        ("llama", "Q5_K_M", {"intermediate_size": 96}, {"Q5_K", "Q6_K", "Q5_1", "Q8_0"}),
+        ("qwen2", "Q4_K_M", {"hidden_size": 128}, {"Q5_0", "Q8_0", "Q4_K"}),
+        ("qwen3", "Q5_K_S", {}, {"Q5_K"}),
+        ("qwen2_moe", "Q4_K_M", {}, {"Q4_K", "Q6_K"}),
+        ("qwen3_moe", "Q4_0", {}, {"Q4_0"}),
+        ("granitemoe", "Q4_K_M", {}, {"Q4_K", "Q8_0"}),
+    ],
+)
+def test_what_its_quantiser_makes(original, tmp_path, name, recipe, changes, types):
+    folder, source = original(name, **changes)
+    run("llama-quantize", source, path := tmp_path / "model.gguf", recipe, 1)
+    assert types <= {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
+    twin = write_twin(tmp_path / "twin", folder, path)
+    checkpoint = GgufCheckpoint(open_model(EngineArgs(str(path))).metadata)
+    for tensor, expected in load_file(twin / "model.safetensors").items():
+        for member in range(len(expected)) if expected.ndim == 3 else [None]:
+            found = checkpoint.read(tensor, member)
+            values = found.astype(np.float32) if isinstance(found, np.ndarray) else found.widen()
+            assert np.array_equal(values, expected if member is None else expected[member]), tensor
+    prompt = random_tokens(40, SIZE)
+    with Rig(path, "cpu", dtype="float32") as packed, Rig(twin, "cpu", dtype="float32") as wide:
+        assert np.abs(packed.logprobs(prompt) - wide.logprobs(prompt)).max() < 2e-4
+
+
+def test_what_its_splitter_makes(original, tmp_path):
+    source = original("llama")[1]
+    run("llama-gguf-split", "--split-max-tensors", 8, source, tmp_path / "model-F32")
+    with Rig(source, "cpu") as whole, Rig(f"{tmp_path}:F32", "cpu") as parts:
+        assert np.array_equal(parts.logprobs([5, 6, 7]), whole.logprobs([5, 6, 7]))
+
+
+@pytest.mark.parametrize("rule", [*SPLITTERS, "sentencepiece", "unprefixed"])
+def test_text_is_cut_as_it_cuts_it(tmp_path, rule):
+    options = {"pre": rule} if rule in SPLITTERS else {"add_space_prefix": rule != "unprefixed"}
+    values = from_tokenizer_json(trained(2000, rule in SPLITTERS), bos_token_id=1, eos_token_id=2, **options)
+    folder = write_tiny_model(tmp_path, "llama", vocab_size=2000, num_hidden_layers=1)
+    path = write_gguf(tmp_path / "model.gguf", folder, values=values)
+    text = awkward_text(1000, 3000, ["<s>", "<think>"])
+    if rule == "tekken":  # For want of Unicode's cases, llama.cpp only approximates this model's rule.
+        text = text.replace("\u0301", "").replace("да", "")
+    (tmp_path / "text").write_bytes(text.encode())
+    expected = json.loads(run("llama-tokenize", "-m", path, "-f", tmp_path / "text", "--ids", "--no-escape").stdout)
+    assert Tokenizer(open_model(EngineArgs(str(path))).metadata).encode(text) == expected
+
+
+@pytest.mark.parametrize(
+    "name", ["llama_llama3", "llama_linear", "qwen2_yarn", "qwen3", "qwen2_moe", "qwen3_moe", "granitemoe"]
+)
+def test_a_header_means_what_it_means_to_llama_cpp(original, tmp_path, name):
+    path, text = original(name)[1], awkward_text(0, 400).strip()
+    (tmp_path / "text").write_bytes(text.encode())
+    flags = "-c 64 -b 64 --chunks 1 -t 1 -ngl 0 -fa off -ctk f32 -ctv f32 --no-warmup --no-escape"
+    done = run("llama-perplexity", "-m", path, "-f", tmp_path / "text", *flags.split())
+    perplexity = float(re.search(r"PPL = ([0-9.]+)", done.stdout + done.stderr)[1])
+    llm = LLM(path, dtype="float32")
+    tokens = llm.get_tokenizer().encode(text)[:64]
+    reports = ask(llm, tokens, greedy(1, prompt_logprobs=0)).prompt_logprobs
+    loss = -np.mean([reports[at][tokens[at]].logprob for at in range(33, 64)])  # It scores a chunk's second half.
+    assert abs(loss - np.log(perplexity)) < 1e-3
