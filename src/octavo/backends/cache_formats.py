@@ -34,7 +34,7 @@ class HeadCoding:
     """An entry of grouped-query attention: a key and a value for each KV head.
 
     Floats, FP8 too, are stored as they are, with no scale. As integers, each key and each value has its codes, padded
-    to whole 4-byte words, and a float32 scale.
+    to whole 4-byte words, and a float32 scale. int16 is only the CPU kernels' own choice.
     """
 
     head_dim: int

@@ -24,7 +24,7 @@ def create_backend(args: EngineArgs, checkpoint_dtype: str | None = None) -> Bac
         from octavo.backends.cpu.self_test import self_test
 
         backend = CpuBackend(exact=exact, cache_dtype=CACHE_DTYPES.get(args.kv_cache_dtype))
-        self_test(backend.library, exact=exact)
+        self_test(backend.library, exact=exact, cache_dtype=backend.cache_dtype)
         return backend
     if name == "gpu":
         return _create_gpu_backend(args, checkpoint_dtype)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from octavo.backends.base import AttentionLayer, Batch, Draw, Floats
+from octavo.backends.cache_formats import CacheDtype
 from octavo.backends.cpu.backend import CpuBackend
 from octavo.backends.cpu.library import Library
 from octavo.backends.host_weights import IntegerTensor, RunValues
@@ -20,15 +21,18 @@ from octavo.core.errors import StartupError
 
 TOLERANCE = 5e-3
 """Relative to the largest value: above the rounding of a 16-bit cache, and far below any fault."""
+BYTE_CACHE_TOLERANCE = 0.15
 
 Comparison: TypeAlias = tuple[str, NDArray[Any], NDArray[Any]]
 
 
-def self_test(library: Library, *, exact: bool) -> None:
-    backend = CpuBackend(exact=exact, library=library)
+def self_test(library: Library, *, exact: bool, cache_dtype: CacheDtype | None = None) -> None:
+    backend = CpuBackend(exact=exact, library=library, cache_dtype=cache_dtype)
     for check in (_products, _integer_products, _norm, _attention, _latent_attention, _sampling):
+        is_coarse = check in (_attention, _latent_attention) and backend.cache_dtype.itemsize == 1
+        tolerance = BYTE_CACHE_TOLERANCE if is_coarse else TOLERANCE
         for name, actual, expected in check(backend):
-            if not np.abs(actual - expected).max() <= TOLERANCE * np.abs(expected).max():
+            if not np.abs(actual - expected).max() <= tolerance * np.abs(expected).max():
                 raise StartupError(
                     f"The {library.variant.name} kernels failed their self-test on {name}; reinstall Octavo, "
                     "or meanwhile set OCTAVO_CPU_KERNELS=baseline or use --backend portable."

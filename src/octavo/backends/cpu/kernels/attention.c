@@ -75,7 +75,8 @@ static void load_tile(const Work *work, const QueryTile *source, const Worker *w
 static Stretch stretch_of(const Work *work, const QueryTile *tile, int segment) {
   const int32_t *blocks = group_table(work->attention->batch, work->attention->cache.group, tile->sequence);
   int base = (tile->first_segment + segment) * SEGMENT, start = context_start(work, context_end(work, tile, 0));
-  return (Stretch){blocks, tile->kv_head, MAX(base, start), MIN(base + SEGMENT, context_end(work, tile, tile->queries - 1))};
+  int end = context_end(work, tile, tile->queries - 1);
+  return (Stretch){blocks, tile->kv_head, MAX(base, start), MIN(base + SEGMENT, end)};
 }
 
 // Leaves each query's partial over one of an item's segments in the tile.

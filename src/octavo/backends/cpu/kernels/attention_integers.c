@@ -92,7 +92,8 @@ typedef struct {
 // Turns scores into weights times the values' scales. A vector at an `edge` of the query's range may have masked lanes.
 // The powers of two are good to 3e-6, far below the rounding that follows. Vectors take each step together, since the
 // chain of steps is too long for a processor to overlap by itself.
-INLINE void weigh_vectors(Weighing *weighing, float *scores, const Floats *value_scales, const int vectors, const bool edge) {
+INLINE void weigh_vectors(Weighing *weighing, float *scores, const Floats *value_scales, const int vectors,
+                          const bool edge) {
   const float terms[] = {5.59064246e-2f, 2.40240986e-1f, 6.93124193e-1f, 1.0f};
   Floats rests[WEIGHED_VECTORS], rounded[WEIGHED_VECTORS], weights[WEIGHED_VECTORS], rounder = v_splat(ROUNDER + 127);
   EACH_VECTOR rests[v] = v_max(weighing->floor, v_load(scores + v * LANES) - weighing->peak);
@@ -121,23 +122,26 @@ NOINLINE void weigh(Tile *tile, const Strips *strips, float *scales) {
   for (int i = 0; i < strips->count; i++) value_scales[origin + i] = v_load(strips->at[i] + scales_offset);
   for (int q = 0; q < tile->count; q++) {
     int start = tile->start[q] - tile->base, end = tile->end[q] - tile->base;
-    from[q] = to[q] = origin;
-    if (start < end) from[q] = start / LANES, to[q] = CEIL_DIV(end, LANES);
+    from[q] = start < end ? start / LANES : origin;
+    to[q] = start < end ? CEIL_DIV(end, LANES) : origin;
     if (start < end && (start | end) % LANES) mask_scores(tile->scores[q], start, end);
     Floats peak = v_splat(-INFINITY);
     for (int i = from[q]; i < to[q]; i++) peak = v_max(v_load(tile->scores[q] + i * LANES), peak);
-    peaks[q] = v_spread_max(peak)[0];
+    peaks[q] = v_max_lanes(peak);
   }
   for (int q = 0; q < tile->count; q++) {
     float *scores = tile->scores[q], to_twos = tile->query_scales[q] * (float)M_LOG2E;
     Weighing weighing = {v_splat(peaks[q]), v_splat(LEAST_POWER / to_twos), v_splat(to_twos)};
     int i = from[q], end = to[q], whole_end = (tile->end[q] - tile->base) / LANES;
-    if (i < end && tile->start[q] % LANES) weigh_vectors(&weighing, scores + i * LANES, value_scales + i, 1, true), i++;
+    if (i < end && tile->start[q] % LANES) {
+      weigh_vectors(&weighing, scores + i * LANES, value_scales + i, 1, true);
+      i++;
+    }
     for (; i + WEIGHED_VECTORS <= MIN(end, whole_end); i += WEIGHED_VECTORS)
       weigh_vectors(&weighing, scores + i * LANES, value_scales + i, WEIGHED_VECTORS, false);
     for (; i < end; i++) weigh_vectors(&weighing, scores + i * LANES, value_scales + i, 1, true);
-    tile->softmax[q] = (Softmax){peaks[q] * tile->query_scales[q], v_spread_sum(weighing.sums)[0]};
-    scales[q] = sqrtf(v_spread_sum(weighing.squares)[0]) * (1 / LONGEST_WEIGHTS);
+    tile->softmax[q] = (Softmax){peaks[q] * tile->query_scales[q], v_sum_lanes(weighing.sums)};
+    scales[q] = sqrtf(v_sum_lanes(weighing.squares)) * (1 / LONGEST_WEIGHTS);
   }
   for (int q = 0; q < tile->count; q++) {
     const float *scaled = tile->scores[q], inverse = 1 / scales[q];

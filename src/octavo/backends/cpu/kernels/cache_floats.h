@@ -13,16 +13,6 @@ INLINE Floats v_saturate(Floats x, float largest) {
   return -v_max(v_splat(-largest), -v_max(v_splat(-largest), x));
 }
 
-INLINE Shorts v_load_bytes_as_shorts(const void *from) {
-#if defined(X86) && LANES == 8
-  return (Shorts)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
-#else
-  LaneBytes bytes;
-  memcpy(&bytes, from, sizeof bytes);
-  return __builtin_convertvector(bytes, Shorts);
-#endif
-}
-
 // For values within the format's range, to nearest even.
 INLINE LaneBytes v_round_to_fp8(Floats x, CacheFormat format) {
   int dropped_bits = format == CACHE_E4M3 ? 20 : 21, bias = format == CACHE_E4M3 ? 7 : 15;

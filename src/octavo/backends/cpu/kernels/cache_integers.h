@@ -37,30 +37,6 @@ static inline void place_token(const LayerCache *cache, const uint8_t *token, ui
     place_codes(cache, token, strip, lane, 1);
 }
 
-// The largest of the lanes, or their sum, in every lane.
-INLINE Floats v_spread_max(Floats x) {
-  UNROLL for (int distance = LANES / 2; distance; distance /= 2) x = v_max(x, (Floats)v_swap_lanes((Words)x, distance));
-  return x;
-}
-
-INLINE Floats v_spread_sum(Floats x) {
-  UNROLL for (int distance = LANES / 2; distance; distance /= 2) x += (Floats)v_swap_lanes((Words)x, distance);
-  return x;
-}
-
-// 2 * LANES bytes, as pairs of int16.
-INLINE Words v_load_byte_pairs(const void *from) {
-#ifdef X86
-  HalfRegister bytes;
-  memcpy(&bytes, from, sizeof bytes);
-  return (Words)X86(cvtepi8_epi16)(bytes);
-#else
-  int8_t __attribute__((vector_size(2 * LANES))) bytes;
-  memcpy(&bytes, from, sizeof bytes);
-  return (Words) __builtin_convertvector(bytes, int16_t __attribute__((vector_size(4 * LANES))));
-#endif
-}
-
 // Rounds and stores LANES codes.
 INLINE void v_store_codes(void *to, Floats x, CacheFormat format) {
   Shorts shorts = v_round_to_shorts(x);
@@ -84,7 +60,7 @@ static inline float choose_scale(const float *x, int width, float largest, float
     peaks = v_max(v_abs(value), peaks);
     squares = v_fma(value, value, squares);
   }
-  float by_peak = v_spread_max(peaks)[0] / largest, by_length = sqrtf(v_spread_sum(squares)[0]) / longest;
+  float by_peak = v_max_lanes(peaks) / largest, by_length = sqrtf(v_sum_lanes(squares)) / longest;
   return MAX(by_peak, by_length);
 }
 

@@ -52,8 +52,9 @@ INLINE void widen_halves(const uint8_t *halves, int count, float *out) {
 INLINE void widen_codes(const uint8_t *codes, int count, CacheFormat format, Floats scale, float *out) {
   scale *= fp8_shortfall(format);
   for (int i = 0; i < count; i += LANES) {
-    Ints integers = v_load_signed_bytes(codes + i);
-    v_store(out + i, (format == CACHE_INT8 ? __builtin_convertvector(integers, Floats) : v_load_fp8(codes + i, format)) * scale);
+    Floats values = format == CACHE_INT8 ? __builtin_convertvector(v_load_signed_bytes(codes + i), Floats)
+                                         : v_load_fp8(codes + i, format);
+    v_store(out + i, values * scale);
   }
 }
 

@@ -144,19 +144,13 @@ INLINE Floats v_low_bfloat(Words pairs) { return (Floats)(pairs << 16); }
 INLINE Floats v_high_bfloat(Words pairs) { return (Floats)(pairs & 0xffff0000); }
 
 INLINE float v_sum_lanes(Floats x) {
-  float lanes[LANES];
-  v_store(lanes, x);
-  UNROLL for (int half = LANES / 2; half; half /= 2) UNROLL for (int i = 0; i < half; i++) lanes[i] += lanes[i + half];
-  return lanes[0];
+  UNROLL for (int distance = LANES / 2; distance; distance /= 2) x += (Floats)v_swap_lanes((Words)x, distance);
+  return x[0];
 }
 
 INLINE float v_max_lanes(Floats x) {
-  float lanes[LANES];
-  v_store(lanes, x);
-  UNROLL for (int half = LANES / 2; half; half /= 2) {
-    UNROLL for (int i = 0; i < half; i++) lanes[i] = MAX(lanes[i], lanes[i + half]);
-  }
-  return lanes[0];
+  UNROLL for (int distance = LANES / 2; distance; distance /= 2) x = v_max(x, (Floats)v_swap_lanes((Words)x, distance));
+  return x[0];
 }
 
 // Adding this to a float below 2^22 rounds it to the nearest integer, which lands in the low bits.
@@ -166,11 +160,23 @@ INLINE Shorts v_round_to_shorts(Floats x) { return __builtin_convertvector((Ints
 
 INLINE LaneBytes v_low_bytes(Ints x) { return __builtin_convertvector(x, LaneBytes); }
 
-INLINE Ints v_load_signed_bytes(const void *from) {
+// Signed bytes, widened: LANES of them to int16 or to int32, or twice as many to pairs of int16. GCC makes slow work of the
+// generic forms on x86, whose header has its own.
+#ifndef WIDENS_BYTES
+INLINE Shorts v_load_bytes_as_shorts(const void *from) {
   LaneBytes bytes;
   memcpy(&bytes, from, sizeof bytes);
-  return __builtin_convertvector(bytes, Ints);
+  return __builtin_convertvector(bytes, Shorts);
 }
+
+INLINE Ints v_load_signed_bytes(const void *from) { return __builtin_convertvector(v_load_bytes_as_shorts(from), Ints); }
+
+INLINE Words v_load_byte_pairs(const void *from) {
+  int8_t __attribute__((vector_size(2 * LANES))) bytes;
+  memcpy(&bytes, from, sizeof bytes);
+  return (Words) __builtin_convertvector(bytes, int16_t __attribute__((vector_size(4 * LANES))));
+}
+#endif
 
 // exp(x) to about two ulps: 0 below -87, and held at exp(88) above 88. NaN stays NaN.
 INLINE Floats v_exp(Floats x) {

@@ -9,6 +9,8 @@ typedef __m512i Register;
 typedef __m256i HalfRegister;
 INLINE bool v_any(Ints mask) { return _mm512_test_epi32_mask((Register)mask, (Register)mask); }
 INLINE Register v_repeat_table(__m128i table) { return _mm512_broadcast_i32x4(table); }
+INLINE __m128i v_load_lane_bytes(const void *from) { return _mm_loadu_si128(from); }
+INLINE Shorts v_load_bytes_as_shorts(const void *from) { return (Shorts)_mm256_cvtepi8_epi16(v_load_lane_bytes(from)); }
 #else
 enum { TILE_ROWS = 6, ACCUMULATORS = 12 };
 #define X86(name) _mm256_##name
@@ -16,10 +18,21 @@ typedef __m256i Register;
 typedef __m128i HalfRegister;
 INLINE bool v_any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
 INLINE Register v_repeat_table(__m128i table) { return _mm256_broadcastsi128_si256(table); }
+INLINE __m128i v_load_lane_bytes(const void *from) { return _mm_loadl_epi64(from); }
+INLINE Shorts v_load_bytes_as_shorts(const void *from) { return (Shorts)_mm_cvtepi8_epi16(v_load_lane_bytes(from)); }
 #endif
 
 INLINE Floats v_fma(Floats a, Floats b, Floats c) { return X86(fmadd_ps)(a, b, c); }
 INLINE Floats v_max(Floats a, Floats b) { return X86(max_ps)(a, b); }
+
+#define WIDENS_BYTES
+INLINE Ints v_load_signed_bytes(const void *from) { return (Ints)X86(cvtepi8_epi32)(v_load_lane_bytes(from)); }
+
+INLINE Words v_load_byte_pairs(const void *from) {
+  HalfRegister bytes;
+  memcpy(&bytes, from, sizeof bytes);
+  return (Words)X86(cvtepi8_epi16)(bytes);
+}
 
 INLINE Floats v_load_half(const void *from) {
   HalfRegister halves;
