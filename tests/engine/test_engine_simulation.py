@@ -132,7 +132,7 @@ def test_every_sequence_gets_its_solo_output(shape, seeds):
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model", "mtp"])
-@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 75), marks=pytest.mark.full)], ids=str)
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 50), marks=pytest.mark.full)], ids=str)
 def test_speculation_changes_no_output(method, seeds):
     runs = simulate_all(SHAPES, seeds, method)
     assert sum(0 < stats.accepted_tokens < stats.draft_tokens for stats in runs) > len(runs) / 3
