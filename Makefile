@@ -5,7 +5,7 @@ ARGS ?=
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: serve test test-full lint wheel clean
+.PHONY: serve test test-full test-gpu bench-gpu lint wheel clean
 
 serve: .venv/.serve
 	$(BIN)/octavo serve $(MODEL) $(ARGS)
@@ -14,8 +14,16 @@ test: .venv/.develop
 	$(PYTEST) -m "not full" $(ARGS)
 
 # The tests that `make test` leaves out. They need the system packages that .ci/run lists.
-test-full: .venv/.develop
+test-full: .venv/.develop .venv/oldest-triton
 	$(PYTEST) -m full $(ARGS)
+
+# These two are for a machine with a GPU. They use $(PYTHON) as it is, and install and download nothing.
+test-gpu:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This torch sees no GPU.")'
+	TRITON_INTERPRET=0 HF_HUB_OFFLINE=1 PYTHONPATH=src $(PYTHON) -m pytest tests/gpu $(ARGS)
+
+bench-gpu:
+	HF_HUB_OFFLINE=1 PYTHONPATH=src $(PYTHON) benchmarks/gpu.py $(ARGS)
 
 lint: .venv/.develop
 	$(BIN)/ruff check .
@@ -39,3 +47,6 @@ $(BIN)/pip:
 .venv/.develop: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[test,lint]"
 	touch $@ .venv/.serve
+
+.venv/oldest-triton: | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $@ "triton==3.3.*" setuptools

@@ -13,6 +13,7 @@ from octavo.doctor.rules import RULES
 
 _MAX_EVIDENCE_LINES = 40
 _LINK_FINDINGS = ("torch-abi-mismatch", "torch-version-mismatch", "wrong-kind-of-torch")
+_MENDED_BY_INSTALL = ("driver-too-old", "gpu-too-new", "missing-module")
 _SIGNS_OF_A_LOG = (r"Traceback \(most recent call last\)", r"INFO \d", r"WARNING \d", r"ERROR \d", r"INFO: ")
 
 
@@ -47,10 +48,12 @@ def diagnose(text: str) -> Diagnosis:
 def apply_rules(env: Environment, paste: Paste) -> list[Finding]:
     findings = rank(finding for rule in RULES for finding in rule(env, paste))
     explained = {finding.subject for finding in findings if finding.id in _LINK_FINDINGS}
+    has_install_line = any(finding.id == "gpu-install" for finding in findings)
     return [
         replace(finding, evidence=_shorten(list(dict.fromkeys(finding.evidence))))
         for finding in findings
         if not (finding.id == "torch-pin-mismatch" and finding.subject in explained)
+        and not (has_install_line and finding.id in _MENDED_BY_INSTALL)
     ]
 
 

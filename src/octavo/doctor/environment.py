@@ -30,6 +30,8 @@ class Environment:
     nvcc: str | None = None
     """What reports call the CUDA runtime version. It matters only to what compiles."""
     driver: str | None = None
+    rocm: str | None = None
+    """The one installed on the machine, which need not be torch's."""
     gpus: list[Gpu] = field(default_factory=list)
     gpu_links: list[str] = field(default_factory=list)
     """The kinds of path between GPUs, such as NV18 or PHB."""

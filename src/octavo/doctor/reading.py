@@ -19,6 +19,7 @@ _TEXTS = {
     "torch_rocm": [rf"ROCM used to build PyTorch{_IS}{_VERSION}"],
     "nvcc": [rf"CUDA runtime version{_IS}{_VERSION}", rf"Cuda compilation tools, release {_VERSION}"],
     "driver": [rf"Nvidia driver version{_IS}{_VERSION}", rf"Driver Version: {_VERSION}"],
+    "rocm": [rf"ROCM Version{_IS}{_VERSION}"],
     "cpu": [rf"Model name{_IS}([^:|]{{1,80}}?) (?:BIOS|CPU family|Model|Flags|Usable)"],
     "vllm": [rf"vLLM Version{_IS}{_VERSION}", rf"LLM engine \(v{_VERSION}", rf"vLLM API server version {_VERSION}"],
     "octavo": [rf"Octavo version{_IS}{_VERSION}"],

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from octavo.core import host
 from octavo.core.errors import ValidationError
+from octavo.doctor.live import cards
 from octavo.doctor.live.privacy import Scrubber, public_variables
 from octavo.doctor.live.probes import Outcome, run_command, run_inside
 from octavo.doctor.report import Report
@@ -114,11 +115,14 @@ def _system(answers: Mapping[str, Any], listing: Mapping[str, Any]) -> Section:
     except OSError:
         name = platform.system()
     shared = f"{shutil.disk_usage('/dev/shm').total >> 20} MiB" if Path("/dev/shm").is_dir() else "N/A"
+    compilers = [os.environ["CC"]] if os.environ.get("CC") else ["gcc", "clang"]
     return {
         "OS": f"{name} ({platform.machine()})",
         "GCC version": _first(r"^gcc (.*)", answers["gcc"]),
         "Clang version": _first(r"clang version (\S+)", answers["clang"]),
         "CMake version": _first(r"cmake (version \S+)", answers["cmake"]),
+        "C compiler for Triton": "found" if any(map(shutil.which, compilers)) else "missing",
+        "Python headers for Triton": {True: "found", False: "missing", None: UNKNOWN}[listing.get("python_headers")],
         "Libc version": listing.get("libc", "").strip("-") or UNKNOWN,
         "Usable cores": str(host.usable_cores()),
         "Usable memory": f"{host.total_memory_bytes() >> 20} MiB",
@@ -142,8 +146,8 @@ def _torch(facts: Mapping[str, Any] | None, packages: Mapping[str, Any]) -> Sect
 def _gpus(answers: Mapping[str, Any]) -> Section:
     torch = answers["torch"] or {}
     rows = [row for line in (answers["nvidia-smi"] or "").splitlines() if len(row := line.split(", ")) == 4]
-    gpus = []
-    for index, (name, target, mib, *_) in enumerate(rows or torch.get("gpus", [])):
+    gpus, amd = [], [("AMD GPU", target, "") for target in cards.amd_targets()]
+    for index, (name, target, mib, *_) in enumerate(rows or torch.get("gpus") or amd):
         kind = target if target.startswith("gfx") else f"compute capability {target}"
         gpus.append(f"GPU {index}: {name} ({kind}{f', {mib} MiB' * str(mib).isdigit()})")
     topology = re.sub(r"\x1b\[\d*m", "", answers["nvidia topology"] or answers["rocm-smi"] or "").partition("Legend")[0]

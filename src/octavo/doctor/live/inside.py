@@ -17,6 +17,7 @@ import os  # noqa: E402
 import platform  # noqa: E402
 import re  # noqa: E402
 import shutil  # noqa: E402
+import sysconfig  # noqa: E402
 from pathlib import Path  # noqa: E402
 from typing import Any  # noqa: E402
 
@@ -40,6 +41,7 @@ def packages() -> dict[str, Any]:
         "platform": platform.platform(),
         "libc": "-".join(platform.libc_ver()),
         "executable": os.path.realpath(sys.executable),
+        "python_headers": Path(sysconfig.get_paths()["include"], "Python.h").exists(),
         "packages": found,
     }
 

@@ -6,7 +6,16 @@ from typing import TypeAlias
 from octavo.doctor.environment import Environment
 from octavo.doctor.findings import Finding
 from octavo.doctor.paste import Paste
-from octavo.doctor.rules import compilers, hardware, known, libraries, packages, resources, undefined_symbols
+from octavo.doctor.rules import (
+    compilers,
+    gpu_install,
+    hardware,
+    known,
+    libraries,
+    packages,
+    resources,
+    undefined_symbols,
+)
 
 Rule: TypeAlias = Callable[[Environment, Paste], Iterator[Finding]]
 
@@ -20,6 +29,8 @@ RULES: tuple[Rule, ...] = (
     compilers.stale_cache,
     compilers.toolkit_too_old,
     compilers.mismatched_headers,
+    gpu_install.unsuitable_torch,
+    gpu_install.missing_build_tools,
     hardware.nvidia_architecture,
     hardware.amd_architecture,
     known.messages,

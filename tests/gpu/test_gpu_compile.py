@@ -1,0 +1,105 @@
+"""`octavo compile` at the published models' real shapes. Triton must not be interpreting, so it runs in a process.
+
+The newest Triton builds every model for every architecture. The oldest builds each model for one, unless
+OCTAVO_TEST_EVERY_PAIR is set, which takes minutes more.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from octavo.backends.gpu.target import TARGETS
+from octavo.cli.main import main
+from tests.support.gpu_rig import ON_CARD
+from tests.support.published_models import PUBLISHED
+
+ARCHS = ["sm_80", "gfx942", "sm_90", "sm_120"]
+DENSE = "DeepSeek-R1-Distill-Qwen-14B"
+MODELS = {
+    DENSE: ({"num_hidden_layers": 1}, {"attend"}),
+    "Qwen1.5-MoE-A2.7B-Chat": ({"num_hidden_layers": 1}, {"attend", "matmul"}),
+    "DeepSeek-V3.2": ({"num_hidden_layers": 2, "first_k_dense_replace": 1}, {"attend_latent", "score_keys", "matmul"}),
+    "DeepSeek-V4-Flash": (
+        {"num_hidden_layers": 3, "compress_ratios": [0, 4, 128, 0], "num_hash_layers": 1},
+        {"attend_latent", "score_keys", "matmul"},
+    ),
+}
+"""Changes that leave one layer of each kind, and the kernels that must use matrix instructions."""
+FLAGS = ["--enable-lora", "--quantization", "int4", "--kv-cache-dtype", "fp8", "-tp", "2"]
+OLDEST_TRITON = Path(os.environ.get("OCTAVO_TEST_OLDEST_TRITON", ".venv/oldest-triton")).absolute()
+DRIVER = """
+import contextlib, dataclasses, io, json, sys
+from octavo.backends.gpu.target import TARGETS
+from octavo.cli.main import main
+TARGETS["sm_86"] = dataclasses.replace(TARGETS["sm_86"], shared_bytes=20_000)
+for command in json.loads(sys.argv[1]):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        status = main(command)
+    print(json.dumps([status, output.getvalue()]))
+"""
+compiles = [pytest.mark.full, pytest.mark.timeout(3000), pytest.mark.skipif(ON_CARD, reason="It needs no card.")]
+
+
+def command(folder, model, arch, *flags):
+    (folder / model).mkdir(exist_ok=True)
+    (folder / model / "config.json").write_text(json.dumps(PUBLISHED[model][0] | MODELS[model][0]))
+    return ["compile", str(folder / model), "--arch", arch, *flags]
+
+
+def run(commands, **variables):
+    output = subprocess.check_output([sys.executable, "-c", DRIVER, json.dumps(commands)], env=os.environ | variables)
+    return list(map(json.loads, output.splitlines()))
+
+
+def check(folder, jobs, **variables):
+    """Jobs are a model, an architecture and flags. Returns Triton's version and the kernels' descriptions."""
+    descriptions = []
+    for (model, arch, *_), (status, output) in zip(
+        jobs, run([command(folder, *job, "--json") for job in jobs], **variables), strict=True
+    ):
+        report = json.loads(output)
+        kernels = report["kernels"][arch]
+        assert (status, [kernel for kernel in kernels if kernel["failure"]]) == (0, []), (model, arch)
+        assert max(kernel["shared_bytes"] for kernel in kernels) <= TARGETS[arch].shared_bytes
+        assert [one["kernel"] for one in kernels if one["multiplies_tiles"] and not one["matrix_instructions"]] == []
+        assert {one["kernel"].partition("(")[0] for one in kernels if one["multiplies_tiles"]} >= MODELS[model][1]
+        descriptions += [kernel["kernel"] for kernel in kernels]
+    return report["triton"], " ".join(descriptions)
+
+
+@pytest.mark.parametrize("arch", [pytest.param(arch, marks=compiles) for arch in ARCHS])
+def test_under_the_newest_triton(arch, tmp_path):
+    jobs = [(model, arch) for model in MODELS]
+    _, kernels = check(tmp_path, [*jobs, (DENSE, arch, *FLAGS)])
+    assert all(sign in kernels for sign in ("KIND=fp8", "KIND=fp4", "KIND=integer", "shrink(", "FORMAT=float8_e4m3fn"))
+
+
+@pytest.mark.parametrize("archs", [pytest.param(ARCHS, marks=compiles, id="3.3")])
+def test_under_the_oldest_triton(archs, tmp_path):
+    if not OLDEST_TRITON.is_dir():
+        pytest.skip("`make test-full` installs it.")
+    jobs = [*zip(MODELS, archs, strict=True), (DENSE, archs[0], *FLAGS)]
+    if os.environ.get("OCTAVO_TEST_EVERY_PAIR"):
+        jobs = [(model, arch, *flags) for arch in archs for model, _, *flags in jobs]
+    path = os.pathsep.join(filter(None, [str(OLDEST_TRITON), os.environ.get("PYTHONPATH")]))
+    linker = max(Path("/usr/bin").glob("ld.lld*"), key=str)  # That Triton has none of its own for AMD.
+    version, _ = check(tmp_path, jobs, PYTHONPATH=path, TRITON_HIP_LLD_PATH=str(linker))
+    assert version.startswith("3.3.")
+
+
+@pytest.mark.parametrize("arch", [pytest.param("sm_86", marks=compiles)])
+def test_a_kernel_that_does_not_fit_is_named(arch, tmp_path):
+    """The driver has made that card's shared memory tiny."""
+    [(status, output)] = run([command(tmp_path, DENSE, arch, "--max-num-batched-tokens", "1")])
+    [verdict] = [line for line in output.splitlines() if "would not run" in line]
+    assert status == 1 and verdict.startswith("attend(") and verdict.endswith("the card has 19.5 KiB")
+
+
+@pytest.mark.parametrize("flags", [[], ["--arch", "sm_75"]])
+def test_the_architecture_must_be_known(flags, capsys):
+    assert main(["compile", "model", *flags]) == 2
+    assert "--arch must name one or more of sm_80" in capsys.readouterr().err

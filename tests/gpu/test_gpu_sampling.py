@@ -1,0 +1,61 @@
+"""Sampling and scoring, against the portable ops."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from octavo.backends.base import Draw
+from octavo.backends.gpu.backend import GpuBackend
+from octavo.backends.portable.backend import PortableBackend
+from tests.kernels.test_sampling_kernels import awkward_logits, random_edits
+from tests.support.gpu_rig import NARROW
+
+pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # The interpreter's, about inf.
+PORTABLE = PortableBackend(exact=True)
+
+
+@pytest.mark.parametrize(("vocabulary", "step"), [(1, 9), (257, 1), (9001, 7)])
+def test_sampling(gpu, vocabulary, step):
+    rng = np.random.default_rng(0)
+    settings = [(0, 0, 1, 0)] * 2 + list(itertools.product([0.01, 0.8], [0, 1, 40, 2**40], [1, 0.93, 1e-60], [0, 0.05]))
+    seeds = rng.integers(2**64, size=len(settings), dtype=np.uint64).tolist()
+    draws = [
+        Draw(row, *setting, seeds[row], 3 * row, random_edits(rng, vocabulary) if row % 3 == 1 else None)
+        for row, setting in enumerate(settings)
+    ][::-step]
+    logits = awkward_logits(len(settings), vocabulary)
+
+    def run(ops):
+        processed = ops.from_host(logits)
+        return ops.sample(processed, draws, keep_processed=True), ops.to_host(processed)
+
+    for actual, expected in zip(run(GpuBackend(gpu)), run(PORTABLE), strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def test_the_noise_is_the_contracts(gpu):
+    """Among equal logits it alone decides. 16-bit logits end up processed in float32."""
+    ops, draws = GpuBackend(gpu), [Draw(row, 0.7, 0, 1, 0, 2**64 - 1 - row, 2**31 - 1 - row) for row in range(12)]
+    logits = torch.ones(12, 5000, dtype=NARROW, device=gpu.device)
+    expected = PORTABLE.sample(np.ones((12, 5000), np.float32), draws)
+    np.testing.assert_array_equal(ops.queue_sample(logits.clone(), draws).wait(), expected)
+    ops.sample(logits, draws[:1], keep_processed=True)
+    assert ops.to_host(logits)[0, 0] == np.float32(1) / np.float32(0.7)
+
+
+@pytest.mark.parametrize(
+    ("vocabulary", "count", "normalise"), [(1, 1, True), (5, 5, False), (2500, 20, True), (9, 0, True)]
+)
+def test_scoring(gpu, vocabulary, count, normalise):
+    logits, rows = awkward_logits(12, vocabulary), np.array([11, 6, 5, 4, 3, 2, 1, 0], np.int32)
+    token_ids = np.random.default_rng(0).integers(vocabulary, size=len(rows)).astype(np.int32)
+    actual, expected = (
+        ops.score(ops.from_host(logits), rows, token_ids, count, normalise=normalise)
+        for ops in (GpuBackend(gpu), PORTABLE)
+    )
+    np.testing.assert_array_equal(actual.ranks, expected.ranks)
+    np.testing.assert_array_equal(actual.top_token_ids, expected.top_token_ids)
+    np.testing.assert_allclose(actual.values, expected.values, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(actual.top_values, expected.top_values, rtol=0, atol=1e-5)
