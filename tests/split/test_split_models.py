@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 
 import numpy as np
 import pytest
@@ -50,13 +51,13 @@ def case(tmp_path_factory):
     return build
 
 
-@pytest.mark.parametrize("layout", ["tp2", "tp4", "pp2", "tp2 pp2"])
+@pytest.mark.parametrize("layout", [slow("tp2"), "tp4", slow("pp2"), "tp2 pp2"])
 @pytest.mark.parametrize("name", DENSE + SPARSE)
 def test_by_tensor_and_by_layer(case, name, layout):
     assert gap(*case(name), layout) < TOLERANCE
 
 
-@pytest.mark.parametrize("layout", ["tp4 ep", "tp2 pp2 ep"])
+@pytest.mark.parametrize("layout", ["tp4 ep", slow("tp2 pp2 ep")])
 @pytest.mark.parametrize("name", SPARSE)
 def test_by_expert(case, name, layout):
     assert gap(*case(name), layout) < TOLERANCE
@@ -80,6 +81,13 @@ def test_with_whole_experts_an_mlp_that_does_not_divide_stays_whole(case):
 @pytest.mark.parametrize(("name", "layout"), [("qwen2_moe", "tp2 pp2 ep"), ("qwen3", "tp4"), ("deepseek_v4", "tp4")])
 def test_on_the_portable_back_end(case, name, layout, backend):
     assert gap(*case(name), layout, backend, length=12) < TOLERANCE
+
+
+@pytest.mark.full
+@pytest.mark.skipif(os.environ["TRITON_INTERPRET"] != "1", reason="the ranks would share one card")
+@pytest.mark.filterwarnings("ignore:overflow encountered")  # The interpreter's, about hashes.
+def test_on_the_gpu_back_end(case):
+    assert gap(*case("qwen2_moe"), "tp2 pp2 ep", "gpu", length=6) < TOLERANCE
 
 
 def test_eager(case):

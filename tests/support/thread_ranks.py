@@ -1,4 +1,7 @@
-"""A split model whose ranks are threads of this process, behind the interface of one `Runner`."""
+"""A split model whose ranks are threads of this process, behind the interface of one `Runner`.
+
+They take turns, changing over at each exchange, since Triton's interpreter is not safe for threads.
+"""
 
 import queue
 import re
@@ -15,7 +18,8 @@ from octavo import LLM
 from octavo.runner.runner import Runner
 from tests.support.runner_rig import Rig, make_backend
 
-PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 500
+_TURN = threading.Lock()
 
 
 def settings_of(layout):
@@ -58,9 +62,13 @@ class ThreadCollectives:
     def _exchange(self, kind, buffer):
         self.calls.append((kind, tuple(buffer.shape)))
         self._board[self._rank.tensor] = _view(buffer).copy()
-        self._barrier.wait()
-        parts = list(self._board)
-        self._barrier.wait()
+        _TURN.release()
+        try:
+            self._barrier.wait()
+            parts = list(self._board)
+            self._barrier.wait()
+        finally:
+            _TURN.acquire()
         assert len({part.shape for part in parts}) == 1
         return parts
 
@@ -73,20 +81,20 @@ def _view(buffer):
 
 class ThreadRanks:
     def __init__(self, args, layout, backend="cpu"):
-        args = replace(args, **settings_of(layout))
+        args = replace(args, **settings_of(layout), **({"backend": "gpu"} if backend == "gpu" else {}))
         parallel = args.parallelism
         self.ranks = parallel.ranks()
         boards = [[None] * parallel.tensor for _ in range(parallel.pipeline)]
         self._barriers = [threading.Barrier(parallel.tensor, timeout=PATIENCE_SECONDS) for _ in boards]
         pipes = [queue.SimpleQueue() for _ in self.ranks]
         self.collectives = [ThreadCollectives(r, boards[r.stage], self._barriers[r.stage], pipes) for r in self.ranks]
+
+        def new_backend():
+            """The runner chooses all but the portable ones, by its settings."""
+            return make_backend(backend, exact=args.dtype == "float32") if backend in ("numpy", "torch") else None
+
         self.runners = [
-            Runner(
-                args,
-                make_backend(backend, exact=args.dtype == "float32") if backend != "cpu" else None,
-                rank=rank,
-                collectives=collectives,
-            )
+            Runner(args, new_backend(), rank=rank, collectives=collectives)
             for rank, collectives in zip(self.ranks, self.collectives, strict=True)
         ]
         self._pool = ThreadPoolExecutor(parallel.tensor)
@@ -119,7 +127,8 @@ class ThreadRanks:
 
     def _run(self, runner, plan):
         try:
-            return runner.execute(plan)
+            with _TURN:
+                return runner.execute(plan)
         except BaseException:
             for barrier in self._barriers:
                 barrier.abort()
