@@ -11,7 +11,9 @@ import pytest
 
 from octavo import LLM, SamplingParams
 from octavo.core.memory import blocks_for_context, lay_out_cache
+from octavo.engine.speculation.guessers import Guesser
 from octavo.runner.runner import Runner
+from tests.support.speculation import make_drafts_free
 
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "qwen2_windows"]
 FAMILIES += ["qwen2_moe", "qwen3_moe", "granitemoe", "deepseek_v3", "deepseek_v32", "deepseek_v4"]
@@ -119,6 +121,21 @@ def test_after_preemption(trial, reference, caching, chunking, request):
     squeezed = smallest_pool(trial, enable_prefix_caching=caching, **chunking)
     assert squeezed.crowded() == reference
     assert squeezed.stats.num_preemptions > 0
+
+
+def test_with_speculation(trial, reference, monkeypatch):
+    """The model is its own draft, and every fifth token is spoilt on the way."""
+    offer = Guesser.offer
+
+    def spoiling_offer(guesser, chunk, count):
+        token_ids, chances = offer(guesser, chunk, count)
+        return [token_id ^ (position % 5 == 0) for position, token_id in enumerate(token_ids, chunk.end)], chances
+
+    monkeypatch.setattr(Guesser, "offer", spoiling_offer)
+    make_drafts_free(monkeypatch)
+    speculating = trial(spec_model=str(trial.args[0]), spec_tokens=3, max_num_batched_tokens=37)
+    assert speculating.crowded() == reference
+    assert speculating.stats.draft_tokens > speculating.stats.accepted_tokens > 50
 
 
 def test_with_another_block_size(trial, reference):

@@ -12,7 +12,7 @@ from octavo.core.errors import StartupError
 from octavo.core.memory import blocks_for_context
 from octavo.core.pages import lay_out_cache
 from octavo.runner import model_spec
-from octavo.runner.model_spec import ModelSpec
+from octavo.runner.speculation.specs import open_spec
 from tests.support.published_models import PUBLISHED
 
 FLOAT16 = np.dtype(np.float16)
@@ -52,9 +52,9 @@ class Accepted(Exception):
 
 @pytest.fixture
 def open_model(tmp_path):
-    def open_model(name, **changes):
+    def open_model(name, spec_method=None, **changes):
         (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name][0] | changes))
-        return ModelSpec(EngineArgs(str(tmp_path)))
+        return open_spec(EngineArgs(str(tmp_path), spec_method=spec_method))
 
     return open_model
 
@@ -106,6 +106,16 @@ def test_the_model_asks_for_exactly_the_published_tensors(name, open_model):
     asked = {(key, type_name(t.dtype), t.shape) for key, t in open_model(name).inventory(FLOAT16).tensors.items()}
     listed = {(key, TYPE_NAMES[t.dtype], t.shape) for key, t in own.items()}
     assert (sorted(asked - listed)[:5], sorted(listed - asked)[:5]) == ([], [])
+
+
+@pytest.mark.parametrize("name", ["DeepSeek-V3.2", "DeepSeek-V4-Flash"])
+def test_speculation_asks_for_the_published_mtp_tensors(name, open_model):
+    """All but V3's copies of the embedding and the head."""
+    _, mtp = PUBLISHED[name][1]()
+    tensors = open_model(name, "mtp").inventory(FLOAT16).tensors
+    asked = {(key, t.dtype.name, t.shape) for key, t in tensors.items() if key.startswith(("mtp.", "model.layers.61."))}
+    copies = ("embed_tokens.weight", "shared_head.head.weight")
+    assert asked == {(key, TYPE_NAMES[t.dtype], t.shape) for key, t in mtp.items() if not key.endswith(copies)}
 
 
 @pytest.mark.parametrize(
