@@ -137,6 +137,13 @@ def test_a_split_that_the_model_does_not_allow(plan, model, flags, phrase):
     assert phrase in plan(model, f"--gpu H200 {flags}")["reason"]
 
 
+def test_replicas_multiply_the_devices_and_the_users(plan):
+    one, three = (plan(DISTILL, f"--gpu H100 -tp 2 -dp {count}") for count in (1, 3))
+    assert (three["num_devices"], three["weight_bytes"]) == (6, one["weight_bytes"])
+    assert [entry["users"] for entry in three["users"]] == [3 * entry["users"] for entry in one["users"]]
+    assert plan(DISTILL, "-tp 2 -dp 3 --gpu", "4x H100")["reason"] == "These flags need 6 GPUs, not 4."
+
+
 def test_the_machine_comes_from_a_report(plan, tmp_path):
     (tmp_path / "report").write_text(report(gpus=["NVIDIA GeForce RTX 3090"] * 2))
     flags = f"--report {tmp_path / 'report'} --port 80 --enable-sleep-mode"

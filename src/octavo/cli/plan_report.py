@@ -15,7 +15,7 @@ def describe(planner: Planner, model: ModelInfo, setup: Setup) -> dict[str, Any]
     goal = asked or (model.max_context if capacity.plan else min(model.max_context, USUAL_CONTEXT))
     remedies = [] if capacity.context >= goal else list(planner.remedies(setup, goal))
     lengths = sorted({capacity.context, min(capacity.context, USUAL_CONTEXT)} - {0})
-    rank = capacity.model
+    rank, replicas = capacity.model, setup.args.data_parallel_size
     return {
         "model": setup.args.model,
         "family": model.family,
@@ -26,7 +26,8 @@ def describe(planner: Planner, model: ModelInfo, setup: Setup) -> dict[str, Any]
         "model_context": model.max_context,
         "device": setup.device.name,
         "device_memory_bytes": setup.device.total_memory_bytes,
-        "num_devices": setup.parallel.num_devices,
+        "num_devices": setup.num_ranks,
+        "num_replicas": replicas,
         "weight_bytes": rank and rank.weight_bytes,
         "adapter_bytes": rank and rank.adapter_bytes,
         "speculation": setup.args.speculation and setup.args.speculation.describe(model.drafter),
@@ -38,7 +39,7 @@ def describe(planner: Planner, model: ModelInfo, setup: Setup) -> dict[str, Any]
         "reason": capacity.refusal,
         "context": capacity.context,
         "longest_context": planner.longest_context(setup),
-        "users": [{"tokens": tokens, "users": capacity.users(tokens)} for tokens in lengths],
+        "users": [{"tokens": tokens, "users": replicas * capacity.users(tokens)} for tokens in lengths],
         "max_num_seqs": sequence_limit(setup.args, setup.device),
         "remedies": [_remedy(setup, remedy, planner) for remedy in remedies],
     }
@@ -61,7 +62,7 @@ def _remedy(old: Setup, new: Setup, planner: Planner) -> dict[str, Any]:
     return {
         "flags": " ".join(name if value is True else f"{name} {value}" for name, value in changed.items() if value),
         "without": [name for name, value in changed.items() if value is None],
-        "num_devices": new.parallel.num_devices,
+        "num_devices": new.num_ranks,
         "context": planner.capacity(new).context,
         "serve_can_run": not new.device.is_gpu,
     }
@@ -76,7 +77,7 @@ def format_plan(plan: Mapping[str, Any]) -> str:
         "Device": [f"{f'{count} x ' * (count > 1)}{plan['device']} ({format_bytes(plan['device_memory_bytes'])})"],
     }
     if plan["weight_bytes"] is not None:
-        whole = f"; {format_bytes(plan['model_weight_bytes'])} unsplit" * (count > 1)
+        whole = f"; {format_bytes(plan['model_weight_bytes'])} unsplit" * (count > plan["num_replicas"])
         adapters = f", and {format_bytes(plan['adapter_bytes'])} for adapters" * bool(plan["adapter_bytes"])
         rows["Weights"] = [f"{format_bytes(plan['weight_bytes'])}{each}{whole}{adapters}"]
         rates = [f"{plan['cache_bytes_per_token']:,} bytes a token"] * bool(plan["cache_bytes_per_token"])
@@ -96,7 +97,7 @@ def format_plan(plan: Mapping[str, Any]) -> str:
         ]
     rows["Users"] = [
         f"{entry['users']} at once with {entry['tokens']:,} tokens each"
-        + ", the limit of --max-num-seqs" * (entry["users"] == plan["max_num_seqs"])
+        + ", the limit of --max-num-seqs" * (entry["users"] == plan["max_num_seqs"] * plan["num_replicas"])
         for entry in plan["users"]
     ]
     remedies = [_format_remedy(remedy, plan) for remedy in plan["remedies"]]

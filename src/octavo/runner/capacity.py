@@ -24,6 +24,10 @@ class Setup:
     num_devices: int | None = None
     """How many there are. None means as many as it takes."""
 
+    @property
+    def num_ranks(self) -> int:
+        return self.parallel.num_devices * self.args.data_parallel_size
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -38,7 +42,7 @@ class Capacity:
         return self.plan.max_model_len if self.plan else 0
 
     def users(self, tokens: int) -> int:
-        """The sequences of this length that can decode at once, sharing no prefix."""
+        """The sequences of this length that can decode at once on one replica, sharing no prefix."""
         if (plan := self.plan) is None:
             return 0
         return min(plan.layout.num_blocks // blocks_for_context(plan.layout, tokens, 1), plan.max_num_seqs)
@@ -51,7 +55,7 @@ class Planner:
 
     def capacity(self, setup: Setup) -> Capacity:
         model = None
-        needed = setup.parallel.num_devices
+        needed = setup.num_ranks
         try:
             model = self._sharding.rank_info(setup.parallel, setup.args.kv_cache_dtype)
             if setup.num_devices is not None and needed > setup.num_devices:
@@ -95,7 +99,7 @@ class Planner:
                     return
                 if (
                     may_shorten
-                    and parallel.num_devices == setup.num_devices
+                    and change.num_ranks == setup.num_devices
                     and (longest := self.longest_context(change))
                 ):
                     yield _with_args(change, max_model_len=min(longest, context))
