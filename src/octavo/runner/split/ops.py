@@ -4,7 +4,7 @@ A product with a slice of a weight's inputs gives a term of a sum over the ranks
 an op needs the value, so a shared expert and the routed ones cost a single exchange between them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -62,7 +62,7 @@ class _WholeOps:
         self._ops = ops
         self._sums = sums
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
+    def __getattr__(self, name: str) -> Any:
         op = getattr(self._ops, name)
         if not callable(op):
             return op
