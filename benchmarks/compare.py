@@ -23,21 +23,28 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
-    rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
         entrants = []
         for server in args.servers:
             label, command = server.split("=", 1)
             name, _, workloads = label.partition(":")
             client = loadgen.Client(stack.enter_context(running(command))[0], args.tokenizer)
-            client.output_rate([client.prompt(40) for _ in range(2)], 8)  # loadgen's warm-up
             entrants.append((name, workloads.split(",") if workloads else list(loadgen.WORKLOADS), client))
-        for workload in entrants[0][1] * args.rounds:
-            for name, workloads, client in entrants:
-                if workload in workloads:
-                    rates[name][workload].append(loadgen.WORKLOADS[workload](client))
-                    print(f"{workload} {name} {rates[name][workload][-1]:.1f}", file=sys.stderr, flush=True)
+        rates = race(entrants, args.rounds)
     report(rates)
+
+
+def race(entrants: list[tuple[str, list[str], loadgen.Client]], rounds: int) -> dict[str, dict[str, list[float]]]:
+    """Each entrant has a name, its workloads and a client."""
+    for _, _, client in entrants:
+        client.output_rate([client.prompt(40) for _ in range(2)], 8)  # loadgen's warm-up
+    rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for workload in entrants[0][1] * rounds:
+        for name, workloads, client in entrants:
+            if workload in workloads:
+                rates[name][workload].append(loadgen.WORKLOADS[workload](client))
+                print(f"{workload} {name} {rates[name][workload][-1]:.1f}", file=sys.stderr, flush=True)
+    return rates
 
 
 def report(rates: dict[str, dict[str, list[float]]]) -> None:

@@ -35,7 +35,7 @@ def test_random_traffic_arrives_as_it_was_planned(shape, monkeypatch):
     preemptions = 0
     for seed in range(10):
         rng = random.Random(seed)
-        rig, wire = random_rig(rng, shape), Wire(patience=rng.randint(1, 3))
+        rig, wire = random_rig(rng, shape, rng.choice([None, "ngram", "mtp"])), Wire(patience=rng.randint(1, 3))
         submit = rig.executor.submit
         monkeypatch.setattr(rig.executor, "submit", lambda plan, s=submit, w=wire: w.carry(plan) and s(plan))
         for _ in range(10):

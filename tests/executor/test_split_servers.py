@@ -1,6 +1,5 @@
 """Command lines written for vLLM, on real ranks: here and on a Ray cluster, against transformers and peft."""
 
-import json
 import shutil
 import signal
 import time
@@ -8,19 +7,22 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
+import peft
 import psutil
 import pytest
 import torch
 import transformers
 
 from octavo.checkpoint.source import ModelSource
+from tests.lora.test_adapters_against_peft import adapt_with_peft
 from tests.support.ranks import ENDLESS, addresses_in_use, ranks_of, wait_until_gone
 from tests.support.ray_cluster import ray_cluster
 from tests.support.runner_rig import random_tokens
 from tests.support.server_process import ServerProcess, read_events
-from tests.support.tiny_adapters import random_adapter
-from tests.support.tiny_deepseek import DEEPSEEK_CONFIGS, write_tiny_deepseek
+from tests.support.tiny_deepseek import DEEPSEEK_CONFIGS, V3, write_tiny_deepseek
 from tests.support.tiny_models import SMOLLM, TOKENIZER_FILES, write_tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # peft's, about embeddings
 
 VOCAB = 49153
 PROMPT = random_tokens(150, VOCAB)
@@ -52,7 +54,10 @@ CASES = {
         module="octavo.entrypoints.openai.api_server",
     ),
     "r1": Case(
-        "deepseek_v3", 4, "--tensor-parallel-size 4 --trust-remote-code --max-model-len 32768 --enable-prefix-caching"
+        "deepseek_v3",
+        4,
+        "--tensor-parallel-size 4 --trust-remote-code --max-model-len 32768 --enable-prefix-caching",
+        {"rope_scaling": V3["rope_scaling"] | {"original_max_position_embeddings": 4096}},
     ),
     "v4": Case("deepseek_v4", 4, "--tensor-parallel-size 4", {"o_groups": 4}),
     "stages": Case("qwen3_moe", 4, "-tp 2 -pp 2 -ep --enable-lora --lora-modules qwen_moe_lora={adapter}"),
@@ -69,13 +74,7 @@ def prepare(case, root):
     reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
     if "{adapter}" not in case.flags:
         return model, None, reference
-    import peft
-
-    adapter = random_adapter(root / "adapter", model, 0, keep=lambda name: "attn" in name or "shared_expert." in name)
-    targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
-    pattern = rf".*({'|'.join(targets)}|shared_expert\.\w+_proj)"
-    config = json.loads((adapter / "adapter_config.json").read_text()) | {"target_modules": pattern}
-    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    adapt_with_peft(model, adapter := root / "adapter")
     return model, adapter, peft.PeftModel.from_pretrained(reference, adapter).eval()
 
 
@@ -113,8 +112,8 @@ def _greedy(name, salt):
     return {"model": name, "max_tokens": 4, "logprobs": 5, "cache_salt": salt}
 
 
-def check_idle(ranks):
-    """Spinning would take all of the second that it could get, and even a busy machine would give it more."""
+def stays_idle(ranks):
+    """Even on a busy machine, a rank that spun would get more than two ticks of a second."""
     before = [sum(rank.cpu_times()[:2]) for rank in ranks]
     time.sleep(1)
     return all(sum(rank.cpu_times()[:2]) - seconds <= 0.02 for rank, seconds in zip(ranks, before, strict=True))
@@ -159,7 +158,7 @@ def test_a_command_line_from_start_to_end(key, on_ray, request, tmp_path):
         assert all(addresses_in_use([rank]) for rank in ranks)
         assert len({rank.ppid() for rank in ranks}) == (2 if on_ray else 1)  # A node's raylet is its ranks' parent.
         assert max(rank.memory_info().rss for rank in ranks) < 1 << 30  # The cache alone could take 4 GiB.
-        assert on_ray or any(check_idle(ranks) for _ in range(8))
+        assert on_ray or any(stays_idle(ranks) for _ in range(8))
 
         if key == "r1":
             server.process.kill()
