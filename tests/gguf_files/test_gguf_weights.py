@@ -18,6 +18,7 @@ from octavo.cli.main import main
 from octavo.core.errors import StartupError
 from tests.support.generation import ask, greedy
 from tests.support.runner_rig import Rig, random_tokens
+from tests.support.speculation import make_drafts_free
 from tests.support.thread_ranks import SplitRig
 from tests.support.tiny_adapters import random_adapter
 from tests.support.tiny_gguf import BLOCK_TYPES, VOCAB, encode, write_gguf, write_twin, write_wide_model
@@ -139,6 +140,16 @@ def test_ranks_share_it_without_widening(case, name, layout):
     with SplitRig(path, layout, dtype="float32") as rig:
         assert np.abs(rig.logprobs(PROMPT) - logprobs(path)).max() < 2e-4
         assert sum(rig.runner.loaded_bytes) < 1.5 * path.stat().st_size
+
+
+def test_it_drafts_for_its_dequantised_self(case, monkeypatch):
+    make_drafts_free(monkeypatch)
+    path, twin = case("llama_biases")
+    params, draft = greedy(24, ignore_eos=True, logprobs=2), {"model": str(path), "num_speculative_tokens": 3}
+    drafted = LLM(twin, dtype="float32", speculative_config=draft, **ENGINE)
+    assert ask(drafted, PROMPT, params).outputs == ask(LLM(twin, dtype="float32", **ENGINE), PROMPT, params).outputs
+    counts = {metric.name: metric for metric in drafted.get_metrics()}
+    assert counts["vllm:spec_decode_num_accepted_tokens"].value > 0
 
 
 def test_parts_and_fused_projections_hold_the_same_model(tmp_path):
