@@ -116,8 +116,13 @@ class MtpSpec(DraftingSpec):
             weight_dtype=model.weight_dtype,
             max_context=model.max_context,
         )
-        counts = {"num_parameters": plain.num_parameters, "num_active_parameters": plain.num_active_parameters}
-        return replace(model, drafter=drafter, adapter_targets=plain.adapter_targets, **counts)
+        return replace(
+            model,
+            num_parameters=plain.num_parameters,
+            num_active_parameters=plain.num_active_parameters,
+            adapter_targets=plain.adapter_targets,
+            drafter=drafter,
+        )
 
     def load_drafter(
         self, backend: Backend, model: Model, cache: Cache, layout: CacheLayout, capture: Capture
