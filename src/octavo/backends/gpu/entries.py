@@ -132,12 +132,14 @@ def read_entries(
     """[entries, COLUMNS] values from column FIRST on, a multiple of COLUMNS. What is not wanted or not there is 0."""
     COUNT: tl.constexpr = bodies.shape[0]
     columns, wanted = (FIRST + tl.arange(0, COLUMNS))[None, :], is_wanted[:, None]
-    floats, halves = pool.to(tl.pointer_type(tl.float32)), pool.to(tl.pointer_type(tl.float16))
+    floats, half_starts = pool.to(tl.pointer_type(tl.float32)), bodies // 2
+    if BODY % 16 == 0:  # Triton 3.3 forgets this in a division, and would load value by value.
+        half_starts = tl.multiple_of(half_starts, 8)
+    halves = pool.to(tl.pointer_type(tl.float16)) + (half_starts + (BODY // 2 - WIDTH))[:, None]
     if FORMAT == "float32":
         values = tl.load(floats + (bodies // 4)[:, None] + columns, mask=wanted & (columns < WIDTH), other=0)
     elif FIRST >= CODED:
-        places = (bodies // 2 + (BODY // 2 - WIDTH))[:, None] + columns
-        values = tl.load(halves + places, mask=wanted & (columns < WIDTH), other=0)
+        values = tl.load(halves + columns, mask=wanted & (columns < WIDTH), other=0)
     else:
         codes = tl.load(pool + bodies[:, None] + columns, mask=wanted & (columns < CODED), other=0)
         if FORMAT == "int8":
@@ -155,8 +157,7 @@ def read_entries(
             # The rotated values are few. They are read once, and repeated so that each lands on its own column.
             RUN: tl.constexpr = 64 if (COLUMNS >= 64) & (WIDTH - CODED <= 64) & (CODED % 64 == 0) else COLUMNS
             own = ((CODED if RUN < COLUMNS else FIRST) + tl.arange(0, RUN))[None, :]
-            places = (bodies // 2 + (BODY // 2 - WIDTH))[:, None] + own
-            rotated = tl.load(halves + places, mask=wanted & (own >= CODED) & (own < WIDTH), other=0)
+            rotated = tl.load(halves + own, mask=wanted & (own >= CODED) & (own < WIDTH), other=0)
             rotated = tl.broadcast_to(rotated[:, None, :], COUNT, COLUMNS // RUN, RUN).reshape(COUNT, COLUMNS)
             values = tl.where((columns >= CODED) & (columns < WIDTH), rotated.to(values.dtype), values)
     if EXACT:

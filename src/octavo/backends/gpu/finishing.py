@@ -25,6 +25,7 @@ def conclusion(gpu: Gpu, weights: Weights, out: torch.Tensor, residual: torch.Te
     return {
         "out": out,
         "outputs": weights.outputs,
+        "out_width": weights.outputs // (1 + weights.is_gated),
         "bias": or_unread(gpu, weights.planes.get("bias"), torch.float32),
         "has_bias": "bias" in weights.planes,
         "residual": out if residual is None else residual.contiguous(),
@@ -49,6 +50,7 @@ def conclude(
     column_tile: tl.tensor,
     out: tl.tensor,
     outputs: tl.tensor,
+    out_width: tl.tensor,
     bias: tl.tensor,
     has_bias: tl.tensor,
     residual: tl.tensor,
@@ -62,8 +64,8 @@ def conclude(
     total += tl.load(bias + member * outputs + columns, mask=has_bias & (columns < outputs), other=0)
     if is_gated:
         gate, up = tl.split(tl.reshape(total, HEIGHT, WIDTH // 2, 2))
-        halves, width = (column_tile * (WIDTH // 2) + tl.arange(0, WIDTH // 2))[None, :], outputs // 2
-        tl.store(out + rows * width + halves, gated(gate, up, limit), mask=(rows >= 0) & (halves < width))
+        halves = (column_tile * (WIDTH // 2) + tl.arange(0, WIDTH // 2))[None, :]
+        tl.store(out + rows * out_width + halves, gated(gate, up, limit), mask=(rows >= 0) & (halves < out_width))
     else:
         places, mask = rows * outputs + columns, (rows >= 0) & (columns < outputs)
         earlier = tl.load(residual + places, mask=has_residual & mask, other=0).to(tl.float32)
@@ -82,6 +84,7 @@ def _finish(
     sorted_height: tl.tensor,
     out: tl.tensor,
     outputs: tl.tensor,
+    out_width: tl.tensor,
     bias: tl.tensor,
     has_bias: tl.tensor,
     residual: tl.tensor,
@@ -117,5 +120,5 @@ def _finish(
         )  # fmt: skip
     conclude(
         total, member, pairs, column_tile,
-        out, outputs, bias, has_bias, residual, has_residual, is_gated, limit, HEIGHT, WIDTH,
+        out, outputs, out_width, bias, has_bias, residual, has_residual, is_gated, limit, HEIGHT, WIDTH,
     )  # fmt: skip

@@ -72,9 +72,10 @@ def _choose_tile(
     back = max(triton.next_power_of_2(width - front), 16) if width > front else 0
     row_bytes, room = (front + back) * (4 if is_exact else 2), target.shared_bytes - 12 * KIB
     heads = 32 if layer.num_heads > 16 and 160 * row_bytes <= room else 16
-    count = next((count for count in (64, 32) if (heads + 2 * count) * row_bytes <= room), 16)
+    copies = 2 if dtype.itemsize == 1 else 1  # Codes are held widened as well.
+    count = next((count for count in (64, 32) if (heads + 2 * copies * count) * row_bytes <= room), 16)
     stages = 2 if (heads + 2 * count) * row_bytes <= room else 1
-    warps = 8 if heads * front > 8192 else 4
+    warps = 8 if max(2 * heads, copies * count) * front > 16384 else 4
     return {"FRONT": front, "BACK": back, "HEADS": heads, "COUNT": count, "num_warps": warps, "num_stages": stages}
 
 
@@ -159,11 +160,13 @@ def _attend_latent(
                     FORMAT, WIDTH, CODED, GROUP, BYTE_SCALES, BODY, HAS_FP8, EXACT,
                 )  # fmt: skip
                 scores = tl.dot(back, tl.trans(back_query), scores, input_precision="ieee")
-            scores = tl.where((places < length)[:, None], scores * scale, float("-inf"))
-            next_peak = tl.maximum(peak, tl.max(scores, 0))
-            kept, weights, peak = tl.exp2(peak - next_peak), tl.exp2(scores - next_peak[None, :]), next_peak
-            total = total * kept + tl.sum(weights, 0)
-            sums = tl.dot(tl.trans(front), weights.to(front.dtype), sums * kept[None, :], input_precision="ieee")
+            # Turned and turned back: for sm_90, Triton 3.3 fails to pass so narrow a result straight to a product.
+            logits = tl.where((places < length)[None, :], tl.trans(scores) * scale, float("-inf"))
+            next_peak = tl.maximum(peak, tl.max(logits, 1))
+            kept, weights, peak = tl.exp2(peak - next_peak), tl.exp2(logits - next_peak[:, None]), next_peak
+            total = total * kept + tl.sum(weights, 1)
+            operand = tl.trans(weights.to(front.dtype))
+            sums = tl.dot(tl.trans(front), operand, sums * kept[None, :], input_precision="ieee")
         if lanes > 1:
             at = pairs * num_segments + segment
             tl.store(segment_weights + 2 * at, peak, mask=is_head)
@@ -211,4 +214,6 @@ def _locate_places(
             tokens, is_recent, table, window_offset, page_bytes, WINDOW_PER_BLOCK, BODY, SCALES
         )
         bodies, scales = tl.where(is_recent, own_bodies, bodies), tl.where(is_recent, own_scales, scales)
+        if BODY % 16 == 0:  # The compiler forgets this in a selection, and would load value by value.
+            bodies = tl.multiple_of(bodies, 16)
     return bodies, scales

@@ -39,13 +39,15 @@ def choose_tile(target: Target, weights: Weights, operand: torch.dtype, height: 
     is_plain, is_roomy = weights.form.kind == "plain", target.shared_bytes >= 160 * KIB
     if operand == torch.float32:  # No matrix instruction keeps all its bits.
         return Tile(min(height, 64), 32 if weights.outputs <= 32 else 64, 32, 4, 2)
+    if operand.itemsize == 1:  # A step's sums need registers of their own.
+        height = min(height, 64)
     depth = 128 if operand.itemsize == 1 or (is_roomy and not is_plain) else 64
     width = 64 if height == LOW_TILE else 256 if is_plain and height == 128 and target.capability == 90 else 128
     stage_bytes = depth * (height * operand.itemsize + width * (2 if is_plain else 1))
     widened_bytes = 0 if is_plain or operand.itemsize == 1 else depth * width * operand.itemsize
     # Low tiles wait on memory, so they keep more loads in flight. AMD's pipeline has two stages.
     most = 2 if target.is_amd else 6 if height == LOW_TILE else 4
-    stages = min((target.shared_bytes - widened_bytes - 4 * KIB) // stage_bytes, most)
+    stages = min((target.shared_bytes - widened_bytes - 8 * KIB) // stage_bytes, most)
     return Tile(height, width, depth, 8 if height == 128 else 4, max(stages, 2))
 
 
@@ -66,7 +68,7 @@ def matmul(
     num_tiles = pairs.num_tiles(tile.height)
     grid = num_tiles * triton.cdiv(weights.outputs, tile.width), 1 if sums is None else len(sums)
     keywords = weights.arguments() | pairs.arguments(gpu) | ending
-    keywords |= {"HEIGHT": tile.height, "WIDTH": tile.width, "DEPTH": tile.depth}
+    keywords |= {"HEIGHT": tile.height, "WIDTH": tile.width, "DEPTH": tile.depth, "STAGES": tile.stages}
     keywords |= {"num_warps": tile.warps, "num_stages": tile.stages}
     if gpu.target.is_amd:
         keywords["matrix_instr_nonkdim"] = 16  # Else the tile's height would choose among instructions.
@@ -90,7 +92,6 @@ def _matmul(
     offset_steps: tl.tensor,
     code_stride: tl.tensor,
     high_stride: tl.tensor,
-    all_rows: tl.tensor,
     inputs: tl.tensor,
     zero: tl.tensor,
     order: tl.tensor,
@@ -101,6 +102,7 @@ def _matmul(
     sorted_height: tl.tensor,
     out: tl.tensor,
     outputs: tl.tensor,
+    out_width: tl.tensor,
     bias: tl.tensor,
     has_bias: tl.tensor,
     residual: tl.tensor,
@@ -114,6 +116,7 @@ def _matmul(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     tile, column_tile = _in_bands(tl.program_id(0), num_tiles, tl.num_programs(0) // num_tiles)
     member, pairs = find_tile(tile, order, tile_members, is_sorted, num_rows, per_row, sorted_height, HEIGHT)
@@ -125,18 +128,19 @@ def _matmul(
     split, splits, num_steps = tl.program_id(1), tl.num_programs(1), (inputs + (DEPTH - 1)) // DEPTH
 
     total = tl.zeros([WIDTH, HEIGHT], tl.float32)
-    for step in range(split * num_steps // splits, (split + 1) * num_steps // splits):
+    # With its stages named, the loop fetches the scales ahead as well as the operands.
+    for step in tl.range(split * num_steps // splits, (split + 1) * num_steps // splits, num_stages=STAGES):
         values = tl.trans(load_columns(x, x_rows, is_pair, inputs, step, DEPTH))
         if x_scales is not None:
             # FP8 instructions keep few bits of a running sum, so each step starts from zero.
             block = tl.dot(load_columns(codes, rows, is_row, code_stride, step, DEPTH), values)
-            own = tl.load(scales + (step * DEPTH // RUN) * all_rows.to(tl.int64) + rows, mask=is_row, other=0)
+            own = tl.load(scales + rows * ((inputs - 1) // RUN + 1) + step * DEPTH // RUN, mask=is_row, other=0)
             theirs = tl.load(x_scales + x_rows * num_steps + step, mask=is_pair, other=0)
             total = tl.fma(block, own[:, None] * theirs[None, :], total)
         else:
             weights = load_weights(
                 rows, is_row, step, codes, high_bits, scales, scale_steps, offsets, offset_steps,
-                code_stride, high_stride, all_rows, inputs, zero, KIND, BITS, RUN, BASE_RUN, DEPTH,
+                code_stride, high_stride, inputs, zero, KIND, BITS, RUN, BASE_RUN, DEPTH,
             )  # fmt: skip
             operand = weights if KIND == "plain" else weights.to(values.dtype)
             total = tl.dot(operand, values.to(operand.dtype), total, input_precision="ieee")
@@ -147,7 +151,7 @@ def _matmul(
     else:
         conclude(
             tl.trans(total), member, pairs, column_tile,
-            out, outputs, bias, has_bias, residual, has_residual, is_gated, limit, HEIGHT, WIDTH,
+            out, outputs, out_width, bias, has_bias, residual, has_residual, is_gated, limit, HEIGHT, WIDTH,
         )  # fmt: skip
 
 

@@ -49,7 +49,8 @@ class Weights:
     """Each has a row for each row of weights.
 
     `codes` holds the values, or their low four bits, and `high_bits` the rest, each from the low end of a byte on.
-    `_RUN_PLANES` have a column for each run, and lie column by column, as a kernel reads them. There may be a `bias`.
+    `_RUN_PLANES` have a column for each run. They lie by rows too, so that one fetch serves a kernel for several steps:
+    loads so small are not made ahead of time. There may be a `bias`.
     """
     input_order: torch.Tensor | None = None
     """[members, inputs]"""
@@ -78,7 +79,6 @@ class Weights:
             "codes": self.codes.view(torch.float8_e4m3fn) if self.form.is_native else self.codes,
             "code_stride": self.codes.shape[1],
             "high_stride": None if high_bits is None else high_bits.shape[1],
-            "all_rows": len(self.codes),
             "inputs": self.inputs,
             "zero": float(self.form.zero),
             "KIND": self.form.kind,
@@ -103,7 +103,7 @@ def upload(
     if is_gated:
         planes = {name: alternate_halves(plane) for name, plane in planes.items()}
     order = None if orders[0] is None else gpu.tensor(orders[0][None], torch.int32)
-    return Weights(form, inputs, _by_columns(planes), order, is_gated=is_gated, limit=limit)
+    return Weights(form, inputs, _contiguous(planes), order, is_gated=is_gated, limit=limit)
 
 
 def stack(members: Sequence[Weights]) -> Weights:
@@ -113,7 +113,7 @@ def stack(members: Sequence[Weights]) -> Weights:
     if any(one.input_order is not None for one in members):
         unchanged = torch.arange(members[0].inputs, dtype=torch.int32, device=members[0].codes.device)[None]
         orders = torch.cat([unchanged if one.input_order is None else one.input_order for one in members])
-    return replace(members[0], form=form, planes=_by_columns(planes), input_order=orders, members=len(members))
+    return replace(members[0], form=form, planes=_contiguous(planes), input_order=orders, members=len(members))
 
 
 def alternate_halves(rows: torch.Tensor) -> torch.Tensor:
@@ -191,5 +191,5 @@ def _with_a_base_a_run(form: Form, planes: dict[str, torch.Tensor]) -> Part:
     return replace(form, base_run=form.run), planes | repeated
 
 
-def _by_columns(planes: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    return {name: one.T.contiguous().T if name in _RUN_PLANES else one.contiguous() for name, one in planes.items()}
+def _contiguous(planes: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: plane.contiguous() for name, plane in planes.items()}

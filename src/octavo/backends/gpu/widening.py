@@ -15,7 +15,8 @@ def take_rows(gpu: Gpu, table: Weights, token_ids: torch.Tensor, first_token: in
     """The coded values, with no rotation or reordering undone. Tokens that the table lacks get zeros."""
     out = gpu.empty(len(token_ids), table.inputs, dtype=dtype)
     grid = triton.cdiv(len(out), _TOKENS), triton.cdiv(table.inputs, _DEPTH)
-    gpu.launch(_embed, grid, token_ids, out, len(out), first_token, **table.arguments(), TOKENS=_TOKENS, DEPTH=_DEPTH)
+    arguments = token_ids, out, len(out), first_token, table.outputs
+    gpu.launch(_embed, grid, *arguments, **table.arguments(), TOKENS=_TOKENS, DEPTH=_DEPTH)
     return out
 
 
@@ -42,7 +43,6 @@ def load_weights(
     offset_steps: tl.tensor,
     code_stride: tl.tensor,
     high_stride: tl.tensor,
-    all_rows: tl.tensor,
     inputs: tl.tensor,
     zero: tl.tensor,
     KIND: tl.constexpr,
@@ -73,9 +73,9 @@ def load_weights(
         values = (values.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + zero)
 
     if KIND != "plain":
-        values *= _run_values(scales, scale_steps, rows, is_row, step, all_rows, inputs, RUN, BASE_RUN, DEPTH)
+        values *= _run_values(scales, scale_steps, rows, is_row, step, inputs, RUN, BASE_RUN, DEPTH)
     if offsets is not None:
-        values += _run_values(offsets, offset_steps, rows, is_row, step, all_rows, inputs, RUN, BASE_RUN, DEPTH)
+        values += _run_values(offsets, offset_steps, rows, is_row, step, inputs, RUN, BASE_RUN, DEPTH)
     return values
 
 
@@ -102,7 +102,6 @@ def _run_values(
     rows: tl.tensor,
     is_row: tl.tensor,
     step: tl.tensor,
-    all_rows: tl.tensor,
     inputs: tl.tensor,
     RUN: tl.constexpr,
     BASE_RUN: tl.constexpr,
@@ -112,9 +111,11 @@ def _run_values(
     SPAN: tl.constexpr = DEPTH if RUN % DEPTH == 0 else RUN & -RUN
     firsts = (step * DEPTH + tl.arange(0, DEPTH // SPAN) * SPAN)[None, :]
     mask = is_row[:, None] & (firsts < inputs)
-    places = (firsts // RUN).to(tl.int64) * all_rows + rows[:, None]
+    places = rows[:, None] * ((inputs - 1) // RUN + 1) + firsts // RUN
     if steps is not None:
-        values = tl.load(bases + (firsts // BASE_RUN).to(tl.int64) * all_rows + rows[:, None], mask=mask, other=0)
+        values = tl.load(
+            bases + rows[:, None] * ((inputs - 1) // BASE_RUN + 1) + firsts // BASE_RUN, mask=mask, other=0
+        )
         values = values.to(tl.float32) * tl.load(steps + places, mask=mask, other=0).to(tl.float32)
     elif bases.dtype.element_ty == tl.uint8:
         values = power_of_two(tl.load(bases + places, mask=mask, other=0))
@@ -131,6 +132,7 @@ def _embed(
     out: tl.tensor,
     num_tokens: tl.tensor,
     first_token: tl.tensor,
+    all_rows: tl.tensor,
     codes: tl.tensor,
     high_bits: tl.tensor,
     scales: tl.tensor,
@@ -139,7 +141,6 @@ def _embed(
     offset_steps: tl.tensor,
     code_stride: tl.tensor,
     high_stride: tl.tensor,
-    all_rows: tl.tensor,
     inputs: tl.tensor,
     zero: tl.tensor,
     KIND: tl.constexpr,
@@ -153,7 +154,7 @@ def _embed(
     rows = tl.load(token_ids + tokens, mask=tokens < num_tokens, other=0).to(tl.int64) - first_token
     values = load_weights(
         rows, (rows >= 0) & (rows < all_rows), step, codes, high_bits, scales, scale_steps, offsets, offset_steps,
-        code_stride, high_stride, all_rows, inputs, zero, KIND, BITS, RUN, BASE_RUN, DEPTH,
+        code_stride, high_stride, inputs, zero, KIND, BITS, RUN, BASE_RUN, DEPTH,
     )  # fmt: skip
     columns = (step * DEPTH + tl.arange(0, DEPTH))[None, :]
     tl.store(out + tokens[:, None] * inputs + columns, values, mask=(tokens < num_tokens)[:, None] & (columns < inputs))

@@ -1,0 +1,24 @@
+"""Integer weights, adapters and 8-bit latent caches compile for every architecture, with no card."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from octavo.backends.gpu.target import TARGETS
+
+ARCHITECTURES = ["sm_80", "sm_90", "sm_120", "gfx942"]
+
+
+@pytest.mark.full
+def test_they_fit_and_use_matrix_instructions(pytestconfig):
+    command = [sys.executable, "-m", "tests.support.gpu_forms", *ARCHITECTURES]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    builds = json.loads(subprocess.check_output(command, cwd=pytestconfig.rootpath, env=environment))
+    for arch in ARCHITECTURES:
+        own = [build for build in builds if build["arch"] == arch]
+        assert [build for build in own if build["shared_bytes"] > TARGETS[arch].shared_bytes] == []
+        multiplying = sorted(build["name"] for build in own if build["has_matrix_instructions"])
+        assert multiplying == ["attend_latent", "attend_latent", "finish", "matmul", "matmul", "shrink"]

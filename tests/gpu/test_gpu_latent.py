@@ -1,0 +1,177 @@
+"""The gpu back end's latent, sparse and compressed attention, against the portable ops."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from octavo.backends.base import Batch
+from octavo.backends.cache_formats import FLOAT16, FLOAT32, FP8, FP8_E5M2, INT8, LatentCoding
+from octavo.backends.gpu import indexer
+from octavo.backends.gpu.backend import GpuBackend
+from octavo.backends.gpu.batch import BatchShape
+from octavo.backends.gpu.staging import send
+from octavo.backends.latent import Entries, LatentAttention, Rotation
+from octavo.backends.portable.backend import PortableBackend
+from octavo.core.cache_layout import LayerState
+from octavo.core.pages import lay_out_cache
+from tests.support.gpu_rig import NARROW, make_gpu
+from tests.support.latent_rig import SHAPES, LatentRig, Shape
+
+pytestmark = pytest.mark.full
+
+SHORT = {
+    name: replace(shape, lengths=(min(shape.lengths[0], 30), 3), window=shape.window and min(shape.window, 9))
+    for name, shape in SHAPES.items()
+} | {"sparse": Shape(3, (9, 2), 9, (30, 3), index=(19, 10, 11))}
+
+
+def both(dtype=torch.float32, cache_dtype=FLOAT32):
+    return GpuBackend(make_gpu(dtype), cache_dtype), PortableBackend(exact=True, cache_dtype=cache_dtype)
+
+
+def spoilt_rig(backend, shape):
+    rig = LatentRig(backend, shape)
+    if isinstance(backend, GpuBackend):
+        rig.cache.pool.fill_(255)  # NaN, as floats of any size
+    return rig
+
+
+def one_sequence(length, rows):
+    """The batch of some last rows, in blocks of 16 that run backward."""
+    positions, blocks = np.arange(length - rows, length, dtype=np.int32), -(-length // 16)
+    tables = np.arange(blocks, dtype=np.int32)[None, None, ::-1]
+    return Batch(positions, positions, np.int32([0, rows]), tables, positions[:0])
+
+
+def cache_with(backend, values, coding=LatentCoding()):  # noqa: B008 (it is frozen)
+    length, width = values.shape
+    entries, state = Entries(0, width, coding=coding), LayerState(coding.entry_bytes(backend.cache_dtype, width))
+    cache = backend.allocate_cache(lay_out_cache([state], 16, -(-length // 16)))
+    backend.latent.store([backend.from_host(values)], entries, cache, backend.upload(one_sequence(length, length)))
+    return entries, cache
+
+
+@pytest.mark.parametrize("name", SHORT)
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype", "tolerance"), [(torch.float32, FLOAT32, 2e-5), (NARROW, FLOAT16, 2e-2)]
+)
+def test_a_layer_fed_in_chunks(name, dtype, cache_dtype, tolerance):
+    def outputs(backend):
+        rig, length = spoilt_rig(backend, SHORT[name]), SHORT[name].lengths[0]
+        first = rig.step({0: range(5), 1: range(2)})
+        rig.step({0: range(5, length - 3)}, read=False)
+        return np.vstack([first, rig.step({1: range(2, 3), 0: range(length - 3, length)})])
+
+    got, expected = map(outputs, both(dtype, cache_dtype))
+    np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def test_groups_longer_than_a_tile_are_pooled():
+    shape = Shape(2, (20,), 20, (45,), window=2, ratio=21, overlap=True)
+
+    def last(backend):
+        rig = spoilt_rig(backend, shape)
+        rig.step({0: range(44)}, read=False)
+        return rig.step({0: range(44, 45)})
+
+    np.testing.assert_allclose(*map(last, both()), rtol=0, atol=2e-5, equal_nan=False)
+
+
+def test_a_long_context_gives_the_same_bits_in_one_program_as_in_many():
+    on_gpu, portable = (
+        spoilt_rig(backend, Shape(5, (18, 6), 18, (270,), window=250, sinks=True)) for backend in both()
+    )
+    for rig in on_gpu, portable:
+        rig.step({0: range(269)}, read=False)
+    shared = on_gpu.step({0: range(269, 270)})
+    np.testing.assert_allclose(shared, portable.step({0: range(269, 270)}), rtol=0, atol=2e-5, equal_nan=False)
+    gpu = on_gpu.backend.gpu
+    assert gpu.count_lanes(1, 3) == 3
+    gpu.target = replace(gpu.target, num_units=0)
+    assert np.array_equal(on_gpu.step({0: range(269, 270)}), shared)
+
+
+@pytest.mark.parametrize("cache_dtype", [FP8, FP8_E5M2, INT8], ids=str)
+@pytest.mark.parametrize(
+    ("width", "value_dim", "coding"),
+    [
+        (576, 512, LatentCoding(64)),
+        (512, 512, LatentCoding(64, byte_scales=True)),
+        (143, 130, LatentCoding(6, byte_scales=True)),
+        (150, 21, LatentCoding()),
+    ],
+)
+def test_8_bit_entries_read_back_as_the_portable_ones_do(cache_dtype, width, value_dim, coding):
+    rng = np.random.default_rng(0)
+    values = (rng.standard_normal((18, width)) * np.exp2(np.arange(width) // 64 % 3 - 2.0)).astype(np.float32)
+    values[3], values[4, 1] = 0, 30
+    queries = rng.standard_normal((2, 3 * width), np.float32)
+
+    def outputs(backend):
+        entries, cache = cache_with(backend, values, coding)
+        layer, batch = LatentAttention(3, value_dim, 0.1, history=entries), backend.upload(one_sequence(18, 2))
+        return backend.to_host(backend.latent.attend([backend.from_host(queries)], layer, cache, batch))
+
+    np.testing.assert_allclose(*map(outputs, both(cache_dtype=cache_dtype)), rtol=0, atol=1e-4, equal_nan=False)
+
+
+@pytest.mark.parametrize(("count", "cache_dtype"), [(1, FLOAT32), (30, FP8), (68, FLOAT32)], ids=str)
+def test_selection_among_ties_and_in_turns(count, cache_dtype, monkeypatch):
+    """Small integers make every score exact, and many equal. Scans and turns are cut short to reach their ends."""
+    monkeypatch.setattr(indexer, "MAX_SCORES", 3 * 128)
+    monkeypatch.setattr(indexer, "_SCAN", 32)
+    rng = np.random.default_rng(0)
+    keys, queries, weights = (rng.integers(-1, 2, size).astype(np.float32) for size in [(70, 5), (4, 15), (4, 3)])
+    keys *= 7
+    weights[1], weights[2, 0] = -np.abs(weights[1]), np.nan
+
+    def selection(backend):
+        entries, cache = cache_with(backend, keys)
+        arrays, batch = map(backend.from_host, (queries, weights)), backend.upload(one_sequence(70, 4))
+        return backend.to_host(backend.latent.select(*arrays, entries, count, cache, batch))
+
+    assert np.array_equal(*map(selection, both(cache_dtype=cache_dtype)))
+
+
+@pytest.mark.parametrize("name", ["sparse", "indexed"])
+def test_padding_rows_write_nothing_and_stay_finite(name):
+    plain, padded = (spoilt_rig(GpuBackend(make_gpu()), SHORT[name]) for _ in range(2))
+    backend, from_host = padded.backend, padded.backend.from_host
+
+    def upload(batch):
+        shape = replace(BatchShape.of(batch), rows=len(batch.positions) + 2, max_context=1000)
+        return shape.view(send(backend.gpu, shape.pack(batch)))
+
+    backend.upload, backend.from_host = upload, lambda rows: from_host(np.pad(rows, [(0, 2), (0, 0)], mode="edge"))
+    expected, got = (rig.step({0: range(5)}) for rig in (plain, padded))
+    assert np.array_equal(got[:5], expected)
+    assert np.isfinite(got).all()
+    assert torch.equal(padded.cache.pool, plain.cache.pool)
+
+
+@pytest.mark.parametrize(("adjacent", "inverse"), [(True, False), (False, False), (True, True)])
+def test_rotation_and_slices_of_heads(adjacent, inverse):
+    rng = np.random.default_rng(0)
+    x, frequencies = rng.standard_normal((3, 5 * 1100), np.float32), rng.random(7, np.float32)
+
+    def turned(backend):
+        rotation = Rotation(backend.load_rope(frequencies, 1.2), 1100, 1081, adjacent)
+        heads = backend.latent.rotate(
+            backend.from_host(x), rotation, backend.upload(one_sequence(150_000, 3)), inverse=inverse
+        )
+        return backend.to_host(backend.latent.slice_heads(heads, 1100, 1070, 1099))
+
+    np.testing.assert_allclose(*map(turned, both()), rtol=0, atol=1e-5)
+
+
+def test_layer_norm():
+    x = np.random.default_rng(0).standard_normal((5, 37), np.float32) + 3
+
+    def normalised(backend):
+        return backend.to_host(
+            backend.latent.layer_norm(backend.from_host(x[2:]), *map(backend.load_vector, x[:2]), 0.1)
+        )
+
+    np.testing.assert_allclose(*map(normalised, both()), rtol=0, atol=1e-5)

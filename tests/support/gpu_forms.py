@@ -1,0 +1,51 @@
+"""Compiles the kernels of the weights, adapters and 8-bit caches that no published model's config asks for.
+
+Run it as a module, with architectures. It prints a JSON list, and needs a Triton that does not interpret.
+"""
+
+import json
+import sys
+from dataclasses import asdict
+
+import numpy as np
+import torch
+
+from octavo.backends.base import Batch
+from octavo.backends.cache_formats import FP8, LatentCoding
+from octavo.backends.gpu.backend import GpuBackend
+from octavo.backends.gpu.device import Gpu
+from octavo.backends.gpu.target import TARGETS
+from octavo.backends.latent import Entries, LatentAttention
+from octavo.core.cache_layout import LayerState
+from octavo.core.pages import lay_out_cache
+from tests.support.coded_weights import FORMS
+
+PRODUCTS = {"int5 with steps and offsets": 2048, "int4 reordered": 1}
+"""Forms, and the rows that they multiply."""
+LATENTS = {576: (128, LatentCoding(64)), 512: (64, LatentCoding(64, byte_scales=True))}
+"""DeepSeek-V3's and V4's: by an entry's width, the heads and the coding."""
+
+
+def rehearse(gpu):
+    ops, rng = GpuBackend(gpu, FP8), np.random.default_rng(0)
+    for form, rows in PRODUCTS.items():
+        matrix = ops.load_matrix([FORMS[form](rng, 256, 1024)])
+        ops.linear(gpu.empty(rows, 1024), matrix, slots=gpu.empty(rows, 1, dtype=torch.float32))
+    first = np.zeros(1, np.int32)
+    batch = ops.upload(Batch(first, first, np.int32([0, 1]), first[None, None], first))
+    for width, (heads, coding) in LATENTS.items():
+        entries = Entries(0, width, coding=coding)
+        cache = ops.allocate_cache(lay_out_cache([LayerState(coding.entry_bytes(FP8, width))], 32, 1))
+        ops.latent.store([gpu.empty(1, width)], entries, cache, batch)
+        ops.latent.attend(
+            [gpu.empty(1, heads * width)], LatentAttention(heads, 512, 0.1, history=entries), cache, batch
+        )
+
+
+if __name__ == "__main__":
+    builds = []
+    for arch in sys.argv[1:]:
+        gpu = Gpu(TARGETS[arch], torch.device("meta"), torch.bfloat16, max_adapters=2, max_adapter_rank=16)
+        rehearse(gpu)
+        builds += [{"arch": arch, "name": one.name} | asdict(one.compile(gpu.target)) for one in gpu.traced]
+    print(json.dumps(builds))
