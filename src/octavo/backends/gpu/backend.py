@@ -68,7 +68,8 @@ class GpuBackend(ProductOps):
 
     def close(self) -> None:
         self._drop_cache()
-        self._steps = []
+        self._steps = []  # They hold the model.
+        self.gpu.release_memory()
 
     # Loading
 
@@ -95,6 +96,7 @@ class GpuBackend(ProductOps):
     def resize_cache(self, layout: CacheLayout, max_context: int) -> None:
         assert self._cache is not None
         self._drop_cache()
+        self.gpu.release_memory()
         self._cache.pool, self._cache.layout = self._new_pool(layout), layout
         for step in self._steps:
             step.record(layout, max_context)
@@ -169,4 +171,3 @@ class GpuBackend(ProductOps):
             step.release()
         if self._cache is not None:
             self._cache.pool = self.gpu.empty(0, dtype=torch.uint8)
-        self.gpu.release_memory()

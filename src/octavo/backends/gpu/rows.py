@@ -1,7 +1,5 @@
 """Ops that treat each row by itself: the RMS norm, the gated activation and scaling."""
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -10,7 +8,6 @@ from octavo.backends.gpu.device import Gpu
 
 _NORM_VALUES = 4096
 _NORM_TILES = (128, 1024, _NORM_VALUES)
-_ROWS, _COLUMNS = 16, 128
 
 
 def rms_norm(gpu: Gpu, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
@@ -19,15 +16,6 @@ def rms_norm(gpu: Gpu, x: torch.Tensor, weight: torch.Tensor, eps: float) -> tor
     num_runs, runs = x.numel() // width, _NORM_VALUES // tile
     arguments = (x, weight, out, num_runs, x.shape[1] // width, x.stride(0), width, float(eps))
     gpu.launch(_rms_norm, (triton.cdiv(num_runs, runs),), *arguments, RUNS=runs, TILE=tile)
-    return out
-
-
-def activate(gpu: Gpu, x: torch.Tensor, limit: float | None = None) -> torch.Tensor:
-    """silu of each row's first half, times its second."""
-    num_rows, width = len(x), x.shape[1] // 2
-    out, grid = gpu.empty(num_rows, width), (triton.cdiv(num_rows, _ROWS), triton.cdiv(width, _COLUMNS))
-    bound = math.inf if limit is None else float(limit)
-    gpu.launch(_activate, grid, x, out, num_rows, x.stride(0), width, bound, ROWS=_ROWS, COLUMNS=_COLUMNS)
     return out
 
 
@@ -69,22 +57,3 @@ def _rms_norm(
         inside = (runs < num_runs) & (columns < width)
         values = tl.load(x + columns, mask=inside, other=0).to(tl.float32) * factors
         tl.store(out + runs * width + columns, values * tl.load(weight + columns, mask=columns < width), mask=inside)
-
-
-@triton.jit(do_not_specialize=["num_rows"])
-def _activate(
-    x: tl.tensor,
-    out: tl.tensor,
-    num_rows: tl.tensor,
-    x_stride: tl.tensor,
-    width: tl.tensor,
-    limit: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
-    columns = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    inside = (rows < num_rows) & (columns < width)
-    gate = tl.load(x + rows * x_stride + columns, mask=inside, other=0).to(tl.float32)
-    up = tl.load(x + rows * x_stride + width + columns, mask=inside, other=0).to(tl.float32)
-    tl.store(out + rows * width + columns, gated(gate, up, limit), mask=inside)
