@@ -47,7 +47,8 @@ class PagedBytes:
     def read(self, indices: Iterable[int]) -> Bytes:
         """[indices, bytes]. No other entry is touched."""
         blocks, slots = np.divmod(np.fromiter(indices, np.int64), self._block_entries)
-        return self._entries[self._blocks[blocks], slots]
+        stored: Bytes = self._entries[self._blocks[blocks], slots]
+        return stored
 
 
 class History:
