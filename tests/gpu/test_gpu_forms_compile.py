@@ -1,4 +1,4 @@
-"""Integer weights, adapters and 8-bit latent caches compile for every architecture, with no card."""
+"""5-bit weights and 8-bit latent caches compile for every architecture, with no card."""
 
 import json
 import os
@@ -8,11 +8,13 @@ import sys
 import pytest
 
 from octavo.backends.gpu.target import TARGETS
+from tests.support.gpu_rig import ON_CARD
 
 ARCHITECTURES = ["sm_80", "sm_90", "sm_120", "gfx942"]
 
 
 @pytest.mark.full
+@pytest.mark.skipif(ON_CARD, reason="It needs no card.")
 def test_they_fit_and_use_matrix_instructions(pytestconfig):
     command = [sys.executable, "-m", "tests.support.gpu_forms", *ARCHITECTURES]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
@@ -21,4 +23,4 @@ def test_they_fit_and_use_matrix_instructions(pytestconfig):
         own = [build for build in builds if build["arch"] == arch]
         assert [build for build in own if build["shared_bytes"] > TARGETS[arch].shared_bytes] == []
         multiplying = sorted(build["name"] for build in own if build["has_matrix_instructions"])
-        assert multiplying == ["attend_latent", "attend_latent", "finish", "matmul", "matmul", "shrink"]
+        assert multiplying == ["attend_latent", "attend_latent", "matmul"]

@@ -1,4 +1,4 @@
-"""Compiles the kernels of the weights, adapters and 8-bit caches that no published model's config asks for.
+"""Compiles the kernels for the most involved integer weights, and for DeepSeek's 8-bit caches.
 
 Run it as a module, with architectures. It prints a JSON list, and needs a Triton that does not interpret.
 """
@@ -18,19 +18,16 @@ from octavo.backends.gpu.target import TARGETS
 from octavo.backends.latent import Entries, LatentAttention
 from octavo.core.cache_layout import LayerState
 from octavo.core.pages import lay_out_cache
-from tests.support.coded_weights import FORMS
+from tests.support.coded_weights import integer
 
-PRODUCTS = {"int5 with steps and offsets": 2048, "int4 reordered": 1}
-"""Forms, and the rows that they multiply."""
 LATENTS = {576: (128, LatentCoding(64)), 512: (64, LatentCoding(64, byte_scales=True))}
 """DeepSeek-V3's and V4's: by an entry's width, the heads and the coding."""
 
 
 def rehearse(gpu):
     ops, rng = GpuBackend(gpu, FP8), np.random.default_rng(0)
-    for form, rows in PRODUCTS.items():
-        matrix = ops.load_matrix([FORMS[form](rng, 256, 1024)])
-        ops.linear(gpu.empty(rows, 1024), matrix, slots=gpu.empty(rows, 1, dtype=torch.float32))
+    weights = integer(5, 32, offsets=True, bases_each=8, reordered=True)(rng, 256, 1024)
+    ops.linear(gpu.empty(2048, 1024), ops.load_matrix([weights]))
     first = np.zeros(1, np.int32)
     batch = ops.upload(Batch(first, first, np.int32([0, 1]), first[None, None], first))
     for width, (heads, coding) in LATENTS.items():
@@ -45,7 +42,7 @@ def rehearse(gpu):
 if __name__ == "__main__":
     builds = []
     for arch in sys.argv[1:]:
-        gpu = Gpu(TARGETS[arch], torch.device("meta"), torch.bfloat16, max_adapters=2, max_adapter_rank=16)
+        gpu = Gpu(TARGETS[arch], torch.device("meta"), torch.bfloat16, batch_invariant=True)
         rehearse(gpu)
         builds += [{"arch": arch, "name": one.name} | asdict(one.compile(gpu.target)) for one in gpu.traced]
     print(json.dumps(builds))

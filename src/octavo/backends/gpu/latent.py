@@ -18,7 +18,8 @@ class GpuLatent:
         self._dtype = UNROTATED.stored_dtype(cache_dtype)
 
     def slice_heads(self, x: torch.Tensor, head_dim: int, start: int, stop: int) -> torch.Tensor:
-        return x.unflatten(1, (-1, head_dim))[:, :, start:stop].clone(memory_format=torch.contiguous_format).flatten(1)
+        heads = x.reshape(len(x), x.shape[1] // head_dim, head_dim)
+        return heads[:, :, start:stop].clone(memory_format=torch.contiguous_format).flatten(1)
 
     def layer_norm(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> torch.Tensor:
         return latent_rows.layer_norm(self._gpu, x, weight, bias, eps)

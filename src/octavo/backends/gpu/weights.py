@@ -92,7 +92,7 @@ def upload(
     gpu: Gpu, parts: Sequence[HostMatrix], bias: HostTensor | None, *, is_gated: bool, limit: float | None
 ) -> Weights:
     """The parts, one under another. A gated matrix has two."""
-    orders = [part.input_order if isinstance(part, IntegerTensor) else None for part in parts]
+    orders: list[Any] = [part.input_order if isinstance(part, IntegerTensor) else None for part in parts]
     assert all(np.array_equal(order, orders[0]) for order in orders), "the parts of a matrix share their input order"
     outputs, inputs = sum(part.shape[0] for part in parts), parts[0].shape[1]
     # float32 stays only where it costs little, which is where it matters: routers, streams' mixers and tables of ids.
