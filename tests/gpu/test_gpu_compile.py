@@ -82,7 +82,7 @@ def test_under_the_newest_triton(arch, tmp_path):
 def test_under_the_oldest_triton(archs, tmp_path):
     if not OLDEST_TRITON.is_dir():
         pytest.skip("`make test-full` installs it.")
-    jobs = [*zip(MODELS, archs, strict=True), (DENSE, archs[0], *FLAGS)]
+    jobs = [*zip(MODELS, archs, strict=True), (DENSE, archs[0], *FLAGS), (DENSE, archs[-1], "--kv-cache-dtype", "int8")]
     if os.environ.get("OCTAVO_TEST_EVERY_PAIR"):
         jobs = [(model, arch, *flags) for arch in archs for model, _, *flags in jobs]
     path = os.pathsep.join(filter(None, [str(OLDEST_TRITON), os.environ.get("PYTHONPATH")]))

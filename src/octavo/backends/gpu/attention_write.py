@@ -107,15 +107,14 @@ def _norm_weights(query_norm: tl.tensor, key_norm: tl.tensor, dims: tl.tensor, i
 @triton.jit
 def _spread(heads: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
     """The Walsh-Hadamard transform of each 2**LEVELS columns."""
-    shape: tl.constexpr = heads.shape
     if LEVELS > 0:
         heads *= (1 << LEVELS) ** -0.5
         is_low = tl.arange(0, 2)[None, :, None] == 0
         for level in tl.static_range(LEVELS):
-            pairs = tl.reshape(heads, [shape[0] * shape[1] // (2 << level), 2, 1 << level])
+            pairs = tl.reshape(heads, [heads.shape[0] * heads.shape[1] // (2 << level), 2, 1 << level])
             low = tl.sum(tl.where(is_low, pairs, 0.0), 1)[:, None, :]
             high = tl.sum(tl.where(is_low, 0.0, pairs), 1)[:, None, :]
-            heads = tl.reshape(tl.where(is_low, low + high, low - high), shape)
+            heads = tl.reshape(tl.where(is_low, low + high, low - high), heads.shape)
     return heads
 
 
