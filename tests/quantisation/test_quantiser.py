@@ -28,7 +28,7 @@ def error(values, weight):
 
 
 @pytest.mark.parametrize(("bits", "run"), [(4, 64), (8, 256)])
-@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (17, 40), (33, 136), (70, 960), (130, 8200)])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 7), (17, 40), (33, 136), (70, 960), (65, 8200)])
 def test_the_kernel_and_the_array_code_give_the_same_bits(bits, run, shape):
     weight, kind = heavy_tailed(*shape), integers(bits, run, shape[1])
     weight[1::5] *= np.float32(10) ** np.arange(len(weight[1::5]))[:, None].astype(np.float32).clip(0, 25)

@@ -57,13 +57,15 @@ class RandomTensors:
         (outputs, inputs), levels = shape, 2**kind.bits
         scale = DEVIATION * math.sqrt(12) / levels
 
-        def everywhere(value: float, form: RunFormat) -> RunValues:
-            runs = outputs, -(-inputs // kind.run)
-            return RunValues(np.full(runs, value, form.dtype), np.ones(runs, np.int8) if form.has_steps else None)
+        def about(value: float, form: RunFormat) -> RunValues:
+            """Neighbouring bases differ, or a back end might keep fewer than a real checkpoint has."""
+            parities = np.arange(0, inputs, kind.run) // (form.base_inputs or kind.run) % 2
+            bases = np.tile((value * (1 + parities / 8)).astype(form.dtype), (outputs, 1))
+            return RunValues(bases, np.ones(bases.shape, np.int8) if form.has_steps else None)
 
-        offsets = kind.offsets and everywhere((kind.zero - (levels - 1) / 2) * scale, kind.offsets)
+        offsets = kind.offsets and about((kind.zero - (levels - 1) / 2) * scale, kind.offsets)
         order = np.random.default_rng(0).permutation(inputs).astype(np.int32) if kind.input_order else None
-        codes, scales = self._draw(name, shape, kind), everywhere(scale, kind.scales)
+        codes, scales = self._draw(name, shape, kind), about(scale, kind.scales)
         return IntegerTensor(kind.bits, codes, kind.zero, min(kind.run, inputs), scales, offsets, order, kind.rotation)
 
     def _draw(self, name: str, shape: Shape, kind: Format) -> HostTensor:

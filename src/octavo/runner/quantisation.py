@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from octavo.checkpoint.formats import WEIGHT_DTYPES, Format, IntegerFormat, PackedFormat, Packing, RunFormat, Weight
 from octavo.checkpoint.packed_cache import PackedCache, cache_root
@@ -30,7 +30,8 @@ CHECKPOINT_METHODS = {
 }
 """vLLM's names, each with the values of `quant_method` that it goes with. Octavo picks its own kernels."""
 AT_LOAD = ("int8", "int4", "fp8")
-RUNS = {8: 256, 4: 64}
+TABLES = (Role.EMBEDDING, Role.HEAD)
+SCALES = RunFormat(WEIGHT_DTYPES["bfloat16"])
 ROTATION = 64
 
 
@@ -69,21 +70,24 @@ class Quantisation:
         """The weights to quantise, with their new formats."""
         targets = {}
         for product in share.inventory.products if self._name else ():
-            is_table = role_of(product.label) in (Role.EMBEDDING, Role.HEAD)
+            is_table = role_of(product.label) in TABLES
             if product.unpacked or (product.plain and (self._name == "fp8" or not is_table)):
                 continue
-            kind = self._format(product.inputs, is_table=is_table)
             for name in product.sources:
+                kind = self._format(name, product.inputs)
                 if _is_worth_converting(share.format_of(name), kind):
                     targets[name] = Weight(share.inventory.weights[name].shape, kind)
         return targets
 
-    def _format(self, inputs: int, *, is_table: bool) -> PackedFormat:
+    def _format(self, name: str, inputs: int) -> PackedFormat:
         if self._name == "fp8":
             return Packing("fp8", (1, inputs))
-        bits: Literal[4, 8] = 8 if self._name == "int8" or is_table else 4
-        scales = RunFormat(WEIGHT_DTYPES["bfloat16"])
-        return IntegerFormat(bits, 2 ** (bits - 1), RUNS[bits], scales, rotation=math.gcd(inputs, ROTATION))
+        role, rotation = role_of(name), math.gcd(inputs, ROTATION)
+        # Attention's values are few, and at 4 bits would make up a quarter of the loss.
+        if self._name == "int8" or role in TABLES or name.endswith(".v_proj.weight"):
+            return IntegerFormat(8, 128, 256, SCALES, rotation=rotation)
+        # An MLP's largest activations meet weights near 0. Those round to exactly 0, unless they are rotated.
+        return IntegerFormat(4, 8, 64, SCALES, rotation=1 if role is Role.MLP_OUTPUT else rotation)
 
     def _kernels(self, stack: ExitStack) -> "Library | None":
         if self._args.backend == "portable":  # It must work where the kernels do not.

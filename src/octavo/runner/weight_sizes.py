@@ -2,13 +2,25 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from octavo.checkpoint.formats import FLOAT32, Format, IntegerFormat, Packing, RunFormat, common_format, stack_formats
+from octavo.checkpoint.formats import (
+    FLOAT32,
+    Format,
+    IntegerFormat,
+    PackedFormat,
+    Packing,
+    RunFormat,
+    common_format,
+    stack_formats,
+)
 from octavo.models.inventory import Inventory, Product
+from octavo.runner.split.roles import Role, role_of
 
 TILE_OUTPUTS, TILE_INPUTS, INPUTS_PER_SCALE = 64, 4, 256
 """A back end pads a matrix to whole tiles, and may keep a scale for each run of a plain row's inputs."""
@@ -21,7 +33,7 @@ def matrix_bytes_by_format(
     inventory: Inventory, format_of: Callable[[str], Format], conversion: np.dtype[Any] | None, bfloat16_bits: int
 ) -> Counter[str]:
     sizes: Counter[str] = Counter()
-    for product in inventory.products:
+    for product in _products(inventory, format_of):
         kind = _format(product, [format_of(name) for name in product.sources], conversion)
         row_bytes = _row_bytes(product, kind)
         if kind.name == "bfloat16":
@@ -40,6 +52,17 @@ def adapter_bytes(outputs: int, inputs: int, rank: int) -> int:
     """The two factors that one adapter adds to a matrix."""
     factors = Product([], rank, inputs), Product([], outputs, rank)
     return sum(_round_up(factor.outputs, TILE_OUTPUTS) * _row_bytes(factor, FLOAT32) for factor in factors)
+
+
+def _products(inventory: Inventory, format_of: Callable[[str], Format]) -> Iterator[Product]:
+    """Queries, keys and values that end up in unlike formats are products of their own, which no config foretells."""
+    for product in inventory.products:
+        if len(product.sources) < 2 or role_of(product.sources[-1]) is not Role.KEYS_OR_VALUES:
+            yield product
+            continue
+        for _, run in groupby(product.sources, lambda name: isinstance(kind := format_of(name), PackedFormat) and kind):
+            names = list(run)
+            yield replace(product, sources=names, outputs=sum(inventory.weights[name].shape[0] for name in names))
 
 
 def _format(product: Product, formats: list[Format], conversion: np.dtype[Any] | None) -> Format:
@@ -66,7 +89,8 @@ def _run_bytes(values: RunFormat, inputs: int, run: int) -> int:
     """Of a row's scales or offsets."""
     runs = _ceil_div(inputs, INPUTS_PER_SCALE if run >= inputs else math.gcd(run, INPUTS_PER_SCALE))
     bases = _ceil_div(inputs, values.base_inputs) if values.base_inputs else runs
-    return bases * values.dtype.itemsize + runs * values.has_steps
+    steps = 2 * max(_ceil_div(runs, 2), _ceil_div(inputs, INPUTS_PER_SCALE))  # They are kept in pairs.
+    return bases * values.dtype.itemsize + steps * values.has_steps
 
 
 def _ceil_div(dividend: int, divisor: int) -> int:

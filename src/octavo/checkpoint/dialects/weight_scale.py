@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from octavo.backends.base import HostMatrix, HostTensor, QuantisedTensor
 from octavo.checkpoint.dialects.integers import WORDS, Bits, IntegerWeight, find_bits, num_words, unpack, words_of
 from octavo.checkpoint.dialects.parts import Dialect, Parts
-from octavo.checkpoint.formats import BLOCK_WIDTH_UNIT, Packing
+from octavo.checkpoint.formats import BLOCK_WIDTH_UNIT, WHOLE, Packing
 from octavo.checkpoint.slices import Slice
 
 INT8 = np.dtype(np.int8)
@@ -36,7 +36,9 @@ class ScaledIntegers(IntegerWeight):
                 parts.require_shape(ZERO_POINTS, num_words(rows, bits), groups)
             else:
                 parts.require_shape(ZERO_POINTS, *parts["weight_scale"].shape[len(parts.stack) :])
-        super().__init__(parts, bits, block, "weight_scale", "weight_g_idx", is_symmetric=not _has_zero_points(parts))
+        # A whole tensor's zero point may be 0 by chance, and it must still match the tensors that it is stacked with.
+        is_symmetric = ZERO_POINTS not in parts if block[0] == WHOLE else not _has_zero_points(parts)
+        super().__init__(parts, bits, block, "weight_scale", "weight_g_idx", is_symmetric=is_symmetric)
 
     def codes(self, member: int | None, rows: range, columns: range) -> NDArray[np.uint8]:
         is_packed = "weight_packed" in self.parts

@@ -1,0 +1,161 @@
+"""The cache of quantised weights spares the work, and never changes a result."""
+
+import errno
+import logging
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from octavo.checkpoint import packed_cache
+from octavo.checkpoint.quantised_tensors import quantise
+from tests.support.packed_checkpoints import VOCAB
+from tests.support.runner_rig import Rig, random_tokens
+from tests.support.tiny_models import write_tiny_model
+
+NUM_MATRICES = 9
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+class Starts:
+    def __init__(self, root):
+        self.model = write_tiny_model(root / "model", "llama", vocab_size=VOCAB, num_hidden_layers=1)
+        self.cache = root / "cache"
+        self.rounded = []
+
+    def __call__(self, name="int4", **options):
+        self.rounded.clear()
+        with Rig(self.model, "cpu", quantization=name, **options) as rig:
+            return rig.logprobs(random_tokens(6, VOCAB)).tolist()
+
+    def entry(self, name=UP):
+        (path,) = self.cache.glob(f"*/{name}")
+        return path
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch, caplog):
+    starts = Starts(tmp_path)
+
+    def recording(name, *args):
+        starts.rounded.append(name)
+        return quantise(name, *args)
+
+    monkeypatch.setenv("OCTAVO_PACKED_CACHE", str(starts.cache))
+    monkeypatch.setattr("octavo.checkpoint.quantised_tensors.quantise", recording)
+    monkeypatch.setattr(logging.getLogger("octavo"), "propagate", True)
+    caplog.set_level(logging.INFO, "octavo")
+    return starts
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_second_start_rounds_nothing_in_any_format(start, caplog):
+    first = {name: start(name) for name in ("int8", "int4", "fp8")}
+    assert str(start.cache) in caplog.text
+    for name, expected in first.items():
+        assert (start(name), start.rounded) == (expected, [])
+
+
+def flipped(data, index):
+    return data[:index] + bytes([data[index] ^ 1]) + data[index:][1:]
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "only_the_stamp": lambda data: data[:32],
+    "cut": lambda data: data[:-1],
+    "longer": lambda data: data + b"\0",
+    "zeroed": lambda data: data[:32] + bytes(len(data) - 32),
+    "stamp": lambda data: flipped(data, 3),
+    "checksum": lambda data: flipped(data, 33),
+    "scale": lambda data: flipped(data, 40),
+    "code": lambda data: flipped(data, -1),
+}
+
+
+def test_a_damaged_file_is_rebuilt(start, caplog):
+    expected, whole = start(), start.entry().read_bytes()
+    other = start.entry(UP.replace("up", "gate")).read_bytes()
+    for name, damage in (DAMAGE | {"swapped": lambda data: other}).items():
+        caplog.clear()
+        start.entry().write_bytes(damage(whole))
+        assert (start(), start.rounded, start.entry().read_bytes()) == (expected, [UP], whole), name
+        assert "damaged or outdated" in caplog.text
+
+
+def test_new_weights_of_the_same_size_and_date_replace_the_old(start, tmp_path):
+    before, file = start(), start.model / "model.safetensors"
+    stat = file.stat()
+    other = write_tiny_model(tmp_path / "other", "llama_linear", vocab_size=VOCAB, num_hidden_layers=1)
+    shutil.copyfile(other / file.name, file)
+    os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    while file.stat().st_ctime_ns == stat.st_ctime_ns:  # Some file systems count in seconds.
+        file.chmod(stat.st_mode)
+    assert file.stat().st_size == stat.st_size
+    assert start() != before and len(start.rounded) == NUM_MATRICES
+    assert len(list(start.cache.glob("*/*"))) == NUM_MATRICES
+
+
+def test_another_version_is_rebuilt(start, monkeypatch):
+    start()
+    monkeypatch.setattr(packed_cache, "VERSION", packed_cache.VERSION + 1)
+    start()
+    assert len(start.rounded) == NUM_MATRICES
+
+
+def test_a_folder_that_cannot_be_made_is_one_warning(start, caplog):
+    start.cache.write_text("in the way")
+    uncached = start()
+    (warning,) = warnings(caplog)
+    assert str(start.cache) in warning and "OCTAVO_PACKED_CACHE" in warning
+    start.cache.unlink()
+    assert start() == uncached
+
+
+def test_a_full_disk_is_one_warning_and_gets_its_space_back(start, caplog, monkeypatch):
+    replace = Path.replace
+
+    def replace_until_full(path, target):
+        if len(start.rounded) > 3:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", replace_until_full)
+    start()
+    (warning,) = warnings(caplog)
+    assert os.strerror(errno.ENOSPC) in warning and not list(start.cache.glob("*/*"))
+
+
+def test_starts_at_the_same_time(start):
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(start, ["int4"] * 4))
+    assert results == [start()] * 4 and not start.rounded
+    assert len(list(start.cache.glob("*/*"))) == NUM_MATRICES
+
+
+def test_what_a_killed_start_left_is_removed_once_it_is_old(start):
+    start()
+    old, recent = (start.entry().with_name(f"{name}.partial") for name in ("old", "recent"))
+    recent.touch()
+    start.entry().rename(old)
+    os.utime(old, (0, 0))
+    start()
+    assert recent.exists() and not old.exists()
+
+
+def test_where_it_lives(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.delenv("OCTAVO_PACKED_CACHE")
+    assert packed_cache.cache_root() == tmp_path / ".cache/octavo/packed"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    assert packed_cache.cache_root() == tmp_path / "xdg/octavo/packed"
+    monkeypatch.setenv("OCTAVO_PACKED_CACHE", "~/chosen")
+    assert packed_cache.cache_root() == tmp_path / "chosen"
+    monkeypatch.setenv("OCTAVO_PACKED_CACHE", "off")
+    assert packed_cache.cache_root() is None
