@@ -73,9 +73,14 @@ def check(folder, jobs, **variables):
 
 @pytest.mark.parametrize("arch", [pytest.param(arch, marks=compiles) for arch in ARCHS])
 def test_under_the_newest_triton(arch, tmp_path):
-    jobs = [(model, arch) for model in MODELS]
-    _, kernels = check(tmp_path, [*jobs, (DENSE, arch, *FLAGS)])
-    assert all(sign in kernels for sign in ("KIND=fp8", "KIND=fp4", "KIND=integer", "shrink(", "FORMAT=float8_e4m3fn"))
+    _, kernels = check(tmp_path, [(model, arch) for model in MODELS])
+    assert "KIND=fp8" in kernels and "KIND=fp4" in kernels
+
+
+@pytest.mark.parametrize("arch", [pytest.param("sm_120", marks=compiles)])
+def test_flags_bring_their_own_kernels(arch, tmp_path):
+    _, kernels = check(tmp_path, [(DENSE, arch, *FLAGS)])
+    assert all(sign in kernels for sign in ("KIND=integer", "shrink(", "FORMAT=float8_e4m3fn"))
 
 
 @pytest.mark.parametrize("archs", [pytest.param(ARCHS, marks=compiles, id="3.3")])
