@@ -26,25 +26,28 @@ QUIET = {
     "RAY_prestart_worker_first_driver": "0",
 }
 PATIENT = {
-    "RAY_raylet_start_wait_time_s": "240",
     "RAY_agent_register_timeout_ms": "240000",
     "RAY_worker_register_timeout_seconds": "240",
     "RAY_health_check_failure_threshold": "60",
 }
 """Ray's own limits are too short for a busy machine."""
+ATTEMPTS = 3
+"""On a very busy machine a node can still miss its fixed time to start."""
 CPUS_OF_A_NODE = 2
 
 
 @contextmanager
 def ray_cluster():
     """Gives the variables with which a server joins it, and the process that all of its own descend from."""
-    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:  # A socket's path must be short.
-        env = QUIET | PATIENT | {"RAY_TMPDIR": folder}
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen([sys.executable, "-P", __file__], env=os.environ | env, **pipes) as process:
-            address = next((line.strip() for line in process.stdout if line.startswith("127.0.0.1:")), None)
-            assert address, "the cluster did not start"
-            yield env | {"RAY_ADDRESS": address}, process.pid
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    for _ in range(ATTEMPTS):
+        with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:  # A socket's path must be short.
+            env = QUIET | PATIENT | {"RAY_TMPDIR": folder}
+            with subprocess.Popen([sys.executable, "-P", __file__], env=os.environ | env, **pipes) as process:
+                if address := next((line.strip() for line in process.stdout if line.startswith("127.0.0.1:")), None):
+                    yield env | {"RAY_ADDRESS": address}, process.pid
+                    return
+    raise AssertionError("the cluster did not start")
 
 
 def main():
