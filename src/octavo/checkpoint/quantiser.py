@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from octavo.backends.cpu.library import Library
 
 DIVISORS = {
-    4: np.float32([-8, *np.arange(-7.0, -7.9, -0.2), *np.arange(-8.2, -9.7, -0.2)]),
-    8: np.float32([-128, -125, -126, -127, -129, -130]),
+    4: np.array([-8, *np.arange(-7.0, -7.9, -0.2), *np.arange(-8.2, -9.7, -0.2)], np.float32),
+    8: np.array([-128, -125, -126, -127, -129, -130], np.float32),
 }
 """The codes that a run's peak may aim at. Those past the last level clip it, for finer steps."""
 FP8_LARGEST = 448

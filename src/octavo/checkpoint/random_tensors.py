@@ -63,7 +63,7 @@ class RandomTensors:
             bases = np.tile((value * (1 + parities / 8)).astype(form.dtype), (outputs, 1))
             return RunValues(bases, np.ones(bases.shape, np.int8) if form.has_steps else None)
 
-        offsets = kind.offsets and about((kind.zero - (levels - 1) / 2) * scale, kind.offsets)
+        offsets = about((kind.zero - (levels - 1) / 2) * scale, kind.offsets) if kind.offsets else None
         order = np.random.default_rng(0).permutation(inputs).astype(np.int32) if kind.input_order else None
         codes, scales = self._draw(name, shape, kind), about(scale, kind.scales)
         return IntegerTensor(kind.bits, codes, kind.zero, min(kind.run, inputs), scales, offsets, order, kind.rotation)

@@ -24,6 +24,6 @@ def round_to_integers(
     assert rows.flags.c_contiguous and rows.flags.aligned
     assert run <= abi.GROUP and run % rotation == inputs % rotation == 0
     codes, scales = np.empty(rows.shape, np.uint8), np.empty((outputs, -(-inputs // run)), ml_dtypes.bfloat16)
-    addresses = map(abi.address, (rows, divisors, codes, scales))
+    addresses = abi.address(rows), abi.address(divisors), abi.address(codes), abi.address(scales)
     library.call("quantise", _Arguments(*addresses, outputs, inputs, len(divisors), zero, run, rotation))
     return codes, scales
