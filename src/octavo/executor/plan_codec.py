@@ -63,8 +63,9 @@ class PlanEncoder:
 
     def _row(self, chunk: Chunk) -> _Row:
         key, lists = id(chunk.token_ids), [chunk.token_ids, *chunk.block_tables]
-        if (sent := self._recent.get(key)) is None:
-            sent = self._recent[key] = self._older.pop(key, None) or _Sent([()] * len(lists), [-1] * len(lists))
+        if key not in self._recent:
+            self._recent[key] = self._older.pop(key, _Sent([()] * len(lists), [-1] * len(lists)))
+        sent = self._recent[key]
         tails: list[_Tail] = []
         for now, before, length in zip(lists, sent.lists, sent.lengths, strict=True):
             if now is not before or length < 0:

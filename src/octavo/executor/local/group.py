@@ -139,6 +139,6 @@ def _describe_end(process: "subprocess.Popen[bytes]") -> str:
 
 
 def _open_store(path: str) -> Any:
-    from torch.distributed import FileStore
+    from torch.distributed import FileStore  # type: ignore[attr-defined]
 
     return FileStore(path, -1)

@@ -105,7 +105,7 @@ class _Reservation:
                 f"Ray found no {self._wanted:g} free {self._resource}s in {self._seconds} s "
                 "(--distributed-timeout-seconds), as other jobs hold them; `ray status` lists those."
             )
-        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in _nodes()}
         placed = placement_group_table(self.group)["bundles_to_node_id"]
         order = sorted(placed, key=lambda bundle: (addresses[placed[bundle]], placed[bundle]))
         return [(addresses[placed[bundle]], bundle) for bundle in order]
@@ -122,9 +122,13 @@ class _Reservation:
 
 def _cpus_of_a_rank(num_ranks: int) -> int:
     """As many as the smallest machine can give each of its ranks."""
-    machines = [cpus for node in ray.nodes() if node["Alive"] and (cpus := node["Resources"].get("CPU"))]
+    machines = [cpus for node in _nodes() if node["Alive"] and (cpus := node["Resources"].get("CPU"))]
     each = min(machines, default=0) // math.ceil(num_ranks / max(len(machines), 1))
     return max(int(min(each, ray.available_resources().get("CPU", 0) // num_ranks)), 1)
+
+
+def _nodes() -> list[dict[str, Any]]:
+    return list(ray.nodes())  # type: ignore[no-untyped-call]
 
 
 def _open_store(namespace: str) -> Any:

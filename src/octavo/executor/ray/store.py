@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from ray.experimental import internal_kv
-from torch.distributed import Store
+from torch.distributed import Store  # type: ignore[attr-defined]
 
 _POLL_SECONDS = 0.01
 
