@@ -39,7 +39,7 @@ def _integers(shape: Shape, kind: IntegerFormat) -> IntegerTensor:
         return RunValues(_zeros(runs, form.dtype), _zeros(runs, np.int8) if form.has_steps else None)
 
     order = _zeros((inputs,), np.int32) if kind.input_order else None
-    runs = min(kind.run, inputs), values(kind.scales), kind.offsets and values(kind.offsets)
+    runs = min(kind.run, inputs), values(kind.scales), values(kind.offsets) if kind.offsets else None
     return IntegerTensor(kind.bits, _zeros(shape, np.uint8), kind.zero, *runs, order, kind.rotation)
 
 

@@ -60,7 +60,7 @@ class BatchShape:
 
     @property
     def tables_start(self) -> int:
-        return self._parts()[-1].start
+        return int(self._parts()[-1].start)
 
     def holds(self, other: "BatchShape") -> bool:
         fits = other.rows <= self.rows and other.sequences <= self.sequences and other.outputs <= self.outputs

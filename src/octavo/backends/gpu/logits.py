@@ -33,7 +33,8 @@ def find_peak(logits: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor
         tokens = start + tl.arange(0, TILE)
         values = read(logits, tokens, count)
         peaks, holders = tl.maximum(peaks, values), tl.where(values > peaks, tokens, holders)
-    return first_best(peaks, holders)
+    peak, token = first_best(peaks, holders)
+    return peak, token
 
 
 @triton.jit
