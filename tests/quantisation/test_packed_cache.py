@@ -1,16 +1,22 @@
 """The cache of quantised weights spares the work, and never changes a result."""
 
 import errno
+import hashlib
 import logging
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from octavo.checkpoint import packed_cache
-from octavo.checkpoint.quantised_tensors import quantise
+from octavo.checkpoint.formats import IntegerFormat, Packing, Weight
+from octavo.checkpoint.packed_cache import PackedCache
+from octavo.checkpoint.quantised_tensors import QuantisedTensors, quantise
+from octavo.runner.quantisation import SCALES
 from tests.support.packed_checkpoints import VOCAB
 from tests.support.runner_rig import Rig, random_tokens
 from tests.support.tiny_models import write_tiny_model
@@ -71,6 +77,7 @@ DAMAGE = {
     "cut": lambda data: data[:-1],
     "longer": lambda data: data + b"\0",
     "zeroed": lambda data: data[:32] + bytes(len(data) - 32),
+    "zeroed_and_cut": lambda data: data[:32] + bytes(4),
     "stamp": lambda data: flipped(data, 3),
     "checksum": lambda data: flipped(data, 33),
     "scale": lambda data: flipped(data, 40),
@@ -81,7 +88,8 @@ DAMAGE = {
 def test_a_damaged_file_is_rebuilt(start, caplog):
     expected, whole = start(), start.entry().read_bytes()
     other = start.entry(UP.replace("up", "gate")).read_bytes()
-    for name, damage in (DAMAGE | {"swapped": lambda data: other}).items():
+    swaps = {"swapped": lambda data: other, "spliced": lambda data: data[:32] + other[32:]}
+    for name, damage in (DAMAGE | swaps).items():
         caplog.clear()
         start.entry().write_bytes(damage(whole))
         assert (start(), start.rounded, start.entry().read_bytes()) == (expected, [UP], whole), name
@@ -99,6 +107,43 @@ def test_new_weights_of_the_same_size_and_date_replace_the_old(start, tmp_path):
     assert file.stat().st_size == stat.st_size
     assert start() != before and len(start.rounded) == NUM_MATRICES
     assert len(list(start.cache.glob("*/*"))) == NUM_MATRICES
+
+
+def test_new_weights_are_noticed_where_all_times_are_fixed(start, tmp_path, monkeypatch):
+    file, stat = start.model / "model.safetensors", Path.stat
+    fixed = file.stat()
+    monkeypatch.setattr(Path, "stat", lambda path, **options: fixed if path == file else stat(path, **options))
+    before = start()
+    other = write_tiny_model(tmp_path / "other", "llama_linear", vocab_size=VOCAB, num_hidden_layers=1)
+    shutil.copyfile(other / file.name, file)
+    assert start() != before and len(start.rounded) == NUM_MATRICES
+
+
+def test_gguf_files_of_one_folder_do_not_evict_each_other(tmp_path):
+    files = [tmp_path / name for name in ("a.gguf", "b.gguf", "sha256-1", "sha256-2")]
+    for number, file in enumerate(files):
+        file.write_bytes(b"GGUF")
+        PackedCache(tmp_path / "cache", [file], "int8", {}).put(UP, None, [np.array([number], np.uint8)])
+    kept = [PackedCache(tmp_path / "cache", [file], "int8", {}).get(UP, None) for file in files]
+    np.testing.assert_array_equal(kept, [[0], [1], [2], [3]])
+
+
+def test_what_is_stored_changes_only_with_the_version(tmp_path):
+    """If the digest changes, files that users have would be misread or outdated: raise VERSION with it."""
+    values = (np.arange(5 * 320) ** 3 % 2003 - 1001).reshape(5, 320).astype(np.float32) / 4096
+    kinds = {
+        "int8": IntegerFormat(8, 128, 256, SCALES, rotation=64),
+        "int4": IntegerFormat(4, 8, 64, SCALES, rotation=64),
+        "fp8": Packing("fp8", (1, 320)),
+    }
+    cache = PackedCache(tmp_path, [Path(__file__)], "all", {})
+    targets = {name: Weight(values.shape, kind) for name, kind in kinds.items()}
+    tensors = QuantisedTensors(SimpleNamespace(read=lambda name, member: values), targets, {}, cache, lambda: None)
+    digest = hashlib.sha256()
+    for name in kinds:
+        tensors.read(name)
+        digest.update((cache.folder / name).read_bytes()[36:])
+    assert (packed_cache.VERSION, digest.hexdigest()[:16]) == (1, "a1d11cf25806791d")
 
 
 def test_another_version_is_rebuilt(start, monkeypatch):

@@ -1,7 +1,7 @@
 """Keeps weights that were quantised at load on disk, a file for each.
 
-A file is a stamp (the SHA-256 of all that its content depends on), the content's CRC-32, and the content. It is written
-aside and renamed, so processes need no lock. Nothing is flushed: whatever a crash tears fails the checksum.
+A file is a stamp (the SHA-256 of all that its content depends on), the CRC-32 of stamp and content, and the content. It
+is written aside and renamed, so processes need no lock. Nothing is flushed: what a crash tears fails the checksum.
 """
 
 import contextlib
@@ -23,10 +23,11 @@ from numpy.typing import NDArray
 logger = logging.getLogger(__name__)
 
 VERSION = 1
-"""Raise it whenever the files' layout or the quantiser's results change."""
+"""Raise it whenever the files' layout, the quantiser's results or the values read from a checkpoint change."""
 VARIABLE = "OCTAVO_PACKED_CACHE"
 STAMP_BYTES, CHECKSUM_BYTES = 32, 4
 ABANDONED_SECONDS = 3600
+SAMPLE_BYTES, SAMPLES_IN_ALL, LEAST_SAMPLES = 4096, 64, 4
 
 
 def cache_root() -> Path | None:
@@ -42,12 +43,11 @@ class PackedCache:
     def __init__(self, root: Path, sources: Sequence[Path], variant: str, settings: object) -> None:
         """Each place and `variant` has a folder. A change to the files or the `settings` replaces what it holds."""
         first = sources[0].absolute()
-        place = first if first.suffix == ".gguf" else first.parent
+        place = first.parent if first.suffix == ".safetensors" else first
         label = next((part for part in place.parts if part.startswith("models--")), place.name).removeprefix("models--")
         self.folder = root / f"{_file_name(label)[:80]}-{variant}-{_digest(str(place)).hex()[:12]}"
-        # The time of the last change is the one that no copy can preserve.
-        files = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, sources)]
-        self._identity = _digest((VERSION, files, settings))
+        files = [_fingerprint(path, max(SAMPLES_IN_ALL // len(sources), LEAST_SAMPLES)) for path in sources]
+        self._identity = _digest((VERSION, files, variant, settings))
         self._written: list[Path] = []
         self._is_writable = True
         self.num_rejected = 0
@@ -63,7 +63,7 @@ class PackedCache:
                         file.fileno(), 0, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0), mmap.PROT_READ
                     )
                     content = np.frombuffer(pages, np.uint8, offset=STAMP_BYTES + CHECKSUM_BYTES)
-                    if checksum == _checksum([content]):
+                    if checksum == _checksum(stamp, [content]):
                         return content
         except OSError:
             return None
@@ -75,11 +75,12 @@ class PackedCache:
         if not self._is_writable:
             return
         path, aside = self.folder / _file_name(name), self.folder / f"{uuid.uuid4().hex}.partial"
+        stamp = self._stamp(name, details)
         try:
             if not self._written:
                 self._prepare_folder()
             with aside.open("xb") as file:
-                file.write(self._stamp(name, details) + _checksum(pieces))
+                file.write(stamp + _checksum(stamp, pieces))
                 file.writelines(piece.data for piece in pieces)
             self._written.append(aside.replace(path))
         except OSError as error:
@@ -111,6 +112,16 @@ class PackedCache:
         )
 
 
+def _fingerprint(path: Path, num_samples: int) -> tuple[int, int, int, str]:
+    """No copy preserves the time of the last change. Samples tell files apart where times are fixed, as in images."""
+    stat, samples = path.stat(), hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        for index in range(1, num_samples + 1):
+            file.seek(max(stat.st_size * index // num_samples - SAMPLE_BYTES, 0))
+            samples.update(file.read(SAMPLE_BYTES))
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, samples.hexdigest()
+
+
 def _file_name(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
 
@@ -119,8 +130,8 @@ def _digest(value: object) -> bytes:
     return hashlib.sha256(ascii(value).encode()).digest()
 
 
-def _checksum(pieces: Sequence[NDArray[np.uint8]]) -> bytes:
-    checksum = 0
+def _checksum(stamp: bytes, pieces: Sequence[NDArray[np.uint8]]) -> bytes:
+    checksum = zlib.crc32(stamp)
     for piece in pieces:
         checksum = zlib.crc32(piece.data, checksum)
     return checksum.to_bytes(CHECKSUM_BYTES, "little")
