@@ -11,6 +11,8 @@ import transformers
 
 from octavo.backends.base import IntegerTensor, QuantisedTensor
 from octavo.backends.cpu.backend import CpuBackend
+from octavo.checkpoint.dialects.parts import Dialect
+from octavo.checkpoint.tensors import Checkpoint
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError, StartupError
 from octavo.runner.model_spec import ModelSpec
@@ -76,6 +78,17 @@ def test_split_between_ranks(packed, name):
 def test_symmetric_gptq_is_read_rightly_under_the_wrong_version(packed):
     folder, mistaken = packed("gptq").folder, {"quantization_config": {"checkpoint_format": "gptq_v2"}}
     np.testing.assert_array_equal(logprobs(folder, hf_overrides=mistaken), logprobs(folder))
+
+
+def test_awq_zero_points_of_seven_are_not_taken_for_gptqs_eight(tmp_path):
+    tensors = {
+        "up.qweight": np.full((16, 1), 0x22222222, np.int32),
+        "up.qzeros": np.full((1, 1), 0x77777777, np.int32),
+        "up.scales": np.full((1, 8), 0.5, np.float16),
+    }
+    checkpoint = Checkpoint([*write_checkpoint(tmp_path, {}, tensors).glob("*.safetensors")], str, (128, 128))
+    checkpoint.recognise({"up.weight": (8, 16)}, Dialect("awq"))
+    np.testing.assert_array_equal(checkpoint.read("up.weight").widen(), np.full((8, 16), (2 - 7) * 0.5))
 
 
 @pytest.mark.parametrize(

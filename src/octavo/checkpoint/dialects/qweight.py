@@ -36,7 +36,8 @@ class QWeight(IntegerWeight):
         parts.require_shape("scales", groups, outputs)
         parts.require_type("qzeros", WORDS)
         parts.require_shape("qzeros", groups, num_words(outputs, bits))
-        super().__init__(parts, bits, block, "scales", "g_idx", is_symmetric=_is_centred(parts["qzeros"].map(), bits))
+        is_symmetric = _is_centred(parts["qzeros"].map(), bits, is_gptq=self._version != "awq")
+        super().__init__(parts, bits, block, "scales", "g_idx", is_symmetric=is_symmetric)
 
     def codes(self, member: int | None, rows: range, columns: range) -> NDArray[np.uint8]:
         stored = self._map_codes("qweight", member, rows, columns)
@@ -63,7 +64,8 @@ class QWeight(IntegerWeight):
         return values[: self.parts.outputs]
 
 
-def _is_centred(words: HostTensor, bits: int) -> bool:
-    """Whether every zero point is the middle code, in either version's spelling, since configs mistake the two."""
+def _is_centred(words: HostTensor, bits: int, *, is_gptq: bool) -> bool:
+    """Whether every zero point is the middle code, in either of GPTQ's spellings, since configs mistake the two."""
     fields = words.reshape(-1).view(np.uint8)
-    return fields[0] in ((0x77, 0x88) if bits == 4 else (0x7F, 0x80)) and bool((fields == fields[0]).all())
+    middle, less_one = (0x88, 0x77) if bits == 4 else (0x80, 0x7F)
+    return bool((fields == middle).all() or (is_gptq and (fields == less_one).all()))
