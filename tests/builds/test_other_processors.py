@@ -24,7 +24,7 @@ pytestmark = pytest.mark.full
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates other processors from x86-64")
 
 
-def run_kernel_tests(python, name, library, **variables):
+def run_kernel_tests(python, name, library, selection="", **variables):
     tests = ROOT / "tests" / "kernels"
     command = [
         *python,
@@ -35,6 +35,7 @@ def run_kernel_tests(python, name, library, **variables):
         "no:cacheprovider",
         "--capture=sys",
         f"--confcutdir={tests}",
+        f"-k={selection}",
         tests,
     ]
     variables |= {"KERNELS_UNDER_TEST": f"{name}={library}", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
@@ -59,11 +60,13 @@ def test_baseline_kernels_without_avx():
 
 
 @on_x86
-@pytest.mark.parametrize("variant", build.variants("aarch64"), ids=lambda variant: variant.name)
-def test_arm_kernels(variant, tmp_path):
+@pytest.mark.parametrize(("name", "selection"), [("neon", ""), ("neon-dot", "integer_kernels or self_test")])
+def test_arm_kernels(name, selection, tmp_path):
+    """neon-dot differs from neon only in its products of bytes."""
+    variant = next(each for each in build.ARM if each.name == name)
     build.compile_library(variant, tmp_path / "kernels.so", ["aarch64-linux-gnu-gcc"])
     python, packages = arm_python(ROOT / "build" / f"arm64-{variant.name}")  # tests may run side by side
-    run_kernel_tests(python, variant.name, tmp_path / "kernels.so", PYTHONPATH=f"{packages}:{ROOT / 'src'}")
+    run_kernel_tests(python, variant.name, tmp_path / "kernels.so", selection, PYTHONPATH=f"{packages}:{ROOT / 'src'}")
 
 
 def test_the_16_lane_kernels_on_generic_vectors():
