@@ -14,7 +14,8 @@ LibraryName = Literal["numpy", "torch"]
 class ArrayLibrary:
     def __init__(self, name: LibraryName) -> None:
         self.name = name
-        self.xp: Any = importlib.import_module(f"array_api_compat.{name}")
+        # numpy follows the standard by itself, so the GPU's tests have their oracle in any Python.
+        self.xp: Any = np if name == "numpy" else importlib.import_module(f"array_api_compat.{name}")
         self.version: str = importlib.import_module(name).__version__
 
     def wrap(self, host: NDArray[Any]) -> Array:
