@@ -18,12 +18,16 @@ test-full: .venv/.develop .venv/oldest-triton
 	$(PYTEST) -m full $(ARGS)
 
 # These two are for a machine with a GPU. They use $(PYTHON) as it is, and install and download nothing.
+# Most of the tests' time goes into compiling kernels, so they take several cores if that Python has pytest-xdist.
+AS_IT_IS = HF_HUB_OFFLINE=1 PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
+WORKERS = $(shell $(PYTHON) -c 'import xdist' 2>/dev/null && echo --numprocesses auto --maxprocesses 12 --dist worksteal)
+
 test-gpu:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This torch sees no GPU.")'
-	TRITON_INTERPRET=0 HF_HUB_OFFLINE=1 PYTHONPATH=src $(PYTHON) -m pytest tests/gpu $(ARGS)
+	TRITON_INTERPRET=0 OMP_NUM_THREADS=1 $(AS_IT_IS) -m pytest tests/gpu --ignore-glob '*_compile.py' $(WORKERS) $(ARGS)
 
 bench-gpu:
-	HF_HUB_OFFLINE=1 PYTHONPATH=src $(PYTHON) benchmarks/gpu.py $(ARGS)
+	$(AS_IT_IS) benchmarks/gpu.py $(ARGS)
 
 lint: .venv/.develop
 	$(BIN)/ruff check .

@@ -51,6 +51,7 @@ def test_with_and_without_an_adapter_in_one_batch(name, tmp_path, no_other_back_
         reference = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         base = reference(torch.tensor([PROMPT[:BASE_LENGTH]])).logits[0, :-1].log_softmax(-1).numpy()
     settings = {"max_num_batched_tokens": length // 2 + 3, "max_num_seqs": 2, "max_model_len": 512}
+    settings["kv_cache_memory_bytes"] = 64 << 20  # Other tests share the card.
     llm = LLM(
         model, backend="gpu", dtype="float32", skip_tokenizer_init=True, max_logprobs=-1, enable_lora=True, **settings
     )

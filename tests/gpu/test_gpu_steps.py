@@ -160,6 +160,7 @@ def test_the_same_bits_in_graphs_crowds_chunks_cache_hits_and_after_preemption(n
         {"max_num_batched_tokens": 13},
         {"num_gpu_blocks_override": None, "kv_cache_memory_bytes": 64 << 20, "block_size": 8, "enforce_eager": True},
         {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
+        {"speculative_config": {"model": str(model), "num_speculative_tokens": 2}},
     ):
         llm = start(model, batch_invariant=True, **settings)
         assert bits(llm, prompts, params) == bits(llm, prompts, params) == expected, settings
@@ -171,6 +172,7 @@ def test_the_same_bits_in_graphs_crowds_chunks_cache_hits_and_after_preemption(n
         model, batch_invariant=True, max_model_len=344, max_num_batched_tokens=13, num_gpu_blocks_override=blocks
     )
     assert bits(squeezed, prompts, params) == expected
+    assert squeezed.llm_engine.stats().num_preemptions > 0
 
 
 @on_a_card
