@@ -59,6 +59,7 @@ def test_a_server_with_two_replicas(tiny_model):
             status, body = server.fetch("/v1/completions", ENDLESS, {"X-Data-Parallel-Rank": wrong})
             assert (status, body["error"]["param"]) == (400, "data_parallel_rank")
 
+        ranks[0].suspend()  # The server must not wait for this one's step.
         ranks[1].terminate()  # The idle one.
         message = f"The process of rank 0 of replica 1 (pid {ranks[1].pid}) was killed by SIGTERM."
         assert read_events(stream.getresponse())[-1]["error"]["message"] == message

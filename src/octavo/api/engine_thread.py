@@ -48,7 +48,6 @@ class EngineThread:
         self._answers: set[Future[Any]] = set()
         self._death: str | None = None
         self._cause: BaseException | None = None
-        self._last_words = "The engine was shut down."
 
         self._thread = threading.Thread(target=self._run, args=(engine,), name="octavo-engine", daemon=True)
         self._thread.start()
@@ -126,8 +125,8 @@ class EngineThread:
         return sum(len(request.sequences[0].prompt_token_ids) for request in owners)
 
     def end_with(self, message: str) -> None:
-        """Die after the step in progress, of a cause that is in the log already."""
-        self._last_words = message
+        """Die of a cause that is in the log already. Readers hear at once, as the step in progress may never end."""
+        self._announce_death(message, None)
         self._inbox.put(None)
 
     def stop(self) -> None:
@@ -135,13 +134,20 @@ class EngineThread:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _announce_death(self, message: str, cause: BaseException | None) -> None:
+        with self._lock:
+            if self._death is None:
+                self._cause, self._death = cause, message
+            stranded = list(self._live.values())
+        self._wake(stranded)
+
     # The rest runs on the engine's thread.
 
     def _run(self, engine: Engine) -> None:
         try:
             while self._empty_inbox(engine):
                 self._step(engine)
-            self._die(self._last_words, None)
+            self._die("The engine was shut down.", None)
         except EngineDeadError as error:  # It names a rank, and this thread's traceback would add nothing.
             logger.error("%s", error)
             self._die(str(error), error)
@@ -237,13 +243,10 @@ class EngineThread:
                 self.release(group)
 
     def _die(self, message: str, cause: BaseException | None) -> None:
-        with self._lock:
-            self._cause, self._death = cause, message
-            stranded = list(self._live.values())
+        self._announce_death(message, cause)
         self._owners.clear()
         for answer in self._answers:
-            answer.set_exception(EngineDeadError(message))
-        self._wake(stranded)
+            answer.set_exception(EngineDeadError(self._death))
         self.stopped.set_result(None)
 
 

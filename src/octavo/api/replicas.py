@@ -5,7 +5,8 @@ They live and die together, since a server that lost one would go on quietly at 
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from functools import partial
 from itertools import chain
 from typing import TypeVar
@@ -23,12 +24,14 @@ U = TypeVar("U")
 class Replicas:
     def __init__(self, engines: Sequence[Engine]) -> None:
         self.threads = [EngineThread(engine) for engine in engines]
-        self.stopped = _joined([thread.stopped for thread in self.threads], lambda _: None)
+        self.stopped: Future[None] = Future()
+        """Done once any replica has ended, and the readers of all have been told."""
+        self.stopped.set_running_or_notify_cancel()
         self._engines = engines
         self._turn = 0
         self._routing = threading.Lock()
         for thread in self.threads:
-            thread.stopped.add_done_callback(partial(_stop_all, self.threads, thread))
+            thread.stopped.add_done_callback(partial(_stop_all, self.threads, thread, self.stopped))
 
     def death(self) -> EngineDeadError | None:
         return next(filter(None, (thread.death() for thread in self.threads)), None)
@@ -77,9 +80,12 @@ class Replicas:
             thread.stop()
 
 
-def _stop_all(threads: Sequence[EngineThread], first: EngineThread, _: object) -> None:
+def _stop_all(threads: Sequence[EngineThread], first: EngineThread, stopped: Future[None], _: object) -> None:
     for thread in threads:
-        thread.end_with(str(first.death()))
+        if thread is not first:
+            thread.end_with(str(first.death()))
+    with suppress(InvalidStateError):  # The others come here too.
+        stopped.set_result(None)
 
 
 def _joined(parts: Sequence[Future[T]], combine: Callable[[list[T]], U]) -> Future[U]:
