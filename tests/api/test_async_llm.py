@@ -215,11 +215,13 @@ async def test_an_idle_engine_sleeps(engine, monkeypatch):
 
 @in_event_loop
 async def test_a_failed_step_ends_every_request_after_the_tokens_it_had(tiny_model, monkeypatch):
-    engine, step, failing = start(tiny_model), Engine.step, threading.Event()
+    engine, step = start(tiny_model), Engine.step
+    in_last_step, failing = threading.Event(), threading.Event()
 
     def fail_after_two_tokens(self):
         if self.stats().generated_tokens < 2:
             return step(self)
+        in_last_step.set()
         failing.wait()
         raise MemoryError("no room")
 
@@ -227,7 +229,7 @@ async def test_a_failed_step_ends_every_request_after_the_tokens_it_had(tiny_mod
     await engine.check_health()
     running = engine.generate("a", ENDLESS, "running")
     outputs = [await anext(running)]
-    await until(lambda: engine.stats().generated_tokens == 2)
+    await until(in_last_step.is_set)  # A question that came between two steps would still be answered.
     waiting = [collect(engine.generate("b", ENDLESS, "queued")), engine.reset_prefix_cache()]
     others = asyncio.gather(*waiting, return_exceptions=True)
     await asyncio.sleep(0)
