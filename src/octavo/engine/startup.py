@@ -80,8 +80,7 @@ def build_engines(args: EngineArgs, executors: Sequence[Executor]) -> list[Engin
         enable_chunked_prefill=args.enable_chunked_prefill,
         overlaps_planning=executors[0].max_steps_in_flight > args.pipeline_parallel_size,
     )
-    if args.async_scheduling and executors[0].max_steps_in_flight == 1:
-        logger.info("--async-scheduling has no effect, as on a CPU the thread that plans is the one that computes.")
+    _log_idle_flags(args, info)
     return [Engine(info, build_scheduler(args, plan, info), executor) for executor in executors]
 
 
@@ -128,6 +127,18 @@ def _plan_by_profile(args: EngineArgs, executors: Sequence[Executor], estimate: 
 def _step_limits(plan: MemoryPlan) -> dict[str, int]:
     max_tokens = min(plan.max_num_batched_tokens, plan.max_num_seqs * plan.max_model_len)
     return {"max_tokens": max_tokens, "max_sequences": plan.max_num_seqs, "max_context": plan.max_model_len}
+
+
+def _log_idle_flags(args: EngineArgs, info: EngineInfo) -> None:
+    if args.async_scheduling and args.pipeline_parallel_size > 1:
+        logger.info("--async-scheduling has no effect, as a pipeline keeps its stages busy with other sequences.")
+    elif args.async_scheduling and not info.overlaps_planning:
+        logger.info("--async-scheduling has no effect, as on a CPU the thread that plans is the one that computes.")
+    if args.enable_expert_parallel and args.tensor_parallel_size == 1:
+        logger.warning(
+            "--enable-expert-parallel has no effect, as experts are dealt only to tensor ranks and every replica "
+            "holds them all; raise --tensor-parallel-size."
+        )
 
 
 def _log_surprises(args: EngineArgs, model: ModelInfo, plan: MemoryPlan) -> None:
