@@ -1,7 +1,6 @@
 """The executor for ranks in other processes. Every rank gets every plan, and one of the last stage answers."""
 
 import logging
-import math
 import pickle
 import time
 from collections import deque
@@ -23,6 +22,7 @@ from octavo.executor.worker import Description, Failure, Reply
 logger = logging.getLogger(__name__)
 
 _LONGEST_WAIT_SECONDS = 3600.0
+_REMINDER_SECONDS = 120.0
 _BLAME_SECONDS = 2.0
 """A rank that loses a peer may report its broken connection before the peer's end is noticed."""
 
@@ -119,7 +119,10 @@ class DistributedExecutor:
             self._group.send(index, order)
 
     def _gather(self) -> list[Any]:
-        self._wait(dict.fromkeys(self._everyone, 1), math.inf)
+        """There is no limit, as a download may take hours, but the log says whom the start is waiting for."""
+        while silent := self._wait(dict.fromkeys(self._everyone, 1), _REMINDER_SECONDS):
+            cause = self._name_stopped()
+            logger.info("Still waiting for %s%s.", self._names(silent), f": {cause}" if cause else " to load")
         return [answers.popleft() for answers in self._answers]
 
     def _await_progress(self, counts: dict[int, int]) -> None:
@@ -160,6 +163,7 @@ class DistributedExecutor:
     def _fail(self, index: int, failure: Failure) -> NoReturn:
         if failure.refusal:
             raise failure.refusal
+        self._order(self._everyone, "check")  # Ray tells of a rank's end only in answer to an order.
         deadline = time.monotonic() + _BLAME_SECONDS
         while len(self._everyone) > 1 and (left := deadline - time.monotonic()) > 0:
             self._receive(left)

@@ -61,7 +61,8 @@ class LocalGroup:
             self._unsent.append(deque())
             self._selector.register(ours, selectors.EVENT_READ, rank.index)
             with theirs:
-                self._processes.append(_spawn([theirs.fileno(), file.fileno()], shows_progress=place == 0))
+                descriptors = [theirs.fileno(), file.fileno()]
+                self._processes.append(_spawn(descriptors, shows_progress=replica == 0 and rank.reports))
 
     def send(self, index: int, order: bytes) -> None:
         self._unsent[index].append(memoryview(frame(order)))
