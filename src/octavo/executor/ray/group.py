@@ -15,11 +15,13 @@ from octavo.executor.worker import Worker
 
 
 class RankActor:
-    def __init__(self, variables: Mapping[str, str], folder: str) -> None:
+    def __init__(self, variables: Mapping[str, str], folder: str, *, has_card: bool) -> None:
         """What its own machine sets beats the engine's `variables`. Relative paths start from the engine's `folder`."""
         with contextlib.suppress(OSError):
             os.chdir(folder)
         os.environ.update({name: value for name, value in variables.items() if name not in os.environ})
+        if not has_card:  # Ray leaves the machine's GPUs in sight, and `--backend auto` would take one.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self._worker = Worker()
 
     def handle(self, order: bytes) -> bytes | None:

@@ -21,7 +21,8 @@ from octavo.core.errors import SettingError, StartupError
 from octavo.executor.group import Seat
 from octavo.executor.ray.group import RankActor, RayGroup
 
-_PASSED_ON = ("OCTAVO_", "NCCL_", "GLOO_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", "VLLM_PLUGINS", *SWITCHES)
+_READ_BY_RANKS = ("VLLM_PLUGINS", "VLLM_CPU_OMP_THREADS_BIND")
+_PASSED_ON = ("OCTAVO_", "NCCL_", "GLOO_", "HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE", *SWITCHES, *_READ_BY_RANKS)
 """The variables, by how they begin, that ranks get from the engine."""
 
 
@@ -53,7 +54,7 @@ def start_ray_groups(args: EngineArgs) -> list[RayGroup]:
     try:
         bundles = reservation.wait()
         addresses = [address for address, _ in bundles]
-        variables = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
+        variables, folder = variables_for_ranks(), str(Path.cwd())
         actor_class: Any = ray.remote(num_cpus=num_cpus, num_gpus=int(on_cards))(RankActor)
         groups, size = [], args.parallelism.num_devices
         for replica in range(args.data_parallel_size):
@@ -74,12 +75,18 @@ def start_ray_groups(args: EngineArgs) -> list[RayGroup]:
                 )
                 strategy = PlacementGroupSchedulingStrategy(reservation.group, bundle)
                 seats.append(seat)
-                actors.append(actor_class.options(scheduling_strategy=strategy).remote(variables, str(Path.cwd())))
+                actors.append(
+                    actor_class.options(scheduling_strategy=strategy).remote(variables, folder, has_card=on_cards)
+                )
             groups.append(RayGroup(seats, actors, partial(reservation.release, replica)))
     except BaseException:
         remove_placement_group(reservation.group)
         raise
     return groups
+
+
+def variables_for_ranks() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
 
 
 class _Reservation:
