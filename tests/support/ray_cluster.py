@@ -7,6 +7,8 @@ Left to its defaults, Ray would contact other addresses in four ways:
 - It asks three clouds' metadata services where it runs. That and the reports happen in the dashboard's process, which
   starts even without the dashboard, so here it is never started.
 - It asks Google's metadata service about any TPU that it finds, so it is told that there is none.
+
+It gets none of the user's `RAY_` variables, which could name a Redis server or an address to send events to.
 """
 
 import os
@@ -40,10 +42,11 @@ CPUS_OF_A_NODE = 2
 def ray_cluster():
     """Gives the variables with which a server joins it, and the process that all of its own descend from."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     for _ in range(ATTEMPTS):
         with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:  # A socket's path must be short.
             env = QUIET | PATIENT | {"RAY_TMPDIR": folder}
-            with subprocess.Popen([sys.executable, "-P", __file__], env=os.environ | env, **pipes) as process:
+            with subprocess.Popen([sys.executable, "-P", __file__], env=inherited | env, **pipes) as process:
                 if address := next((line.strip() for line in process.stdout if line.startswith("127.0.0.1:")), None):
                     yield env | {"RAY_ADDRESS": address}, process.pid
                     return
@@ -52,9 +55,11 @@ def ray_cluster():
 
 def main():
     assert QUIET.items() <= os.environ.items()
+    from ray._private import ray_constants
     from ray._private.node import Node
     from ray.cluster_utils import Cluster
 
+    assert not ray_constants.ENABLE_RAY_CLUSTER, "this Ray would look for its address beyond loopback"
     cluster = Cluster(enable_token_auth=False)
     with mock.patch.object(Node, "start_api_server"):
         for _ in range(2):
