@@ -1,8 +1,10 @@
 """Models for every test: tiny random ones of each family, and one small real one."""
 
 import functools
+import logging
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -13,6 +15,17 @@ from tests.support.tiny_models import SMOLLM, TOKENIZER_FILES, write_tiny_model
 
 # Triton reads this as it is imported, which torch may do at any time. `make test-gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
+# A shell starts a background job with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(autouse=True)
+def library_logging():
+    """A command that a test runs in this process takes over the loggers, which later tests must not find so."""
+    yield
+    for logger in map(logging.getLogger, ("octavo", "uvicorn")):
+        logger.handlers, logger.propagate = [], True
+        logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session", autouse=True)

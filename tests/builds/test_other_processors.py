@@ -70,7 +70,7 @@ def test_arm_kernels(name, selection, tmp_path):
 
 
 def test_the_16_lane_kernels_on_generic_vectors():
-    """AVX-512's tiles, folded ones too, compiled without it. Optimising them for narrow registers would take minutes."""
+    """AVX-512's tiles, folded too, compiled without it. Optimising them for narrow registers would take minutes."""
     variant = build.Variant("generic16", ("-DGENERIC_LANES=16", "-DFOLDS=true", "-O0", "-Wno-psabi"), True, 0)
     run_kernel_tests([sys.executable], variant.name, build.ensure_library(variant))
 

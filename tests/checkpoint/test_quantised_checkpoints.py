@@ -130,7 +130,7 @@ def test_the_config_alone_foretells_the_files(make_case, name, experts):
             file.unlink()
         spec = ModelSpec(EngineArgs(str(case.folder)))
         assert spec.inventory(HALF).tensors == {name: (t.shape, t.dtype) for name, t in case.stored.items()}
-        assert spec.describe(HALF, real.runner.device_info.bfloat16_bits) == real.info
+        assert spec.describe(np.dtype(real.info.cache_dtype), real.runner.device_info.bfloat16_bits) == real.info
     with Rig(case.folder, "cpu", load_format="dummy") as dummy, Rig(case.folder, load_format="dummy") as portable:
         assert dummy.loaded_bytes == real.loaded_bytes
         values = dummy.logprobs(PROMPT[:8])

@@ -160,7 +160,7 @@ def test_the_machine_comes_from_a_report(plan, tmp_path):
         ("--gpu Owl", "--gpu 'Owl 48GB'"),
         ("--gpu H100 --report x", "not both"),
         ("--gpu H100 -ep", "routed experts"),
-        ("--gpu H100 --quantization awq", "cannot be honoured"),
+        ("--gpu H100 --quantization bitsandbytes", "bitsandbytes"),
     ],
 )
 def test_a_wrong_command_line(plan, flags, phrase):

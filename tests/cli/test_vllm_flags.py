@@ -71,7 +71,6 @@ SILENT = "-tp 1 --device auto --cpu-offload-gb 0.0 --language-model-only --disab
 def _no_ambient_variables(monkeypatch, caplog):
     for name in [name for name in os.environ if name.startswith("VLLM_")]:
         monkeypatch.delenv(name)
-    monkeypatch.setattr(logging.getLogger("octavo"), "propagate", True)
     caplog.set_level(logging.INFO, "octavo")
 
 

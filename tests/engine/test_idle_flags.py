@@ -19,8 +19,7 @@ from tests.engine.fake_model import SHAPES, FakeExecutor
         ({"enable_expert_parallel": True, "tensor_parallel_size": 2}, 1, None),
     ],
 )
-def test_the_log_says_so(settings, steps_in_flight, said, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("octavo"), "propagate", True)
+def test_the_log_says_so(settings, steps_in_flight, said, caplog):
     executor = FakeExecutor(next(iter(SHAPES.values())))
     executor.max_steps_in_flight = steps_in_flight
     with caplog.at_level(logging.INFO, "octavo"):

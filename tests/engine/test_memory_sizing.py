@@ -170,16 +170,14 @@ def test_deepseek_v4_resumes_a_repeated_prompt_at_its_last_whole_entry(states, c
 
 
 @pytest.mark.parametrize(("block_size", "notices"), [(7, ["7 is rounded up to 8"]), (9, ["up to 16"]), (24, [])])
-def test_a_rounded_block_size_is_announced(block_size, notices, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("octavo"), "propagate", True)
+def test_a_rounded_block_size_is_announced(block_size, notices, caplog):
     with caplog.at_level(logging.INFO, "octavo"):
         build_engine(EngineArgs("model", block_size=block_size), FakeExecutor(SHAPES["compressed"]))
     assert all(part in message for part, message in zip(notices, set(caplog.messages), strict=True))
 
 
 @pytest.mark.parametrize(("blocks", "warnings"), [(3, ["96 tokens rather than the model's 4096"]), (128, [])])
-def test_a_shortened_context_is_announced(blocks, warnings, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("octavo"), "propagate", True)
+def test_a_shortened_context_is_announced(blocks, warnings, caplog):
     build_engine(EngineArgs("model", num_gpu_blocks_override=blocks), FakeExecutor(SHAPES["full"]))
     logged = {record.getMessage() for record in caplog.records if record.levelno == logging.WARNING}
     assert all(part in message for part, message in zip(warnings, logged, strict=True))

@@ -1,6 +1,5 @@
 """Ranks that cannot start, that freeze, or whose server goes. Most tests need no torch, as one rank shows the same."""
 
-import logging
 import pickle
 import signal
 import sys
@@ -169,7 +168,6 @@ def test_the_likely_cause_of_a_hang_depends_on_where_the_ranks_are(addresses, ca
 def test_without_a_ray_cluster_the_ranks_run_here_and_say_so(small, monkeypatch, caplog):
     for name, value in (QUIET | {"RAY_ADDRESS": "local"}).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(logging.getLogger("octavo"), "propagate", True)
     llm = LLM(small, skip_tokenizer_init=True, distributed_executor_backend="ray")
     assert len(answer(llm, {"prompt_token_ids": [5, 6]}, greedy(3, ignore_eos=True)).token_ids) == 3
     assert "No Ray cluster is running" in caplog.text

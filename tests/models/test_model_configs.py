@@ -126,7 +126,7 @@ def test_rope(spec, scaling, max_context, head_dim):
         ({"architectures": ["MistralForSequenceClassification"]}, "MistralForSequenceClassification"),
         ({"architectures": None, "model_type": "bert"}, "'bert'"),
         ({"architectures": None, "model_type": None}, "names no architecture"),
-        ({"quantization_config": {"quant_method": "awq"}}, r"quantised \('awq'\)"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, r"quantised \('bitsandbytes'\)"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"is_causal": False}, "is_causal"),
         ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),

@@ -51,7 +51,6 @@ def start(tmp_path, monkeypatch, caplog):
 
     monkeypatch.setenv("OCTAVO_PACKED_CACHE", str(starts.cache))
     monkeypatch.setattr("octavo.checkpoint.quantised_tensors.quantise", recording)
-    monkeypatch.setattr(logging.getLogger("octavo"), "propagate", True)
     caplog.set_level(logging.INFO, "octavo")
     return starts
 

@@ -1,7 +1,6 @@
 """The settings, their refusals, and what a user is shown of speculation."""
 
 import json
-import logging
 import shutil
 
 import pytest
@@ -101,8 +100,7 @@ def test_a_checkpoint_that_dropped_its_mtp_layer(tmp_path):
         LLM(write_checkpoint(tmp_path, config, tensors), spec_method="mtp", skip_tokenizer_init=True)
 
 
-def test_keys_without_effect_say_so(narrow_model, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("octavo"), "propagate", True)
+def test_keys_without_effect_say_so(narrow_model, caplog):
     config = {"method": "ngram", "draft_tensor_parallel_size": 1}
     LLM(narrow_model("llama"), speculative_config=config, skip_tokenizer_init=True)
     assert sum("draft_tensor_parallel_size has no effect" in message for message in caplog.messages) == 1
