@@ -62,7 +62,8 @@ static void load_tile(const Work *work, const QueryTile *source, const Worker *w
   tile->strips = work->strips + worker->index * work->strips_bytes;
   for (int q = 0; q < tile->count; q++) {
     const float *query = head_of(work, source, q, &attention->qkv), *out = head_of(work, source, q, &attention->out);
-    for (int i = 0; i < attention->cache.head_dim; i += 16) __builtin_prefetch(query + i), __builtin_prefetch(out + i, 1);
+    for (int i = 0; i < attention->cache.head_dim; i += 16)
+      __builtin_prefetch(query + i), __builtin_prefetch(out + i, 1);
   }
   for (int q = 0; q < tile->count; q++) {
     const float *query = head_of(work, source, q, &attention->qkv);

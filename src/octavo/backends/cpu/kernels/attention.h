@@ -3,7 +3,8 @@
 #include "cache.h"
 #include "softmax.h"
 
-// The rows of queries, scores and weighted values all lie ROW_STRIDE floats apart, so a tile needs one address for each.
+// The rows of queries, scores and weighted values all lie ROW_STRIDE floats apart, so a tile needs one address for
+// each.
 enum { SEGMENT = 256, ROW_STRIDE = MAX_HEAD_DIM + 16, MOST_QUERIES = 24 };
 _Static_assert(SEGMENT + LANES <= ROW_STRIDE && (int)TILE_ROWS <= MOST_QUERIES, "a tile must fit");
 

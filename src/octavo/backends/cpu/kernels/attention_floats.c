@@ -62,7 +62,8 @@ static void read_blocks(Tile *tile, bool keys, int first_query, int queries, int
   for (int position = start, count; position < end; position += count, slot = 0, block++) {
     count = MIN(end - position, cache->block_size - slot);
     const uint8_t *data = head_part(cache, *block, tile->stretch.kv_head) + part;
-    const uint8_t *next = position + count < end ? head_part(cache, block[1], tile->stretch.kv_head) + part : afterwards;
+    const uint8_t *next =
+        position + count < end ? head_part(cache, block[1], tile->stretch.kv_head) + part : afterwards;
     float *scores = &tile->scores[first_query][position % SEGMENT];
     CacheProduct product =
         keys ? (CacheProduct){tile->queries[first_query], data + slot * size, cache->block_size * size, dim, count,
@@ -73,8 +74,8 @@ static void read_blocks(Tile *tile, bool keys, int first_query, int queries, int
   }
 }
 
-// Turns scores [start, end) into weights, times `factor`. Lanes sit at fixed positions, so the sum's order depends on the
-// range alone.
+// Turns scores [start, end) into weights, times `factor`. Lanes sit at fixed positions, so the sum's order depends on
+// the range alone.
 static Softmax exponentiate(float *scores, int start, int end, float factor) {
   int first = start / LANES * LANES;
   Floats peaks = v_splat(-INFINITY), sums = {0};

@@ -1,7 +1,8 @@
 // A segment of attention over an int16 or int8 cache. Queries and weights are rounded to int16.
 //
 // Integer sums are exact, so they do not depend on how tiles cut them up. And a weight of 0 cancels any code, so all
-// queries of a tile read the same strips, whatever lies there. Only scales can be NaN, and those are masked by selection.
+// queries of a tile read the same strips, whatever lies there. Only scales can be NaN, and those are masked by
+// selection.
 #include "attention_strips.h"
 
 enum { ROWS = MIN(6, TILE_ROWS), VECTORS = ACCUMULATORS / ROWS, WEIGHED_VECTORS = 2 };
@@ -148,7 +149,8 @@ NOINLINE void weigh(Tile *tile, const Strips *strips, float *scales) {
     int16_t *codes = (int16_t *)tile->scores[q];
     int i = origin;
     for (; i < from[q]; i++) v_store_codes(codes + i * LANES, v_splat(0), CACHE_INT16);
-    for (int end = to[q]; i < end; i++) v_store_codes(codes + i * LANES, v_load(scaled + i * LANES) * inverse, CACHE_INT16);
+    for (int end = to[q]; i < end; i++)
+      v_store_codes(codes + i * LANES, v_load(scaled + i * LANES) * inverse, CACHE_INT16);
     for (; i < origin + strips->count; i++) v_store_codes(codes + i * LANES, v_splat(0), CACHE_INT16);
   }
 }

@@ -39,8 +39,9 @@ static void list_strips(const Tile *tile, Strips *strips) {
     gather_strips(tile, strips);
 }
 
-// Decoding is bound by memory. So while the products read one stretch, they prefetch the upcoming one, a chunk for every
-// 128 codes. The chunks come from several places in turn, since a core gets more out of a few streams than out of one.
+// Decoding is bound by memory. So while the products read one stretch, they prefetch the upcoming one, a chunk for
+// every 128 codes. The chunks come from several places in turn, since a core gets more out of a few streams than out of
+// one.
 typedef struct {
   const uint8_t *const *next, *const *end;
 } Chunks;

@@ -1,4 +1,5 @@
-// Floats in the cache. A head's part of a block has keys [head_dim][block_size], and then values [block_size][head_dim].
+// Floats in the cache. A head's part of a block has keys [head_dim][block_size], and then values
+// [block_size][head_dim].
 #pragma once
 #include "cache.h"
 
@@ -18,7 +19,8 @@ INLINE LaneBytes v_round_to_fp8(Floats x, CacheFormat format) {
   int dropped_bits = format == CACHE_E4M3 ? 20 : 21, bias = format == CACHE_E4M3 ? 7 : 15;
   float smallest_normal = format == CACHE_E4M3 ? 0x1p-6f : 0x1p-14f;
   Words bits = (Words)v_abs(x);
-  Words normal = (bits - ((127 - bias) << 23) + (1 << (dropped_bits - 1)) - 1 + (bits >> dropped_bits & 1)) >> dropped_bits;
+  Words normal =
+      (bits - ((127 - bias) << 23) + (1 << (dropped_bits - 1)) - 1 + (bits >> dropped_bits & 1)) >> dropped_bits;
   Floats subnormal = v_abs(x) + smallest_normal * (float)(1 << dropped_bits);  // its last bit is the smallest step
   Words code = (Words)v_select(v_abs(x) < smallest_normal, subnormal, (Floats)normal) & 0x7f;
   return v_low_bytes((Ints)(code | ((Words)x >> 24 & 0x80)));

@@ -1,8 +1,8 @@
 // Keys and values as int16 or int8 codes, each with a scale, laid out for instructions that multiply pairs of int16.
 //
-// A token is its key's codes, the key's scale, the value's scale, and the value's codes. Every LANES tokens form a strip:
-// keys [head_dim / 2][token][2], both scales [2][token], and values [token / 2][head_dim][2]. If a block does not divide
-// into strips, its tokens just follow each other, and attention makes strips of them as it reads.
+// A token is its key's codes, the key's scale, the value's scale, and the value's codes. Every LANES tokens form a
+// strip: keys [head_dim / 2][token][2], both scales [2][token], and values [token / 2][head_dim][2]. If a block does
+// not divide into strips, its tokens just follow each other, and attention makes strips of them as it reads.
 #pragma once
 #include "cache_floats.h"
 

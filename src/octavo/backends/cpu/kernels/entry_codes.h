@@ -66,7 +66,8 @@ static inline void widen_entry(const Entries *state, const uint8_t *entry, float
   } else {
     int count = state->width - state->rotated, size = scale_group(state);
     for (int first = 0, group = 0; first < count; first += size, group++)
-      widen_codes(entry + first, MIN(size, count - first), state->format, v_load_scale(state, entry, group), out + first);
+      widen_codes(entry + first, MIN(size, count - first), state->format, v_load_scale(state, entry, group),
+                  out + first);
     widen_halves(entry + rotated_offset(state), state->rotated, out + count);
   }
 }

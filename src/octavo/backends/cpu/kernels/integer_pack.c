@@ -2,20 +2,23 @@
 #include "integers.h"
 
 // Copies a column's items of `bytes` each, one for every `item_inputs`, from a [row][item] table.
-INLINE void copy_items(const Matrix *matrix, const void *table, int row, int item_inputs, int bytes, int start, int count, uint8_t *out) {
-  const uint8_t *from = (const uint8_t *)table + ((int64_t)row * CEIL_DIV(matrix->inputs, item_inputs) + start / item_inputs) * bytes;
+INLINE void copy_items(const Matrix *matrix, const void *table, int row, int item_inputs, int bytes, int start,
+                       int count, uint8_t *out) {
+  const uint8_t *from =
+      (const uint8_t *)table + ((int64_t)row * CEIL_DIV(matrix->inputs, item_inputs) + start / item_inputs) * bytes;
   for (int i = 0; i < count; i += item_inputs, from += bytes, out += PANEL * bytes) memcpy(out, from, bytes);
 }
 
-static void pack_runs(const Matrix *matrix, const RunLayout *layout, const RunSource *source, int row, int column, int start,
-                      int count, uint8_t *out) {
+static void pack_runs(const Matrix *matrix, const RunLayout *layout, const RunSource *source, int row, int column,
+                      int start, int count, uint8_t *out) {
   if (!layout->base_inputs) return;
   if (layout->format == FLOAT32)
     copy_items(matrix, source->bases, row, layout->base_inputs, 4, start, count, out + column * 4);
   else
     copy_items(matrix, source->bases, row, layout->base_inputs, 2, start, count, out + column * 2);
   if (layout->has_steps)
-    copy_items(matrix, source->steps, row, matrix->scale_inputs, 1, start, count, out + bases_bytes(layout, count) + column);
+    copy_items(matrix, source->steps, row, matrix->scale_inputs, 1, start, count,
+               out + bases_bytes(layout, count) + column);
 }
 
 // One stride of columns c and 16 + c, into word c of each of its lines.

@@ -5,7 +5,8 @@ INLINE Floats load_base(const uint8_t *bases, Format format, int index) {
   return format == FLOAT32 ? v_load(bases + index * 4) : load_narrow(bases + index * 2, format);
 }
 
-static void read_runs(const Matrix *matrix, const RunLayout *layout, const uint8_t *bases, int inputs, float (*out)[PANEL]) {
+static void read_runs(const Matrix *matrix, const RunLayout *layout, const uint8_t *bases, int inputs,
+                      float (*out)[PANEL]) {
   const uint8_t *steps = bases + bases_bytes(layout, inputs);
   for (int i = 0, length = run_inputs(matrix, inputs); i < inputs; i += length, out++) {
     int base = runs_before(i, layout->base_inputs), step = runs_before(i, matrix->scale_inputs);
@@ -32,13 +33,15 @@ INLINE void unpack_as(const Format format, const uint8_t *codes, int inputs, int
         UNROLL for (int quad = 0; quad < STRIDE / QUAD; quad += 2) EACH_HALF {
           Words pair[2];
           UNROLL for (int k = 0; k < 2; k++) {
-            pair[k] = load_codes(codes + i / STRIDE * value_bits(format) * LINE + slice * sizeof(Words), format, quad + k, h);
+            pair[k] =
+                load_codes(codes + i / STRIDE * value_bits(format) * LINE + slice * sizeof(Words), format, quad + k, h);
             v_store_words(out->bytes + i * PANEL + (2 * (quad + k) + h) * LINE + slice * sizeof(Words), pair[k]);
           }
           if (folds_codes(format)) crosses[h] = v_dot_quads(crosses[h], pair[0], pair[1]);
         }
       }
-      if (folds_codes(format)) EACH_HALF v_store_words(&out->crosses[run][h * HALF_PANEL + slice * LANES], (Words)crosses[h]);
+      uint32_t *kept = out->crosses[run] + slice * LANES;
+      if (folds_codes(format)) EACH_HALF v_store_words(kept + h * HALF_PANEL, (Words)crosses[h]);
     }
   }
 }
@@ -65,8 +68,9 @@ static void add_offsets(const ByteTile *tile, int height) {
     Floats sums[PANEL / LANES];
     memcpy(sums, tile->sums[row], sizeof sums);
     for (int run = 0, i = 0; i < tile->inputs; run++, i += tile->run_inputs) {
-      UNROLL for (int v = 0; v < PANEL / LANES; v++)
-        sums[v] = v_fma(v_load(tile->unpacked->factors.offsets[run] + v * LANES), v_splat(tile->rows[row].runs[run].sum), sums[v]);
+      const float *offsets = tile->unpacked->factors.offsets[run];
+      Floats sum = v_splat(tile->rows[row].runs[run].sum);
+      UNROLL for (int v = 0; v < PANEL / LANES; v++) sums[v] = v_fma(v_load(offsets + v * LANES), sum, sums[v]);
     }
     memcpy(tile->sums[row], sums, sizeof sums);
   }
@@ -92,7 +96,7 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
     tile.prefetch = group + lead_bytes;
     read_factors(matrix, group, tile.inputs, &unpacked->factors);
     if (!direct) tile.codes = unpack(matrix, tile.codes, tile.inputs, unpacked);
-    for (int index = 0, row = 0; row < rows; index++, tile.prefetch += step * BYTE_SLICES * CEIL_DIV(tile.inputs, STRIDE)) {
+    for (int index = 0, row = 0; row < rows; index++) {
       int height = shortest + (index < taller);
       tile.rows = (const ByteRow *)x->data + slot + row;
       tile.fixed_rows = x->fixed_rows + slot + row;
@@ -100,6 +104,7 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
       run_tile(&tile, height);
       if (matrix->offsets.base_inputs) add_offsets(&tile, height);
       row += height;
+      tile.prefetch += step * BYTE_SLICES * CEIL_DIV(tile.inputs, STRIDE);
     }
   }
 }
@@ -115,7 +120,8 @@ void widen_integers(const Matrix *matrix, const uint8_t *group, int inputs, Wide
     uint32_t added = code_byte(format, 0) * 0x01010101u | quad_bias(format, i / QUAD);
     UNROLL for (int c = 0; c < PANEL; c += LANES) {
       Words codes = (v_load_words(bytes + (i / QUAD * PANEL + c) * QUAD) ^ added) >> i % QUAD * 8 & 0xff;
-      Floats values = __builtin_convertvector((Ints)codes - matrix->zero, Floats) * v_load(unpacked.factors.scales[run] + c);
+      Floats values =
+          __builtin_convertvector((Ints)codes - matrix->zero, Floats) * v_load(unpacked.factors.scales[run] + c);
       v_store(out[i] + c, matrix->offsets.base_inputs ? values + v_load(unpacked.factors.offsets[run] + c) : values);
     }
   }

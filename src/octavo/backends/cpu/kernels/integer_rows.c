@@ -40,8 +40,7 @@ INLINE float peak_of(const float *values, int count, bool of_pairs) {
     if (of_pairs) magnitudes = v_max(v_abs(x + (Floats)v_swap_lanes((Words)x, 1)), magnitudes);
     peaks = v_max(peaks, v_select(magnitudes < INFINITY, magnitudes, v_splat(INFINITY)));
   }
-  UNROLL for (int distance = 1; distance < LANES; distance *= 2) peaks = v_max(peaks, (Floats)v_swap_lanes((Words)peaks, distance));
-  return peaks[0];
+  return v_max_lanes(peaks);
 }
 
 // Fills in all but the scales of a row's runs.
@@ -54,8 +53,10 @@ INLINE void sum_runs(const Matrix *matrix, int count, int length, ByteRow *row, 
   for (int quad = 0; quad < count / QUAD; quad += LANES) {
     Words x = v_load_words(row->values + QUAD * quad), joined = v_add_quads(zeros, v_swap_lanes(x, 1));
     v_store_words(plain + quad, (Words)v_dot_codes((Ints){0}, zeros, x));
-    if (folds_codes(format)) v_store_words(folded + quad, (Words)v_dot_quads(-zeros_cross, joined, v_swap_lanes(joined, 1)));
-    if (matrix->offsets.base_inputs) v_store_words(sums + quad, (Words)v_dot_quads((Ints){0}, (Words){0} + 0x01010101, x));
+    if (folds_codes(format))
+      v_store_words(folded + quad, (Words)v_dot_quads(-zeros_cross, joined, v_swap_lanes(joined, 1)));
+    if (matrix->offsets.base_inputs)
+      v_store_words(sums + quad, (Words)v_dot_quads((Ints){0}, (Words){0} + 0x01010101, x));
   }
   for (int run = 0, quad = 0; quad < count / QUAD; run++) {
     uint32_t start = 0, folded_start = 0, sum = 0;
@@ -87,7 +88,8 @@ INLINE float set_scale(Format format, float share, ByteRun *run) {
 
 void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRow *row, FixedRow *fixed) {
   int length = run_inputs(matrix, count);
-  float peaks[MAX_RUNS], steps[MAX_RUNS], peak = 0, largest = largest_activation(matrix->format) * (sums_in_pairs(matrix->format) ? INT16_MAX : 1);
+  float peaks[MAX_RUNS], steps[MAX_RUNS], peak = 0;
+  float largest = largest_activation(matrix->format) * (sums_in_pairs(matrix->format) ? INT16_MAX : 1);
   count = ROUND_UP(count, STRIDE);
   for (int run = 0, i = 0; i < count; run++, i += length) {
     peaks[run] = peak_of(values + i, length, bounds_pairs(matrix->format));

@@ -44,7 +44,8 @@ INLINE Ints begin_run(const ByteRun *run, const bool folded, const uint32_t *cro
 
 // A run's sum times the scale of its activations, in the ways that ByteRun describes.
 INLINE Floats end_run(const ByteRun *run, const Format format, Ints sum) {
-  if (sums_in_pairs(format)) return __builtin_convertvector(v_multiply_pairs((Words)sum, v_splat_word(&run->multipliers)), Floats);
+  if (sums_in_pairs(format))
+    return __builtin_convertvector(v_multiply_pairs((Words)sum, v_splat_word(&run->multipliers)), Floats);
   return format == INT4 ? (Floats)sum - run->scale : __builtin_convertvector(sum, Floats) * run->scale;
 }
 
@@ -52,6 +53,8 @@ INLINE Floats end_run(const ByteRun *run, const Format format, Ints sum) {
 INLINE void byte_tile(const ByteTile *tile, const Format format, const Format layout, const int height) {
   const bool folds = folds_codes(format) && layout == INT8;
   const int inputs = tile->inputs, strides = tile->run_inputs / STRIDE, prefetch_step = tile->prefetch_step;
+  const int weight_lines = value_bits(format) / BYTE_SLICES + 1;  // to prefetch in each stride
+  const int row_lines = height > 3 ? CEIL_DIV(height, 2 * BYTE_SLICES) : 0;
   const ByteRow *rows = tile->rows;
   const uint8_t *prefetch = tile->prefetch, *next_rows = (const uint8_t *)(rows + height);
   for (int slice = 0; slice < BYTE_SLICES; slice++) {
@@ -65,13 +68,15 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
       EACH_BYTE_SUM sums[r][h] = begin_run(&rows[r].runs[run], folds && folds_byte_row(r), crosses + h * HALF_PANEL);
       int left = strides;
       do {
-        UNROLL for (int line = 0; line <= value_bits(format) / BYTE_SLICES; line++) __builtin_prefetch(prefetch + line * LINE);
-        if (height > 3) UNROLL for (int line = 0; line < CEIL_DIV(height, 2 * BYTE_SLICES); line++, next_rows += LINE) __builtin_prefetch(next_rows);
+        UNROLL for (int line = 0; line < weight_lines; line++) __builtin_prefetch(prefetch + line * LINE);
+        UNROLL for (int line = 0; line < row_lines; line++, next_rows += LINE) __builtin_prefetch(next_rows);
         UNROLL for (int quad = 0; quad < STRIDE / QUAD; quad++) {
           Words weights[2], partners[2];
-          EACH_HALF weights[h] = load_codes(codes, layout, quad, h), partners[h] = load_codes(codes, layout, quad ^ 1, h);
+          EACH_HALF weights[h] = load_codes(codes, layout, quad, h);
+          EACH_HALF partners[h] = load_codes(codes, layout, quad ^ 1, h);
           EACH_BYTE_SUM {
-            Words x = v_splat_word(rows[r].values + i + quad * QUAD), partner = v_splat_word(rows[r].values + i + (quad ^ 1) * QUAD);
+            Words x = v_splat_word(rows[r].values + i + quad * QUAD);
+            Words partner = v_splat_word(rows[r].values + i + (quad ^ 1) * QUAD);
             if (sums_in_pairs(format))
               sums[r][h] = (Ints)v_dot_byte_pairs((Words)sums[r][h], weights[h], x);
             else if (!(folds && folds_byte_row(r)))
@@ -82,7 +87,10 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
         }
         codes += value_bits(layout) * LINE, prefetch += prefetch_step, i += STRIDE;
       } while (--left);
-      EACH_BYTE_SUM totals[r][h] = v_fma(end_run(&rows[r].runs[run], format, sums[r][h]), v_load(scales + h * HALF_PANEL), totals[r][h]);
+      EACH_BYTE_SUM {
+        Floats sum = end_run(&rows[r].runs[run], format, sums[r][h]);
+        totals[r][h] = v_fma(sum, v_load(scales + h * HALF_PANEL), totals[r][h]);
+      }
     }
     float(*restrict out)[PANEL] = tile->sums;
     const FixedRow *restrict fixed_rows = tile->fixed_rows;

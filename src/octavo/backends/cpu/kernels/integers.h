@@ -1,7 +1,8 @@
 // Weights of 4 to 8 bits, whose values are (code - zero) * scale + offset, and their products with 8-bit activations.
 //
-// A group opens with its scales and then its offsets, each as bases [base][column] and perhaps int8 steps [run][column].
-// Codes follow, in one 64-byte line for each bit and each STRIDE inputs. Word c of a line belongs to columns c and 16 + c.
+// A group opens with its scales and then its offsets, each as bases [base][column] and perhaps int8 steps
+// [run][column]. Codes follow, in one 64-byte line for each bit and each STRIDE inputs. Word c of a line belongs to
+// columns c and 16 + c.
 //
 //   INT8         a line for each quad of inputs and half of the panel, with the top bit flipped if dots are signed
 //   INT4         a line for each quad. Byte i is input i: column c in its low nibble, and column 16 + c in its high one
@@ -15,8 +16,8 @@ enum { MAX_RUNS = GROUP / STRIDE };
 // codes is small enough to take the second just once.
 INLINE bool sums_in_pairs(Format format) { return DOTS_BY_PAIRS && format == INT4; }
 
-// With 8-bit codes even a sum of two products could leave int16, so there activations are scaled until each pair of them
-// adds up to at most 128. That costs a third of a bit, where moving signs about would cost a quarter of the speed.
+// With 8-bit codes even a sum of two products could leave int16, so there activations are scaled until each pair of
+// them adds up to at most 128. That costs a third of a bit, where moving signs about would cost a quarter of the speed.
 INLINE bool bounds_pairs(Format format) { return DOTS_BY_PAIRS && format == INT8; }
 
 // How many of a group's `count` activations share a scale: a number that leaves no run short. Unless they are rotated,
@@ -51,11 +52,17 @@ _Static_assert(sizeof(ByteRow) == GROUP * sizeof(int16_t), "an operand's rows ho
 // keeps its sums unsigned.
 enum { FOLD_BIAS = 0x70 };
 INLINE bool folds_codes(Format format) { return FOLDS && format == INT4; }
-INLINE uint32_t quad_bias(Format format, int quad) { return folds_codes(format) && quad % 2 == 0 ? FOLD_BIAS * 0x01010101u : 0; }
-INLINE float largest_activation(Format format) { return folds_codes(format) ? FOLD_BIAS : bounds_pairs(format) ? 126 : 127; }
+INLINE uint32_t quad_bias(Format format, int quad) {
+  return folds_codes(format) && quad % 2 == 0 ? FOLD_BIAS * 0x01010101u : 0;
+}
+INLINE float largest_activation(Format format) {
+  return folds_codes(format) ? FOLD_BIAS : bounds_pairs(format) ? 126 : 127;
+}
 
 // The byte that a code becomes in a product, less any bias.
-INLINE uint8_t code_byte(Format format, int code) { return (uint8_t)(format == INT8 && !UNSIGNED_DOT && !DOTS_BY_PAIRS ? code ^ 0x80 : code); }
+INLINE uint8_t code_byte(Format format, int code) {
+  return (uint8_t)(format == INT8 && !UNSIGNED_DOT && !DOTS_BY_PAIRS ? code ^ 0x80 : code);
+}
 
 // One slice of the bytes of one quad of a stride, for one half of the panel.
 INLINE Words load_codes(const uint8_t *stride, const Format format, int quad, int half) {

@@ -59,14 +59,16 @@ static void shrink_run(const void *job, int item, const Worker *worker) {
   Scratch *scratch = worker->scratch;
   int rows = run->shrunk.rows;
   bool has_own = run->x.data != run->block->x.data;
-  for (int row = 0; has_own && row < rows; row++) prepare_row(shrink, run->block->entries[run->first_row + row].x, &run->x, row);
+  for (int row = 0; has_own && row < rows; row++)
+    prepare_row(shrink, run->block->entries[run->first_row + row].x, &run->x, row);
   for (int start = 0; start < shrink->outputs; start += GROUP) {
     int count = MIN(GROUP, shrink->outputs - start);
     for (int column = 0; column < count; column += PANEL) {
       memset(scratch->sums, 0, rows * sizeof scratch->sums[0]);
       int panel = (start + column) / PANEL;
       multiply_panel(shrink, panel, &run->x, has_own ? 0 : run->first_row, rows, scratch->sums, &scratch->widened);
-      for (int row = 0; row < rows; row++) memcpy(&scratch->shrunk[row][column], scratch->sums[row], sizeof(float[PANEL]));
+      for (int row = 0; row < rows; row++)
+        memcpy(&scratch->shrunk[row][column], scratch->sums[row], sizeof(float[PANEL]));
     }
     for (int row = 0; row < rows; row++) prepare_group(scratch->shrunk[row], count, &run->shrunk, start / GROUP, row);
   }
@@ -132,10 +134,13 @@ static void *take(Product *product, size_t bytes) {
 static Operand take_operand(Product *product, const Matrix *matrix, int rows) {
   size_t slots = (size_t)CEIL_DIV(matrix->inputs, GROUP) * rows;
   bool fixed = takes_integers(matrix);
-  return (Operand){take(product, slots * operand_row_bytes(fixed)), fixed ? take(product, slots * sizeof(FixedRow)) : NULL, rows};
+  return (Operand){take(product, slots * operand_row_bytes(fixed)),
+                   fixed ? take(product, slots * sizeof(FixedRow)) : NULL, rows};
 }
 
-static int slot_of(const LinearArguments *linear, int row) { return linear->slots.data ? (int)*row_at(&linear->slots, row) : 0; }
+static int slot_of(const LinearArguments *linear, int row) {
+  return linear->slots.data ? (int)*row_at(&linear->slots, row) : 0;
+}
 
 // Matrices that another rank holds all count as number `matrix_count`, so their entries sort last and are dropped.
 static int matrix_of(const LinearArguments *linear, int row, int use) {
@@ -160,8 +165,8 @@ static const int *sort_entries(Product *product, int slots) {
   for (int row = 0; row < rows; row++) {
     const float *residual = linear->residual.data ? row_at(&linear->residual, row) : NULL;
     for (int use = 0, slot = slot_of(linear, row); use < linear->uses; use++) {
-      product->entries[next[matrix_of(linear, row, use) * slots + slot]++] =
-          (Entry){row_at(&linear->x, row) + use * x_step, residual, row_at(&linear->out, row) + use * shape->outputs, slot};
+      product->entries[next[matrix_of(linear, row, use) * slots + slot]++] = (Entry){
+          row_at(&linear->x, row) + use * x_step, residual, row_at(&linear->out, row) + use * shape->outputs, slot};
     }
   }
   return next;
@@ -176,7 +181,8 @@ static void add_block(Product *product, const Matrix *matrix, Entry *entries, in
     const Adapter *adapter = adapter_of(matrix, entries[first].slot);
     if (!adapter) continue;
     Operand x = is_integer(matrix->format) ? take_operand(product, adapter->shrink, end - first) : block->x;
-    product->runs[product->run_count++] = (Run){block, adapter, first, x, take_operand(product, adapter->expand, end - first)};
+    product->runs[product->run_count++] =
+        (Run){block, adapter, first, x, take_operand(product, adapter->expand, end - first)};
     block->runs++;
   }
 }

@@ -10,8 +10,8 @@
 //   FIXED12            the same integers in 12 bits. Each four inputs take three 64-byte lines: the first pair's
 //                      magnitudes, the second pair's, and a nibble for each that picks its factor from FIXED12_FACTORS.
 //                      Even bytes belong to columns 0-15 and odd bytes to 16-31.
-//   FP8                float32 scales [run][column], then codes [input pair][16 words]. Byte 2i + h of word c is input i
-//                      of column 16h + c.
+//   FP8                float32 scales [run][column], then codes [input pair][16 words]. Byte 2i + h of word c is input
+//                      i of column 16h + c.
 //   FP4                the scales' exponent bytes [run][column], then codes [four inputs][16 words]. Byte i of word c
 //                      is input i, of column c in the low nibble and of column 16 + c in the high one.
 //   INT4 to INT8       see integers.h
@@ -55,7 +55,8 @@ INLINE int quad_bytes(Format format) { return QUAD * PANEL * value_bits(format) 
 INLINE int runs_before(int input, int length) { return input >> __builtin_ctz(length); }
 
 INLINE int bases_bytes(const RunLayout *layout, int inputs) {
-  return runs_before(inputs + layout->base_inputs - 1, layout->base_inputs) * PANEL * (layout->format == FLOAT32 ? 4 : 2);
+  return runs_before(inputs + layout->base_inputs - 1, layout->base_inputs) * PANEL *
+         (layout->format == FLOAT32 ? 4 : 2);
 }
 
 INLINE int runs_bytes(const Matrix *matrix, const RunLayout *layout, int inputs) {
@@ -66,7 +67,8 @@ INLINE int runs_bytes(const Matrix *matrix, const RunLayout *layout, int inputs)
 
 // The size of the scales that open a group of this many inputs.
 INLINE int scales_bytes(const Matrix *matrix, int inputs) {
-  if (is_integer(matrix->format)) return runs_bytes(matrix, &matrix->scales, inputs) + runs_bytes(matrix, &matrix->offsets, inputs);
+  if (is_integer(matrix->format))
+    return runs_bytes(matrix, &matrix->scales, inputs) + runs_bytes(matrix, &matrix->offsets, inputs);
   if (!is_scaled(matrix->format)) return is_fixed(matrix->format) && inputs ? LINE : 0;
   return ROUND_UP(CEIL_DIV(inputs, matrix->scale_inputs) * PANEL * (matrix->format == FP8 ? 4 : 1), LINE);
 }

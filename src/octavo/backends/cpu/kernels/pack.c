@@ -68,7 +68,8 @@ static void pack_floats(const PackArguments *pack, int panel, int start, int cou
 static uint16_t fix_column(const uint16_t *source, int count, Format source_format, Format format, int16_t *out) {
   float values[GROUP];
   for (int i = 0; i < count; i += LANES) v_store(values + i, load_narrow(source + i, source_format));
-  float factor = fixed_point_factor(values, count, WEIGHT_LENGTH, format == FIXED12 ? FIXED12_LARGEST : FIXED16_LARGEST);
+  float factor =
+      fixed_point_factor(values, count, WEIGHT_LENGTH, format == FIXED12 ? FIXED12_LARGEST : FIXED16_LARGEST);
   bool usable = factor > 0;
   // The scale is rounded up: to a power of two where that keeps most weights exact, and otherwise just to bfloat16.
   uint32_t dropped_bits = format == FIXED12 && usable ? 0x7fffff : 0xffff;

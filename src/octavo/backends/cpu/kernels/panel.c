@@ -56,7 +56,10 @@ NOINLINE void run_tile(const Tile *tile, Format format, int height) {
     case FLOAT16: WITH_HEIGHT(height, float_tile(tile, FLOAT16, HEIGHT)) break;
     case BFLOAT16: WITH_HEIGHT(height, float_tile(tile, BFLOAT16, HEIGHT)) break;
     case FIXED16: WITH_HEIGHT(height, fixed_tile(tile, FIXED16, HEIGHT, false, false)) break;
-    case FIXED12: WITH_HEIGHT(height, if ((int)HEIGHT <= FIXED12_HEIGHT) fixed_tile(tile, FIXED12, HEIGHT, false, FOLDS && HEIGHT > 4)) break;
+    case FIXED12:
+      WITH_HEIGHT(height, if ((int)HEIGHT <= FIXED12_HEIGHT)
+                              fixed_tile(tile, FIXED12, HEIGHT, false, FOLDS && HEIGHT > 4))
+      break;
     case FP8: WITH_HEIGHT(height, if ((int)HEIGHT <= SCALED_HEIGHT) scaled_tile(tile, FP8, HEIGHT, false)) break;
     case FP4: WITH_HEIGHT(height, if ((int)HEIGHT <= SCALED_HEIGHT) scaled_tile(tile, FP4, HEIGHT, false)) break;
     default: break;
@@ -73,7 +76,9 @@ NOINLINE void run_folding_tile(const Tile *tile, int height) {
   WITH_HEIGHT(height, fixed_tile(tile, FIXED16, HEIGHT, false, true))
 }
 
-static Format widened_format(Format format) { return format == FIXED12 ? FIXED16 : is_scaled(format) ? FLOAT32 : format; }
+static Format widened_format(Format format) {
+  return format == FIXED12 ? FIXED16 : is_scaled(format) ? FLOAT32 : format;
+}
 
 static int first_height(Format format, int rows) {
   if (format == widened_format(format)) return CEIL_DIV(rows, CEIL_DIV(rows, TILE_ROWS));

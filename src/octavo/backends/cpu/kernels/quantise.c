@@ -73,7 +73,8 @@ static void quantise_rows(const void *arguments, int item, const Worker *worker)
     }
     rotate_columns(x, count, job.rotation);
     Floats scale = best_scale(&job, x, count), inverse = inverse_of(scale);
-    for (int i = 0; i < count; i++) codes[i] = (Ints)(nearest_level(x[i] * inverse, (float)job.zero) + ROUNDER) + job.zero;
+    for (int i = 0; i < count; i++)
+      codes[i] = (Ints)(nearest_level(x[i] * inverse, (float)job.zero) + ROUNDER) + job.zero;
     for (int row = 0; row < rows; row++) {
       job.scales[(first + row) * runs + run] = ((Words)scale)[row] >> 16;
       uint8_t *to = job.codes + (first + row) * job.inputs + start;

@@ -9,7 +9,8 @@ static void normalise_rows(const void *job, int item, const Worker *worker) {
   const NormArguments *norm = job;
   for (int row = item * ROWS_PER_ITEM; row < MIN(*norm->x.count, (item + 1) * ROWS_PER_ITEM); row++) {
     for (int start = 0; start < norm->x.width; start += norm->size)
-      rms_normalise(row_at(&norm->x, row) + start, norm->weight, norm->size, norm->eps, row_at(&norm->out, row) + start);
+      rms_normalise(row_at(&norm->x, row) + start, norm->weight, norm->size, norm->eps,
+                    row_at(&norm->out, row) + start);
   }
 }
 
@@ -31,7 +32,8 @@ static void combine_row(const CombineArguments *combine, int row) {
         sum = v_fma(v_load_some(x + part * width + i, width - i), v_splat(experts[parts + part]), sum);
     }
     sum *= combine->factor;
-    v_store(row_at(&combine->out, row) + i, combine->residual.data ? sum + v_load(row_at(&combine->residual, row) + i) : sum);
+    v_store(row_at(&combine->out, row) + i,
+            combine->residual.data ? sum + v_load(row_at(&combine->residual, row) + i) : sum);
   }
 }
 

@@ -30,7 +30,8 @@ static int best_first(const void *left, const void *right) {
   return a->logit != b->logit ? (a->logit < b->logit ? 1 : -1) : a->token - b->token;
 }
 
-// Leaves the k best in order. Of those that tie for the last place, which may be most of a masked row, the lowest ids stay.
+// Leaves the k best in order. Of those that tie for the last place, which may be most of a masked row, the lowest ids
+// stay.
 static void find_best(const float *logits, int count, int k, Candidate *candidates) {
   float threshold = kth_largest(logits, count, k, candidates);
   int found = gather_candidates(logits, count, threshold, candidates);

@@ -160,8 +160,8 @@ INLINE Shorts v_round_to_shorts(Floats x) { return __builtin_convertvector((Ints
 
 INLINE LaneBytes v_low_bytes(Ints x) { return __builtin_convertvector(x, LaneBytes); }
 
-// Signed bytes, widened: LANES of them to int16 or to int32, or twice as many to pairs of int16. GCC makes slow work of the
-// generic forms on x86, whose header has its own.
+// Signed bytes, widened: LANES of them to int16 or to int32, or twice as many to pairs of int16. GCC makes slow work of
+// the generic forms on x86, whose header has its own.
 #ifndef WIDENS_BYTES
 INLINE Shorts v_load_bytes_as_shorts(const void *from) {
   LaneBytes bytes;
@@ -169,7 +169,9 @@ INLINE Shorts v_load_bytes_as_shorts(const void *from) {
   return __builtin_convertvector(bytes, Shorts);
 }
 
-INLINE Ints v_load_signed_bytes(const void *from) { return __builtin_convertvector(v_load_bytes_as_shorts(from), Ints); }
+INLINE Ints v_load_signed_bytes(const void *from) {
+  return __builtin_convertvector(v_load_bytes_as_shorts(from), Ints);
+}
 
 INLINE Words v_load_byte_pairs(const void *from) {
   int8_t __attribute__((vector_size(2 * LANES))) bytes;

@@ -69,7 +69,9 @@ INLINE Ints v_multiply_pairs(Words a, Words b) { return (Ints)X86(madd_epi16)((R
 
 INLINE Words v_dot_byte_pairs(Words sum, Words unsigned_bytes, Words signed_bytes) {
   Words products;
-  __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(unsigned_bytes), "v"(signed_bytes));
+  __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+          : "+v"(sum), "=&v"(products)
+          : "v"(unsigned_bytes), "v"(signed_bytes));
   return sum;
 }
 

@@ -1,4 +1,5 @@
-// The first half of attention: normalise and rotate queries and keys in place, scale the queries, and store keys and values.
+// The first half of attention: normalise and rotate queries and keys in place, scale the queries, and store keys and
+// values.
 #include "cache_integers.h"
 #include "norm.h"
 #include "pool.h"
@@ -44,7 +45,8 @@ static void store_float_token(const LayerCache *cache, const float *key, const f
   store_floats(value, dim, cache->format, part + float_keys_bytes(cache) + slot * dim * size, 1);
 }
 
-static void store_integer_token(const LayerCache *cache, const float *key, const float *value, uint8_t *part, int slot) {
+static void store_integer_token(const LayerCache *cache, const float *key, const float *value, uint8_t *part,
+                                int slot) {
   uint8_t token[4 * MAX_HEAD_DIM + SCALES_BYTES], *scales = token + code_bytes(cache);
   float key_scale = encode_head(key, cache->head_dim, cache->format, false, token);
   float value_scale = encode_head(value, cache->head_dim, cache->format, true, scales + SCALES_BYTES);
@@ -74,7 +76,8 @@ static void write_rows(const void *job, int item, const Worker *worker) {
       spread_head(key, dim);
     }
 
-    int position = batch->positions[row], block = group_table(batch, cache->group, sequence)[position / cache->block_size];
+    int position = batch->positions[row];
+    int block = group_table(batch, cache->group, sequence)[position / cache->block_size];
     (holds_integers(cache->format) ? store_integer_token : store_float_token)(
         cache, key, key + cache->kv_heads * dim, head_part(cache, block, kv_head), position % cache->block_size);
   }
