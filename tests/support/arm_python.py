@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-PACKAGES = ["numpy", "ml-dtypes", "array-api-compat", "pytest"]
+PACKAGES = ["numpy", "ml-dtypes", "pytest"]
 
 
 def arm_python(folder):
