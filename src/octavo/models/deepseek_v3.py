@@ -8,7 +8,7 @@ from octavo.backends.base import Array, Backend, Cache, DeviceBatch, Rope
 from octavo.backends.cache_formats import LatentCoding
 from octavo.backends.latent import Entries, LatentAttention, Rotation
 from octavo.backends.routing import RoutingRule
-from octavo.core.model_config import ModelConfig, RopeConfig
+from octavo.core.model_config import DividedScaling, ModelConfig, RopeConfig
 from octavo.models.base import Builder, MlpNames, SeparateExperts
 from octavo.models.config_file import Settings
 from octavo.models.dense import DenseModel, FeedForward, SelfAttention
@@ -76,7 +76,7 @@ def read_config(settings: Settings) -> V3Config:
 
 def _sharpening(settings: Settings, rope: RopeConfig) -> float:
     """YaRN's magnitude, for queries and for keys. DeepSeek applies it to whole heads and not to the rotation."""
-    if rope.scaling is None or not settings.values.get("mscale_all_dim"):
+    if isinstance(rope.scaling, DividedScaling | None) or not settings.values.get("mscale_all_dim"):
         return 1.0
     return (1 + 0.1 * settings.number("mscale_all_dim") * math.log(max(rope.scaling.factor, 1))) ** 2
 

@@ -97,11 +97,7 @@ class Planner:
                 if self.capacity(change).context >= context:
                     yield change
                     return
-                if (
-                    may_shorten
-                    and change.num_ranks == setup.num_devices
-                    and (longest := self.longest_context(change))
-                ):
+                if may_shorten and change.num_ranks == setup.num_devices and (longest := self.longest_context(change)):
                     yield _with_args(change, max_model_len=min(longest, context))
                 break
 
