@@ -60,12 +60,15 @@ def test_baseline_kernels_without_avx():
 
 
 @on_x86
-@pytest.mark.parametrize(("name", "selection"), [("neon", ""), ("neon-dot", "integer_kernels or self_test")])
-def test_arm_kernels(name, selection, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "processor", "selection"),
+    [("neon", "cortex-a72", ""), ("neon-dot", "neoverse-n1", "integer_kernels or self_test")],
+)
+def test_arm_kernels(name, processor, selection, tmp_path):
     """neon-dot differs from neon only in its products of bytes."""
     variant = next(each for each in build.ARM if each.name == name)
     build.compile_library(variant, tmp_path / "kernels.so", ["aarch64-linux-gnu-gcc"])
-    python, packages = arm_python(ROOT / "build" / f"arm64-{variant.name}")  # tests may run side by side
+    python, packages = arm_python(ROOT / "build" / f"arm64-{name}", processor)  # tests may run side by side
     run_kernel_tests(python, variant.name, tmp_path / "kernels.so", selection, PYTHONPATH=f"{packages}:{ROOT / 'src'}")
 
 

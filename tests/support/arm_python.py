@@ -8,7 +8,7 @@ from pathlib import Path
 PACKAGES = ["numpy", "ml-dtypes", "pytest"]
 
 
-def arm_python(folder):
+def arm_python(folder, processor):
     """The command that runs it, and the folder that holds its packages."""
     root, packages, done = folder / "root", folder / "packages", folder / "done"
     if not done.exists():
@@ -22,7 +22,7 @@ def arm_python(folder):
     libraries = ":".join(str(root / place / "aarch64-linux-gnu") for place in ("lib", "usr/lib"))
     loader = next(path for path in root.rglob("ld-linux-aarch64.so.1") if not path.is_symlink())
     variables = ["-E", f"LD_LIBRARY_PATH={libraries}", "-E", f"PYTHONHOME={root / 'usr'}"]
-    return ["qemu-aarch64", "-cpu", "cortex-a72", *variables, loader, root / "usr/bin/python3"], packages
+    return ["qemu-aarch64", "-cpu", processor, *variables, loader, root / "usr/bin/python3"], packages
 
 
 def unpack_debian_packages(state: Path, root: Path, names):
