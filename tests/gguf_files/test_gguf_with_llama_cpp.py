@@ -2,7 +2,6 @@
 
 import functools
 import json
-import re
 import shutil
 import subprocess
 
@@ -103,6 +102,14 @@ def test_text_is_cut_as_it_cuts_it(tmp_path, rule):
     assert Tokenizer(open_model(EngineArgs(str(path))).metadata).encode(text) == expected
 
 
+def saved_logprobs(path):
+    """From llama-perplexity's file. Its log would be simpler, but loses its last lines on a busy machine."""
+    context, vocabulary = np.fromfile(path, np.int32, 2, offset=8)
+    row = np.dtype([("step", "f4"), ("least", "f4"), ("codes", "u2", vocabulary + vocabulary % 2)])
+    rows = np.fromfile(path, row, offset=20 + 4 * context)
+    return rows["least"][:, None] + rows["step"][:, None] * rows["codes"]
+
+
 @pytest.mark.parametrize(
     "name", ["llama_llama3", "llama_linear", "qwen2_yarn", "qwen3", "qwen2_moe", "qwen3_moe", "granitemoe"]
 )
@@ -110,10 +117,9 @@ def test_a_header_means_what_it_means_to_llama_cpp(original, tmp_path, name):
     path, text = original(name)[1], awkward_text(0, 400).strip()
     (tmp_path / "text").write_bytes(text.encode())
     flags = "-c 64 -b 64 --chunks 1 -t 1 -ngl 0 -fa off -ctk f32 -ctv f32 --no-warmup --no-escape"
-    done = run("llama-perplexity", "-m", path, "-f", tmp_path / "text", *flags.split())
-    perplexity = float(re.search(r"PPL = ([0-9.]+)", done.stdout + done.stderr)[1])
+    run("llama-perplexity", "-m", path, "-f", tmp_path / "text", "--save-all-logits", tmp_path / "out", *flags.split())
     llm = LLM(path, dtype="float32")
     tokens = llm.get_tokenizer().encode(text)[:64]
     reports = ask(llm, tokens, greedy(1, prompt_logprobs=0)).prompt_logprobs
-    loss = -np.mean([reports[at][tokens[at]].logprob for at in range(33, 64)])  # It scores a chunk's second half.
-    assert abs(loss - np.log(perplexity)) < 1e-3
+    scored = zip(range(33, 64), saved_logprobs(tmp_path / "out"), strict=True)  # It scores a chunk's second half.
+    assert abs(np.mean([reports[at][tokens[at]].logprob - row[tokens[at]] for at, row in scored])) < 1e-3
