@@ -161,6 +161,7 @@ def test_the_machine_comes_from_a_report(plan, tmp_path):
         ("--gpu H100 --report x", "not both"),
         ("--gpu H100 -ep", "routed experts"),
         ("--gpu H100 --quantization bitsandbytes", "bitsandbytes"),
+        ("--gpu H100 --block-size 0", "--block-size"),
     ],
 )
 def test_a_wrong_command_line(plan, flags, phrase):

@@ -15,7 +15,7 @@ from octavo.cli.vllm_flags import reconcile_flags
 from octavo.core.compatibility import is_refused
 from octavo.core.engine_args import EngineArgs, option
 from octavo.core.engine_info import DeviceInfo
-from octavo.core.errors import OctavoError, ValidationError
+from octavo.core.errors import OctavoError, SettingError, ValidationError
 from octavo.doctor.environment import Gpu
 from octavo.doctor.paste import Paste
 from octavo.doctor.reading import read_environment
@@ -55,7 +55,13 @@ def run(argv: Sequence[str]) -> int:
     if wants_help(argv):
         print(format_help(USAGE, {"flags": flags}))
         return 0
-    values = read_values(argv, flags)
+    try:
+        return _print_plan(read_values(argv, flags))
+    except SettingError as error:  # Its usual status, 1, would say that the model does not fit.
+        raise ValidationError(str(error)) from error
+
+
+def _print_plan(values: dict[str, Any]) -> int:
     args = build(PlanArgs, values)
     refused = {key: value for key, value in values.items() if key not in UNPLANNED and is_refused(key, value)}
     engine_args = build(EngineArgs, reconcile_flags({key: values[key] for key in values if key not in refused}))

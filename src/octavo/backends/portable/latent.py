@@ -88,7 +88,7 @@ class PortableLatent:
             kept = np.arange(len(keys.visible(position)))
             if len(kept) > count:
                 heads = xp.reshape(xp.asarray(queries[row, :], copy=True), (-1, keys.width))
-                products = PagedEntries(self._library, cache, keys, tables).read(kept) @ heads.T
+                products = xp.vecdot(PagedEntries(self._library, cache, keys, tables).read(kept)[:, None, :], heads)
                 scores = xp.sum(xp.where(products < 0, 0.0, products) * weights[row, :], axis=1)
                 falling = np.argsort(-np.fmax(self._library.to_host(scores), -np.inf), kind="stable")
                 kept = np.sort(falling[:count])
@@ -141,9 +141,9 @@ class PortableLatent:
     def _attend_token(self, heads: Array, entries: Array, layer: LatentAttention) -> Array:
         """[heads, width] queries over [entries, width]."""
         xp = self._xp
-        logits = (entries @ heads.T) * layer.scale
+        logits = xp.vecdot(entries[:, None, :], heads) * layer.scale
         if layer.sinks is not None:
             logits = xp.concat([logits, layer.sinks[None, :]])
         weights = xp.exp(logits - xp.max(logits, axis=0))
         weights = weights[: entries.shape[0], :] / xp.sum(weights, axis=0)
-        return xp.reshape(weights.T @ entries[:, : layer.value_dim], (-1,))
+        return xp.reshape(xp.vecdot(weights.T[:, None, :], entries[:, : layer.value_dim].T), (-1,))

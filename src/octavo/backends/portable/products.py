@@ -1,6 +1,7 @@
 """Products with weights: plain, gated, grouped and routed, each with the adapters of its rows.
 
-Array libraries choose the order of a sum by an array's shape, so rows are multiplied one at a time.
+Array libraries choose the order of a sum by an array's shape, so rows are multiplied one at a time. Their
+matrix products also choose it by the number of threads, so `vecdot` does the work.
 """
 
 from collections.abc import Mapping, Sequence
@@ -68,13 +69,13 @@ def product(library: ArrayLibrary, x: Array, matrix: PortableMatrix, slots: Arra
             stop = min(start + step, part.shape[0])
             tile = weight_rows(library, part, start, stop)
             for index, row in enumerate(rows):
-                result[index, first + start : first + stop] = tile @ row
+                result[index, first + start : first + stop] = xp.vecdot(tile, row)
         first += part.shape[0]
     if matrix.bias is not None:
         result += matrix.bias
     for index, row in enumerate(rows):
         for first, a, b in () if slots is None else matrix.adapters.get(int(slots[index, 0]), ()):
-            result[index, first : first + b.shape[0]] += b @ (a @ row)
+            result[index, first : first + b.shape[0]] += xp.vecdot(b, xp.vecdot(a, row))
     return map_rows(xp, lambda row: gate(xp, row, matrix.limit), result, matrix.outputs) if matrix.is_gated else result
 
 
