@@ -68,7 +68,10 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
       EACH_BYTE_SUM sums[r][h] = begin_run(&rows[r].runs[run], folds && folds_byte_row(r), crosses + h * HALF_PANEL);
       int left = strides;
       do {
-        UNROLL for (int line = 0; line < weight_lines; line++) __builtin_prefetch(prefetch + line * LINE);
+        __builtin_prefetch(prefetch);
+        // Among many tiles one line is enough, and Intel's cores have no slots to spare for the rest.
+        if (height <= 3 || __builtin_expect(prefetch_step > LINE, false))
+          UNROLL for (int line = 1; line < weight_lines; line++) __builtin_prefetch(prefetch + line * LINE);
         UNROLL for (int line = 0; line < row_lines; line++, next_rows += LINE) __builtin_prefetch(next_rows);
         UNROLL for (int quad = 0; quad < STRIDE / QUAD; quad++) {
           Words weights[2], partners[2];

@@ -70,9 +70,8 @@ INLINE void load_scales(const Tile *tile, Format format, int run, int slice, Flo
     return;
   }
   UNROLL for (int half = 0; half < 2; half++) {
-    uint8_t __attribute__((vector_size(LANES))) exponents;
-    memcpy(&exponents, tile->weight_scales + run * PANEL + half * HALF_PANEL + slice * LANES, LANES);
-    scales[half] = (Floats)(__builtin_convertvector(exponents, Words) << 23) * 0.5f;  // the codes are doubled
+    Ints exponents = v_load_signed_bytes(tile->weight_scales + run * PANEL + half * HALF_PANEL + slice * LANES) & 0xff;
+    scales[half] = (Floats)(exponents << 23) * 0.5f;  // the codes are doubled
   }
 }
 

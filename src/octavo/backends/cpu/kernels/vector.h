@@ -158,11 +158,11 @@ INLINE float v_max_lanes(Floats x) {
 
 INLINE Shorts v_round_to_shorts(Floats x) { return __builtin_convertvector((Ints)(x + ROUNDER), Shorts); }
 
+// Words cut to their low bytes, and signed bytes widened: LANES of them to int16 or to int32, or twice as many to pairs
+// of int16. GCC makes slow work of the generic forms on x86, whose header has its own.
+#ifndef CONVERTS_BYTES
 INLINE LaneBytes v_low_bytes(Ints x) { return __builtin_convertvector(x, LaneBytes); }
 
-// Signed bytes, widened: LANES of them to int16 or to int32, or twice as many to pairs of int16. GCC makes slow work of
-// the generic forms on x86, whose header has its own.
-#ifndef WIDENS_BYTES
 INLINE Shorts v_load_bytes_as_shorts(const void *from) {
   LaneBytes bytes;
   memcpy(&bytes, from, sizeof bytes);

@@ -11,6 +11,7 @@ INLINE bool v_any(Ints mask) { return _mm512_test_epi32_mask((Register)mask, (Re
 INLINE Register v_repeat_table(__m128i table) { return _mm512_broadcast_i32x4(table); }
 INLINE __m128i v_load_lane_bytes(const void *from) { return _mm_loadu_si128(from); }
 INLINE Shorts v_load_bytes_as_shorts(const void *from) { return (Shorts)_mm256_cvtepi8_epi16(v_load_lane_bytes(from)); }
+INLINE LaneBytes v_low_bytes(Ints x) { return (LaneBytes)_mm512_cvtepi32_epi8((Register)x); }
 #else
 enum { TILE_ROWS = 6, ACCUMULATORS = 12 };
 #define X86(name) _mm256_##name
@@ -20,12 +21,16 @@ INLINE bool v_any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
 INLINE Register v_repeat_table(__m128i table) { return _mm256_broadcastsi128_si256(table); }
 INLINE __m128i v_load_lane_bytes(const void *from) { return _mm_loadl_epi64(from); }
 INLINE Shorts v_load_bytes_as_shorts(const void *from) { return (Shorts)_mm_cvtepi8_epi16(v_load_lane_bytes(from)); }
+INLINE LaneBytes v_low_bytes(Ints x) {
+  Register fours = _mm256_shuffle_epi8((Register)x, _mm256_set1_epi32(0x0c080400));
+  return (LaneBytes)_mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1))[0];
+}
 #endif
 
 INLINE Floats v_fma(Floats a, Floats b, Floats c) { return X86(fmadd_ps)(a, b, c); }
 INLINE Floats v_max(Floats a, Floats b) { return X86(max_ps)(a, b); }
 
-#define WIDENS_BYTES
+#define CONVERTS_BYTES
 INLINE Ints v_load_signed_bytes(const void *from) { return (Ints)X86(cvtepi8_epi32)(v_load_lane_bytes(from)); }
 
 INLINE Words v_load_byte_pairs(const void *from) {
