@@ -10,6 +10,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,9 @@ from octavo.executor.collectives.joining import init_group
 from octavo.executor.group import Seat
 
 SCATTER_VALUES = 1 << 16
-"""From this size on, each of more than two ranks adds up only its own slice: a second round, but far fewer bytes."""
+"""Smaller sums go through inboxes. From this size on, each of more than two ranks adds up only its own slice: a second
+round, but far fewer bytes."""
+_INBOX_TAG = 1
 _MAX_UNRECEIVED = 3
 _PR_SET_TIMERSLACK = 29
 _TIMER_SLACK_NS = 100_000_000
@@ -42,6 +45,7 @@ class GlooCollectives:
         with _unobtrusive_threads():
             self._store = init_group(self._seat, "gloo")
         self._world: Any = dist.group.WORLD
+        self._inboxes = [_Inbox(self._world, self._first + peer) for peer in self._peers]
         probe = np.zeros(1, np.float32)
         if self._seat.rank.stage > 0:
             self.receive(probe)
@@ -53,7 +57,9 @@ class GlooCollectives:
         if not self._peers:
             return
         values = np.asarray(buffer).reshape(-1)
-        if self.size == 2 or len(values) < SCATTER_VALUES:
+        if len(values) < SCATTER_VALUES:
+            self._add_up_few(values)
+        elif self.size == 2:
             self._add_up([values] * self.size)
         else:
             slices = np.array_split(values, self.size)
@@ -74,6 +80,17 @@ class GlooCollectives:
     def receive(self, buffer: Buffer) -> None:
         self._world.recv([torch.from_numpy(np.asarray(buffer))], self._seat.rank.index - self.size, 0).wait()
 
+    def _add_up_few(self, values: Floats) -> None:
+        outgoing = [torch.from_numpy(values)]
+        sends = [self._world.send(outgoing, inbox.sender, _INBOX_TAG) for inbox in self._inboxes]
+        terms = [inbox.wait(len(values)) for inbox in self._inboxes]
+        for send in sends:
+            send.wait()
+        terms.insert(self._own, values)
+        _add_in_order(terms, values)
+        for inbox in self._inboxes:
+            inbox.reopen()
+
     def _add_up(self, outgoing: Sequence[Floats]) -> None:
         """Send each peer its array. Ours becomes the sum of itself and what they send, in rank order."""
         total = outgoing[self._own]
@@ -82,11 +99,7 @@ class GlooCollectives:
         terms = list(self._scratch[:needed].reshape(len(self._peers), -1))
         terms.insert(self._own, total)
         self._exchange(outgoing, terms)
-        so_far = terms[0]
-        with np.errstate(all="ignore"):
-            for term in terms[1:-1]:
-                so_far += term
-            np.add(so_far, terms[-1], out=total)
+        _add_in_order(terms, total)
 
     def _exchange(self, outgoing: Sequence[Floats], incoming: Sequence[Floats]) -> None:
         """Each has an array for every rank of the stage, of which our own is passed over."""
@@ -95,6 +108,31 @@ class GlooCollectives:
         transfers += [world.send([torch.from_numpy(outgoing[peer])], first + peer, 0) for peer in self._peers]
         for transfer in transfers:
             transfer.wait()
+
+
+class _Inbox:
+    """A receive that is posted ahead of time. Gloo sends nothing until it has heard of one, which is a round trip."""
+
+    def __init__(self, world: Any, sender: int) -> None:
+        self.sender = sender
+        self._values: Floats = np.empty(SCATTER_VALUES, np.float32)
+        self._post = partial(world.recv, [torch.from_numpy(self._values)], sender, _INBOX_TAG)
+        self.reopen()
+
+    def reopen(self) -> None:
+        self._receipt = self._post()
+
+    def wait(self, count: int) -> Floats:
+        self._receipt.wait()
+        return self._values[:count]
+
+
+@np.errstate(all="ignore")
+def _add_in_order(terms: Sequence[Floats], total: Floats) -> None:
+    so_far = terms[0]
+    for term in terms[1:-1]:
+        so_far += term
+    np.add(so_far, terms[-1], out=total)
 
 
 @contextlib.contextmanager
