@@ -137,6 +137,8 @@ def test_real_model(smollm, real_case, backend, dtype, tolerance):
         assert (rig.info.num_parameters, rig.info.weight_dtype) == (134_515_008, "bfloat16")
         assert rig.loaded_bytes <= rig.info.weight_bytes < 1.01 * 2 * rig.info.num_parameters
         reports = rig.score(token_ids, count=20)
+    gaps = [np.abs(row[each.top_token_ids] - each.top_logprobs) for each, row in zip(reports, expected, strict=True)]
+    print(f"\n{backend}, {dtype}: largest {np.max(gaps):.2g} over {len(gaps)} positions")
     for report, row, token_id in zip(reports, expected, token_ids[1:], strict=True):
         assert report.logprob == pytest.approx(row[token_id], abs=tolerance)
         assert report.top_logprobs == pytest.approx(row[report.top_token_ids], abs=tolerance)
