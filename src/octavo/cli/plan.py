@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 USAGE = """usage: octavo plan MODEL [FLAG ...] [--gpu NAME | --report FILE]
 
 Work out from config.json whether a model fits, with what context and for how many users. It also takes every flag of
-`octavo serve`. The exit status is 0 if it fits and 1 if not."""
+`octavo serve`. The exit status is 0 if it fits, 1 if not, and 2 if a flag is wrong."""
 UNPLANNED = (
     "load_format",
     "decode_context_parallel_size",
