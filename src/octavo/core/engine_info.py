@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from octavo.core.cache_layout import LayerState, RecurrentState, SlotLayout
+from octavo.core.pictures import VisionInfo
 from octavo.core.pooling import PoolingInfo
 
 
@@ -49,6 +50,9 @@ class ModelInfo:
     drafter: DrafterInfo | None = field(default=None, kw_only=True)
     pooling: PoolingInfo | None = field(default=None, kw_only=True)
     """None for a model that generates."""
+    vision: VisionInfo | None = field(default=None, kw_only=True)
+    why_no_vision: str = field(default="it is a text model", kw_only=True)
+    """Without `vision`, this ends the sentence "This model takes no pictures, as ..."."""
 
     @property
     def tasks(self) -> tuple[str, ...]:

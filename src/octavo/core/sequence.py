@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from octavo.core.adapter import Adapter
+from octavo.core.pictures import TileSpan
 from octavo.core.plan import SamplingRule, TokenLogprobs
 from octavo.core.pooling import Pooled, PoolingRule
 
@@ -74,6 +75,8 @@ class SequenceRequest:
     adapter: Adapter | None = None
     pooling: PoolingRule | None = None
     """For a pooling model, with `max_tokens` 0."""
+    tile_spans: Sequence[TileSpan] = ()
+    """The prompt's pictures, in order. Their positions hold the model's `image_token_id`."""
 
 
 @dataclass(slots=True)

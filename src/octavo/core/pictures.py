@@ -1,0 +1,76 @@
+"""Pictures as the engine meets them: resized tiles of bytes, and the runs of a prompt's tokens that they stand behind.
+
+A tile is what a vision tower reads at once. It is a whole picture for Qwen and Gemma, and one of up to 17 for SmolVLM.
+"""
+
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Literal, NamedTuple
+
+TowerKind = Literal["idefics3", "qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4"]
+
+
+class Normalisation(NamedTuple):
+    """The tower reads (byte * rescale - mean) / std, for red, green and blue."""
+
+    mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    std: tuple[float, float, float] = (1.0, 1.0, 1.0)
+    rescale: float = 1 / 255
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    key: bytes
+    """A SHA-256 of all the other fields."""
+    pixels: bytes = field(repr=False, compare=False)
+    """[height, width, 3], as Pillow's `tobytes` gives an RGB image."""
+    height: int
+    width: int
+    normalisation: Normalisation
+
+    @classmethod
+    def of(cls, pixels: bytes, height: int, width: int, normalisation: Normalisation) -> "Tile":
+        assert len(pixels) == height * width * 3
+        digest = sha256(repr((height, width, normalisation)).encode())
+        digest.update(pixels)
+        return cls(digest.digest(), pixels, height, width, normalisation)
+
+
+class TileSpan(NamedTuple):
+    """The placeholders from position `start` on, whose embeddings the tower makes of a tile, row by row."""
+
+    start: int
+    rows: int
+    columns: int
+    tile: Tile
+
+    @property
+    def num_tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.columns
+
+
+@dataclass(frozen=True)
+class VisionInfo:
+    """What a model's tower takes."""
+
+    kind: TowerKind
+    """Which preprocessing and placeholders go with it. SmolVLM's are Idefics3's, and Qwen3.5's are Qwen3-VL's."""
+    image_token_id: int
+    patch_size: int
+    merge_size: int
+    """A token stands for a square of this many patches each way."""
+    tile_size: int | None
+    """The side of every tile, in pixels. None admits any sides that are multiples of `token_size`."""
+    max_tile_tokens: int
+    """A larger tile must be scaled down or refused."""
+
+    @property
+    def token_size(self) -> int:
+        return self.patch_size * self.merge_size
+
+    def span(self, start: int, tile: Tile) -> TileSpan:
+        return TileSpan(start, tile.height // self.token_size, tile.width // self.token_size, tile)
