@@ -4,6 +4,7 @@ The winner of an exponential race is the token drawn, which is the Gumbel-max tr
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from octavo.backends.base import Draw, Ints, LogitEdits, Scores
+from octavo.backends.base import Draw, Floats, Ints, LogitEdits, Scores
 from octavo.backends.gpu.runtime.batch import Download, send
 from octavo.backends.gpu.runtime.device import Gpu
 
@@ -118,15 +119,30 @@ _RACE_TILE = tl.constexpr(2048)
 
 def sample(gpu: Gpu, logits: torch.Tensor, draws: Sequence[Draw], *, keep_processed: bool) -> torch.Tensor:
     """[draws] int32 tokens, left on the device."""
-    # The caller's own tensor is upcast, since it is to hold the processed values.
-    logits.data = logits.float().contiguous()
+    edit_logits(gpu, logits, [(one.row, one.edits) for one in draws if one.edits])
+    numbers = np.array([(one.row, min(one.top_k, logits.shape[1]), one.seed, one.position) for one in draws], np.uint64)
+    filters = np.array([(one.temperature, one.top_p, one.min_p) for one in draws], np.float32)
+    return draw(gpu, logits, numbers, filters, keep_processed=keep_processed)
+
+
+def widen(logits: torch.Tensor) -> None:
+    """The caller's own tensor becomes float32, since it is to hold the processed values."""
+    if logits.dtype != torch.float32 or not logits.is_contiguous():
+        logits.data = logits.float().contiguous()
+
+
+def draw(
+    gpu: Gpu, logits: torch.Tensor, numbers: NDArray[np.uint64], filters: Floats, *, keep_processed: bool
+) -> torch.Tensor:
+    """`sample`, after the edits.
+
+    numbers [draws, 4] has the row, top_k, seed and position, and filters [draws, 3] the temperature, top_p and min_p.
+    """
+    widen(logits)
     vocab_size = logits.shape[1]
-    _edit_logits(gpu, logits, draws)
-    numbers = np.array([(draw.row, min(draw.top_k, vocab_size), draw.seed, draw.position) for draw in draws], np.uint64)
-    filters = np.array([(draw.temperature, draw.top_p, draw.min_p) for draw in draws], np.float32)
-    token_ids = gpu.empty(len(draws), dtype=torch.int32)
+    token_ids = gpu.empty(len(numbers), dtype=torch.int32)
     arrays = logits, send(gpu, numbers.view(np.int64)), send(gpu, filters), token_ids
-    gpu.launch(_sample, (len(draws),), *arrays, vocab_size, int(keep_processed), num_warps=_WARPS)
+    gpu.launch(_sample, (len(numbers),), *arrays, vocab_size, int(keep_processed), num_warps=_WARPS)
     return token_ids
 
 
@@ -204,9 +220,10 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 _EDIT_TILE = 2048
 
 
-def _edit_logits(gpu: Gpu, logits: torch.Tensor, draws: Sequence[Draw]) -> None:
+def edit_logits(gpu: Gpu, logits: torch.Tensor, edited: Sequence[tuple[int, LogitEdits]]) -> None:
+    """Each of these rows gets its edits."""
+    widen(logits)
     vocab_size = logits.shape[1]
-    edited = [(draw.row, draw.edits) for draw in draws if draw.edits]
     masks = {
         row: _bits(edits, vocab_size) for row, edits in edited if edits.mask is not None or edits.allowed is not None
     }
@@ -265,21 +282,37 @@ _SCORE_TILE = tl.constexpr(2048)
 
 
 def score(gpu: Gpu, logits: torch.Tensor, rows: Ints, token_ids: Ints, count: int, *, normalise: bool) -> Scores:
+    return queue_score(gpu, logits, rows, send(gpu, token_ids), count, normalise=normalise).wait()
+
+
+def queue_score(
+    gpu: Gpu, logits: torch.Tensor, rows: Ints, token_ids: torch.Tensor, count: int, *, normalise: bool
+) -> "PendingScores":
+    """`score`, without waiting, for tokens on the device. Token -1, which a failed draw gives, is read as 0."""
     logits = logits.float().contiguous()
     floats = gpu.empty(len(rows), 3 + count, dtype=torch.float32)
     ints = gpu.empty(len(rows), 1 + count, dtype=torch.int32)
-    asked = send(gpu, np.stack([rows, token_ids], axis=1))
+    asked = torch.stack([send(gpu, rows), token_ids.clamp(min=0)], dim=1)
     gpu.launch(_score, (len(rows),), logits, asked, floats, ints, logits.shape[1], count, num_warps=_WARPS)
-    downloads = Download(gpu, floats), Download(gpu, ints)
-    peaks, totals, values = np.hsplit(downloads[0].wait(), [1, 2])
-    token_ranks, best = np.hsplit(downloads[1].wait(), [1])
-    order = np.lexsort((best, -values[:, 1:]))
-    if normalise:
-        with np.errstate(all="ignore"):  # `where` keeps inf - inf out of a row whose peak is infinite.
-            shifted = np.where(values == -np.inf, values, np.where(values == peaks, 0, values - peaks))
-            values = shifted - np.log(np.maximum(totals, 1))
-    top_token_ids, top_values = (np.take_along_axis(part, order, axis=1) for part in (best, values[:, 1:]))
-    return Scores(values[:, 0], token_ranks[:, 0], top_token_ids, top_values)
+    return PendingScores(Download(gpu, floats), Download(gpu, ints), normalise)
+
+
+@dataclass(frozen=True)
+class PendingScores:
+    floats: Download
+    ints: Download
+    normalise: bool
+
+    def wait(self) -> Scores:
+        peaks, totals, values = np.hsplit(self.floats.wait(), [1, 2])
+        token_ranks, best = np.hsplit(self.ints.wait(), [1])
+        order = np.lexsort((best, -values[:, 1:]))
+        if self.normalise:
+            with np.errstate(all="ignore"):  # `where` keeps inf - inf out of a row whose peak is infinite.
+                shifted = np.where(values == -np.inf, values, np.where(values == peaks, 0, values - peaks))
+                values = shifted - np.log(np.maximum(totals, 1))
+        top_token_ids, top_values = (np.take_along_axis(part, order, axis=1) for part in (best, values[:, 1:]))
+        return Scores(values[:, 0], token_ranks[:, 0], top_token_ids, top_values)
 
 
 @triton.jit(do_not_specialize=["num_best"])
