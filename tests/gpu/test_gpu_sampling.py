@@ -40,7 +40,7 @@ def test_the_noise_is_the_contracts(gpu):
     ops, draws = GpuBackend(gpu), [Draw(row, 0.7, 0, 1, 0, 2**64 - 1 - row, 2**31 - 1 - row) for row in range(12)]
     logits = torch.ones(12, 5000, dtype=NARROW, device=gpu.device)
     expected = PORTABLE.sample(np.ones((12, 5000), np.float32), draws)
-    np.testing.assert_array_equal(ops.queue_sample(logits.clone(), draws).wait(), expected)
+    np.testing.assert_array_equal(ops.sample(logits.clone(), draws), expected)
     ops.sample(logits, draws[:1], keep_processed=True)
     assert ops.to_host(logits)[0, 0] == np.float32(1) / np.float32(0.7)
 

@@ -3,11 +3,15 @@
 The cpu back end plays the accelerator, since it is fast. tests/gpu has the same on the gpu back end's own kernels.
 """
 
+from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from octavo import LLM, SamplingParams
+from octavo.backends.accelerator import NOT_CARRIED
+from octavo.backends.base import Draw, LogitEdits, dense_tables
 from octavo.backends.cpu.backend import CpuBackend
 from octavo.runner import runner
 from octavo.sampling_params import StructuredOutputsParams
@@ -16,12 +20,40 @@ NUM_BLOCKS = 64
 
 
 class Queued:
-    def __init__(self, token_ids, log):
-        self.on_device, self._log = token_ids, log
+    def __init__(self, values, log):
+        self.on_device, self._log = values, log
 
     def wait(self):
         self._log.append("wait")
         return self.on_device
+
+
+class PlainCounts:
+    def __init__(self, backend):
+        self._backend, self._prompts, self._outputs = backend, {}, {}
+
+    def reset(self, seat, prompt_token_ids):
+        self._backend.num_tokens_sent += len(prompt_token_ids)
+        self._prompts[seat], self._outputs[seat] = list(prompt_token_ids), []
+
+    def add(self, seats, token_ids):
+        self._backend.num_tokens_sent += len(token_ids)
+        for seat, token_id in zip(seats, token_ids, strict=True):
+            self._outputs[seat].append(token_id)
+
+    def penalise(self, logits, penalties):
+        for (row, seat, place, start, stop), strengths in zip(penalties.rows, penalties.strengths, strict=True):
+            carried = [] if place == NOT_CARRIED else [penalties.carried[place]]
+            counts = Counter([*self._outputs[seat], *carried, *penalties.drafts[start:stop]])
+            token_ids = np.array(list({*counts, *self._prompts[seat]}), np.int32)
+            penalty = np.array([counts[i] * strengths[1] + (i in counts) * strengths[2] for i in token_ids])
+            zeros = np.zeros(len(token_ids))
+            edits = LogitEdits(None, None, token_ids, zeros, zeros + strengths[0], penalty)
+            self._backend.edit_logits(logits, [(row, edits)])
+
+
+def with_dense_tables(batch):
+    return replace(batch, block_tables=dense_tables(batch.listed_tables)) if batch.listed_tables else batch
 
 
 class PretendedAccelerator(CpuBackend):
@@ -29,7 +61,7 @@ class PretendedAccelerator(CpuBackend):
 
     def __init__(self):
         super().__init__(exact=False)
-        self.log = []
+        self.log, self.head_reads, self.num_tokens_sent = [], [], 0
 
     def describe(self):
         return replace(super().describe(), backend="gpu", total_memory_bytes=8 << 30, free_memory_bytes=8 << 30)
@@ -44,8 +76,35 @@ class PretendedAccelerator(CpuBackend):
     def working_bytes(self):
         return 0
 
-    def queue_sample(self, logits, draws):
-        return Queued(self.sample(logits, draws), self.log)
+    def begin_profile(self):
+        pass
+
+    def edit_logits(self, logits, edited):
+        self.sample(logits, [Draw(row, 0, 0, 1, 0, 0, 0, edits) for row, edits in edited], keep_processed=True)
+
+    def new_token_counts(self, num_seats, vocab_size):
+        return PlainCounts(self)
+
+    def draw(self, logits, numbers, filters, *, keep_processed):
+        pairs = zip(numbers.tolist(), filters.tolist(), strict=True)
+        draws = [Draw(row, heat, top_k, top_p, min_p, *rest) for (row, top_k, *rest), (heat, top_p, min_p) in pairs]
+        self.head_reads.append(len(draws))
+        return self.sample(logits, draws, keep_processed=keep_processed)
+
+    def queue_tokens(self, parts):
+        return Queued(np.concatenate(parts), self.log)
+
+    def take_rows(self, x, rows):
+        return x[rows] if isinstance(x, np.ndarray) else self.from_host(self.to_host(x)[rows])
+
+    def upload_tokens(self, token_ids):
+        return token_ids
+
+    def queue_score(self, logits, rows, token_ids, count, *, normalise):
+        return Queued(self.score(logits, rows, token_ids.clip(0), count, normalise=normalise), [])
+
+    def upload(self, batch):
+        return super().upload(with_dense_tables(batch))
 
     def capture(self, forward, limits):
         step = super().capture(forward, limits)
@@ -53,9 +112,8 @@ class PretendedAccelerator(CpuBackend):
         def carrying(batch):
             self.log.append("carried" if batch.carried else "pass")
             if carried := batch.carried:
-                assert not batch.token_ids[carried.rows].any()
                 batch.token_ids[carried.rows] = carried.token_ids[carried.places]
-            return step(batch)
+            return step(with_dense_tables(batch))
 
         return carrying
 
@@ -114,7 +172,7 @@ def test_a_bad_word_sees_the_token_in_flight(plain, overlapped):
     assert answers(overlapped[0], styles) == expected
 
 
-@pytest.mark.parametrize("style", ["plain", "penalties"])
+@pytest.mark.parametrize("style", ["plain", "penalties", "logprobs"])
 def test_the_next_pass_starts_before_any_wait(overlapped, style):
     llm, log = overlapped
     log.clear()
@@ -128,3 +186,17 @@ def test_no_async_scheduling_waits_for_each_step(tiny_model, monkeypatch):
     llm = LLM(tiny_model("llama"), async_scheduling=False, **SETTINGS)
     llm.generate("A", SamplingParams(max_tokens=2, ignore_eos=True), use_tqdm=False)
     assert backend.log == ["pass", "wait"] * 2
+
+
+def test_logprobs_and_penalties_in_a_large_batch_take_one_read_of_the_head_and_no_history(tiny_model, monkeypatch):
+    backend = PretendedAccelerator()
+    monkeypatch.setattr(runner, "create_backend", lambda *_: backend)
+    llm = LLM(tiny_model("llama"), **SETTINGS | {"max_num_batched_tokens": 128, "block_size": 8})
+    backend.head_reads.clear()
+    backend.num_tokens_sent = 0
+    common = {"max_tokens": 6, "ignore_eos": True, "repetition_penalty": 1.2}
+    params = [SamplingParams(logprobs=3, **common), *[SamplingParams(**common)] * (NUM_BLOCKS - 1)]
+    monkeypatch.setattr("octavo.runner.device_sampler.MAX_LOGIT_ROWS", 4)
+    llm.generate([[5, 6]] * NUM_BLOCKS, params, use_tqdm=False)
+    assert backend.head_reads == [NUM_BLOCKS] * 6
+    assert backend.num_tokens_sent <= NUM_BLOCKS * (2 + 6)

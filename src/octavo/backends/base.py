@@ -8,7 +8,7 @@ spells out what each op computes.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,7 +44,7 @@ class Carried:
     """Row `rows[i]` takes token `places[i]` of those that an `Accelerator` has drawn, and the host has not seen."""
 
     token_ids: Array
-    rows: Sequence[int]
+    rows: Ints
     places: Sequence[int]
 
 
@@ -84,10 +84,25 @@ class Batch:
     adapter_slots: Ints | None = None
     """[tokens]. Slot 0 is the base model, which is what None gives every token."""
     carried: Carried | None = None
+    listed_tables: Sequence[Sequence[Sequence[int]]] | None = None
+    """Only for an `Accelerator`, and `block_tables` then has no blocks: each sequence's own list for each group.
+
+    Such a list may grow but never change, so the device keeps a copy from step to step, and is sent only its new end.
+    """
     slot_access: SlotAccess | None = None
     """Only for a model with recurrent states."""
     token_type_ids: Ints | None = None
     """[tokens]: which text of a pair each token is from. None gives every token type 0."""
+
+
+def dense_tables(listed_tables: Sequence[Sequence[Sequence[int]]]) -> Ints:
+    """`Batch.block_tables`, from each sequence's list for each group."""
+    width = max(len(table) for tables in listed_tables for table in tables)
+    dense = np.zeros((len(listed_tables[0]), len(listed_tables), width), np.int32)
+    for index, tables in enumerate(listed_tables):
+        for group, table in enumerate(tables):
+            dense[group, index, : len(table)] = table
+    return dense
 
 
 BatchIndex: TypeAlias = Literal["positions", "token_types"]
@@ -400,7 +415,8 @@ class RankOps(Protocol):
         """The previous stage's [tokens, width]."""
 
 
-# The back end itself. `latent.py` has the contract of `ops.latent`, and `recurrent.py` that of `ops.recurrent`.
+# The back end itself. `latent.py` has the contract of `ops.latent`, `recurrent.py` that of `ops.recurrent`, and
+# `accelerator.py` what a GPU's back end adds.
 
 
 class Backend(Protocol):
@@ -573,30 +589,3 @@ class Backend(Protocol):
 
     def mean_rows(self, x: Array, runs: Sequence[RowRun], sums_so_far: Floats | None = None) -> Floats:
         """[runs, width], on the host. A mean that is not finite is NaN throughout."""
-
-
-class QueuedTokens(Protocol):
-    """Tokens that the device may not have drawn yet."""
-
-    @property
-    def on_device(self) -> Array:
-        """For a later batch's `carried`."""
-
-    def wait(self) -> Ints: ...
-
-
-@runtime_checkable
-class Accelerator(Protocol):
-    """What a back end adds to the contract when its device works beside the host, in memory of its own."""
-
-    takes_values: bool
-    """False while it only lists its kernels, for which the weights' shapes and formats are enough."""
-
-    def queue_sample(self, logits: Array, draws: Sequence[Draw]) -> QueuedTokens:
-        """`sample`, without waiting."""
-
-    def working_bytes(self) -> int:
-        """All that the back end has taken of the device and still holds or keeps ready, beyond weights and cache."""
-
-    def resize_cache(self, layout: CacheLayout, max_context: int) -> None:
-        """Give the cache its final size, and capture steps again for it. Its contents are lost."""

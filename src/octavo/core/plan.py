@@ -1,8 +1,9 @@
 """A step's plan and its result: the plain data that passes between the scheduler and a runner.
 
-A plan is complete in itself, so runners keep no state about requests. Within a layer, all of a step's cache writes
-land before any read, so one chunk may read blocks that another chunk of the same step fills. That does not hold for
-the slots of recurrent states.
+A plan is complete in itself. Its lists of tokens and blocks are appended to or replaced, and never edited, so a runner
+may keep what it has learnt from one for as long as the same object comes back. Within a layer, all of a step's cache
+writes land before any read, so one chunk may read blocks that another chunk of the same step fills. That does not hold
+for the slots of recurrent states.
 """
 
 from collections.abc import Mapping, Sequence
@@ -108,6 +109,8 @@ class Chunk:
 @dataclass(slots=True)
 class StepPlan:
     chunks: list[Chunk]
+    late_masks: Sequence[int] = ()
+    """The places of the chunks whose masks follow from awaited tokens. `Executor.supply_masks` brings them."""
 
 
 @dataclass(slots=True)

@@ -90,7 +90,7 @@ class PlanEncoder:
 
 
 class PlanDecoder:
-    """Must see every plan of its encoder, in order. A decoded plan is good until the next is decoded."""
+    """Must see every plan of its encoder, in order. Its own lists, too, are appended to or replaced."""
 
     def __init__(self) -> None:
         self._lists: dict[int, list[list[int]]] = {}
@@ -112,9 +112,11 @@ class PlanDecoder:
     ) -> Chunk:
         if (lists := self._lists.get(key)) is None:
             lists = self._lists[key] = [[] for _ in tails]
-        for held, tail in zip(lists, tails, strict=True):
-            if tail is not None:
-                held[tail[0] :] = tail[1]
+        for index, tail in enumerate(tails):
+            if tail is not None and tail[0]:
+                lists[index] += tail[1]
+            elif tail is not None:
+                lists[index] = list(tail[1])
         if rule is not None:
             self._rules[key] = rule
         return Chunk(

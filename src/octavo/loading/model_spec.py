@@ -10,7 +10,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from octavo.backends.base import Accelerator, Backend
+from octavo.backends.accelerator import Accelerator
+from octavo.backends.base import Backend
 from octavo.backends.cache_formats import cache_name
 from octavo.backends.select import chosen_backend
 from octavo.checkpoint.formats import FLOAT32, WEIGHT_DTYPES, Weight, common_format

@@ -2,26 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from octavo.backends.base import NO_SLOT, Batch, Carried, Ints, QueuedTokens, SlotAccess
+from octavo.backends.base import NO_SLOT, Batch, Ints, SlotAccess, dense_tables
 from octavo.core.plan import Chunk, StepResult
 
 
-def build_batch(chunks: Sequence[Chunk]) -> Batch:
-    """Its outputs are each sampling chunk's last row and its drafts' rows, and then the rows to score or pool."""
+def build_batch(chunks: Sequence[Chunk], *, lists_tables: bool = False) -> Batch:
+    """Its outputs are each sampling chunk's last row and its drafts' rows, and then the rows to score or pool.
+
+    Token 0 stands in for an awaited one that is not known yet. `lists_tables` is for an accelerator.
+    """
     token_ids: list[int] = []
     positions: list[int] = []
     row_starts = [0]
     sampling_rows: list[int] = []
     scoring_rows: list[int] = []
     typed_rows: list[slice] = []
-    width = max(len(table) for chunk in chunks for table in chunk.block_tables)
-    block_tables = np.zeros((len(chunks[0].block_tables), len(chunks), width), np.int32)
-    for index, chunk in enumerate(chunks):
+    tables = [chunk.block_tables for chunk in chunks]
+    for chunk in chunks:
+        if chunk.end - chunk.start == 1 and chunk.samples and not (chunk.drafts or chunk.scored):  # As most are.
+            row, position = len(token_ids), chunk.start
+            token_ids.append(chunk.token_ids[position] if position < len(chunk.token_ids) else 0)
+            positions.append(position)
+            sampling_rows.append(row)
+            row_starts.append(row + 1)
+            continue
         if chunk.scored:
             shift = len(token_ids) - chunk.start - 1
             scoring_rows += range(chunk.scored.start + shift, chunk.scored.stop + shift)
@@ -31,18 +39,18 @@ def build_batch(chunks: Sequence[Chunk]) -> Batch:
             if (second := order.rule.second_text) is not None:
                 typed_rows.append(slice(max(second, chunk.start) + shift, chunk.end + shift))
         token_ids += chunk.token_ids[chunk.start : chunk.end]
+        token_ids += [0] * (chunk.end - len(chunk.token_ids))
         if chunk.samples:
             sampling_rows += range(len(token_ids) - 1, len(token_ids) + len(chunk.drafts))
             token_ids += chunk.drafts
         positions += range(chunk.start, chunk.start + chunk.num_rows)
         row_starts.append(len(token_ids))
-        for group, table in enumerate(chunk.block_tables):
-            block_tables[group, index, : len(table)] = table
     return Batch(
         token_ids=np.array(token_ids, np.int32),
         positions=np.array(positions, np.int32),
         row_starts=np.array(row_starts, np.int32),
-        block_tables=block_tables,
+        block_tables=np.empty((len(tables[0]), len(tables), 0), np.int32) if lists_tables else dense_tables(tables),
+        listed_tables=tables if lists_tables else None,
         output_rows=np.array(sampling_rows + scoring_rows, np.int32),
         token_type_ids=_token_types(len(token_ids), typed_rows) if typed_rows else None,
         slot_access=None if chunks[0].state_route is None else _slot_access(chunks, row_starts),
@@ -75,30 +83,15 @@ def _slot_access(chunks: Sequence[Chunk], row_starts: Sequence[int]) -> SlotAcce
     return SlotAccess(sources, num_pending, saves, pending_slots, pending_indices)
 
 
-def carry_on_device(chunks: Sequence[Chunk], previous: Sequence[Chunk], drawn: QueuedTokens) -> Carried | None:
-    """Where the rows of `chunks` find their tokens among those that the `previous` chunks have drawn."""
-    num_drawn = list(accumulate(chunk.samples for chunk in previous))
-    ends = accumulate(chunk.num_rows for chunk in chunks)
-    places = {end - 1: num_drawn[c.awaited] - 1 for end, c in zip(ends, chunks, strict=True) if c.awaited is not None}
-    return Carried(drawn.on_device, list(places), list(places.values())) if places else None
-
-
-def fill_in(chunks: Sequence[Chunk], previous: StepResult | None) -> list[Chunk]:
-    """With each awaited token in its place. Without the previous result, token 0 stands in."""
+def fill_in(chunks: Sequence[Chunk], previous: StepResult) -> list[Chunk]:
+    """With each awaited token in its place."""
 
     def fill(chunk: Chunk, place: int) -> Chunk:
         # A chunk that drew no token has failed, and this chunk's result will be dropped.
-        token_id = 0 if previous is None else previous.chunks[place].token_id or 0
+        token_id = previous.chunks[place].token_id or 0
         return replace(chunk, token_ids=_EndingWith(chunk.token_ids, chunk.end, token_id))
 
     return [chunk if chunk.awaited is None else fill(chunk, chunk.awaited) for chunk in chunks]
-
-
-def is_read_by_sampler(chunk: Chunk) -> bool:
-    """Whether the chunk awaits a token that a penalty or a bad word needs on the host."""
-    rule = chunk.rule
-    reads_history = rule.bad_words or rule.frequency_penalty or rule.presence_penalty or rule.repetition_penalty != 1
-    return chunk.awaited is not None and bool(reads_history)
 
 
 class _EndingWith(Sequence[int]):

@@ -37,7 +37,9 @@ class ListedTokens:
         return self._by_identity[key]
 
 
-def logit_edits(chunk: Chunk, listed_tokens: ListedTokens | None = None) -> LogitEdits | None:
+def logit_edits(
+    chunk: Chunk, listed_tokens: ListedTokens | None = None, *, with_penalties: bool = True
+) -> LogitEdits | None:
     """The edits for the token at `chunk.end`, or None if there are none.
 
     A ban is a bias of -inf, which no later penalty can lift, so bad words need no step of their own after those.
@@ -47,8 +49,8 @@ def logit_edits(chunk: Chunk, listed_tokens: ListedTokens | None = None) -> Logi
     banned = list(rule.stop_token_ids) if num_outputs < rule.min_tokens else []
     if rule.bad_words:
         banned += banned_next(rule.bad_words, chunk.token_ids, chunk.num_prompt_tokens, chunk.end)
-    penalises_repeats = rule.repetition_penalty != 1
-    penalises_output = num_outputs > 0 and (rule.frequency_penalty != 0 or rule.presence_penalty != 0)
+    penalises_repeats = with_penalties and rule.repetition_penalty != 1
+    penalises_output = with_penalties and num_outputs > 0 and bool(rule.frequency_penalty or rule.presence_penalty)
     if not (banned or rule.logit_bias or penalises_repeats or penalises_output or rule.allowed_token_ids is not None):
         return None if chunk.mask is None else mask_edits(chunk.mask)
 

@@ -1,6 +1,7 @@
 """The profiling run: made-up steps that need every kernel, and as much memory, as any real step within the limits."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from octavo.backends.base import StepLimits
 from octavo.core.adapter import Adapter
@@ -10,7 +11,7 @@ from octavo.core.plan import Chunk, SamplingRule, StateRoute, StepPlan
 _NO_UPDATES = Adapter("profiling", "profiling", {})
 """Under --enable-lora it makes a step take the adapters' path."""
 _PLAIN = SamplingRule(temperature=1.0)
-_DEMANDING = SamplingRule(temperature=1.0, repetition_penalty=1.1, allowed_token_ids=[0], num_logprobs=0)
+_DEMANDING = replace(_PLAIN, repetition_penalty=1.1, logit_bias={0: 1.0}, allowed_token_ids=[0], num_logprobs=0)
 
 
 def profiling_steps(layout: CacheLayout, limits: StepLimits) -> Iterator[StepPlan]:
@@ -33,4 +34,5 @@ def profiling_steps(layout: CacheLayout, limits: StepLimits) -> Iterator[StepPla
             yield StepPlan([chunk(max(limits.max_context - num_tokens, 0), limits.max_context)])
         num_tokens = 1 << (num_tokens - 1).bit_length() >> 1
     for rule in (_PLAIN, _DEMANDING):
-        yield StepPlan([chunk(0, 1, rule) for _ in range(limits.max_sequences)])
+        # The token counts as output, for the penalty.
+        yield StepPlan([replace(chunk(0, 1, rule), num_prompt_tokens=0) for _ in range(limits.max_sequences)])

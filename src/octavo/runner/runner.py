@@ -1,13 +1,12 @@
-"""Runs steps of one model on one device. It keeps nothing about requests but the last step's tokens.
+"""Runs steps of one model on one device. What it keeps about requests is only a cache of what plans have said.
 
 A step may be submitted before the last one is collected. On an accelerator, tokens are drawn on the device and go from
-there into the next step's batch. The host needs one only for a penalty or a bad word, and waits for it once the next
-pass is under way. A step that reports logprobs or checks drafts has to read its own tokens, so it samples on the host,
-as late as it can.
+there into the next step's batch (see device_sampler.py). Elsewhere a step is sampled as late as it can be. On either, a
+step that lacks some grammars' masks runs its pass at once, and is sampled when they have come.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,32 +14,24 @@ from typing import cast
 
 import numpy as np
 
-from octavo.backends.base import (
-    Accelerator,
-    Array,
-    Backend,
-    Batch,
-    Cache,
-    Collectives,
-    DeviceBatch,
-    QueuedTokens,
-    StepLimits,
-)
+from octavo.backends.accelerator import Accelerator
+from octavo.backends.base import Array, Backend, Batch, Cache, Collectives, DeviceBatch, StepLimits
 from octavo.backends.select import create_backend
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import StartupError
 from octavo.core.parallelism import SOLE_RANK, Rank
-from octavo.core.plan import Chunk, ChunkResult, StepPlan, StepResult, drawn_result
+from octavo.core.plan import Chunk, StepPlan, StepResult
 from octavo.loading.draft_specs import DraftModelSpec, MtpSpec, open_spec
 from octavo.models.base import Model, MtpModel
 from octavo.models.layers.heads import PoolingModel
 from octavo.models.ops import Ops
 from octavo.runner.adapter_slots import AdapterSlots
-from octavo.runner.batching import build_batch, carry_on_device, fill_in, is_read_by_sampler
+from octavo.runner.batching import build_batch, fill_in
+from octavo.runner.device_sampler import DeviceSampler, QueuedStep
 from octavo.runner.pooler import Pooler, pooling_profile
 from octavo.runner.profiling import profiling_steps
-from octavo.runner.sampler import Head, Sampler, draw_for
+from octavo.runner.sampler import Head, Sampler
 from octavo.runner.speculation import Drafter, DraftModel, Forward, MtpDrafter, sample_and_verify
 from octavo.runner.stage import Stage
 
@@ -48,11 +39,11 @@ from octavo.runner.stage import Stage
 @dataclass(slots=True)
 class _Step:
     chunks: Sequence[Chunk]
-    queued: QueuedTokens | None = None
-    """Its tokens, if they are drawn on the device."""
     head: Head | None = None
-    """Set until it is sampled on the host, as `previous` is."""
+    """Set until it is sampled, as `previous` is."""
     previous: "_Step | None" = None
+    queued: QueuedStep | None = None
+    """Its draws, on an accelerator."""
     result: StepResult = field(default_factory=lambda: StepResult([]))
     """Empty until it is read, and for good if sampling failed."""
 
@@ -78,7 +69,6 @@ class Runner:
         self._spec = open_spec(args, rank)
         self._backend = backend or create_backend(args, self._spec.activation_dtype)
         self._accelerator = self._backend if isinstance(self._backend, Accelerator) else None
-        self._speculates = args.speculation is not None
         self._in_flight: deque[_Step] = deque()
         self._latest: _Step | None = None
         self._forward: Forward | None = None
@@ -87,6 +77,7 @@ class Runner:
         self._drafter: Drafter | None = None
         self._pooler: Pooler | None = None
         self._sampler = Sampler(self._backend, args.logprobs_mode)
+        self._device_sampler: DeviceSampler | None = None
         try:
             self.device_info = self._backend.describe()
             self.model_info = self._spec.describe(self._backend.cache_dtype, self.device_info.bfloat16_bits)
@@ -97,6 +88,7 @@ class Runner:
     def profile(self, layout: CacheLayout, **limits: int) -> int:
         """On an accelerator: load, run the most demanding steps, and return the bytes in use beside the cache."""
         assert self._accelerator is not None
+        self._accelerator.begin_profile()
         slots = replace(layout.slots, count=min(layout.slots.count, 1))
         loaded_bytes = self.load(replace(layout, num_blocks=1, slots=slots), **limits)
         with _refusing_without_memory("lower --max-num-batched-tokens, --max-num-seqs or --max-model-len"):
@@ -130,29 +122,27 @@ class Runner:
             self._in_flight.append(_Step(chunks, result=self._pooler(chunks)))
             return
         previous = self._latest
-        carried = None
         if previous is not None:
-            self._sample_on_host(previous)  # This step overwrites the rows that its head reads.
-            if previous.queued is not None:
-                carried = carry_on_device(chunks, previous.chunks, previous.queued)
-        rows = fill_in(chunks, None) if carried else self._with_tokens_of(previous, chunks)
-        batch = build_batch(rows)
+            self._sample(previous)  # This step overwrites the rows that its head reads.
+            if self._drafter or not self._accelerator:
+                chunks = self._with_tokens_of(previous, chunks)
+        batch = build_batch(chunks, lists_tables=self._accelerator is not None)
         if self._adapters:
-            batch = self._adapters.prepare(rows, batch)
+            batch = self._adapters.prepare(chunks, batch)
+        carried = previous.queued.carry_into(chunks, batch.row_starts) if previous and previous.queued else None
         head = partial(self._logits, batch, self._forward(replace(batch, carried=carried) if carried else batch))
-
-        step = _Step(chunks)
-        if self._accelerator and self._can_leave_tokens_on_device(chunks):
-            logits = head(0, sum(chunk.samples for chunk in chunks))
-            if any(map(is_read_by_sampler, chunks)):
-                rows = self._with_tokens_of(previous, chunks)
-            draws = [draw_for(row, chunk) for row, chunk in enumerate(chunk for chunk in rows if chunk.samples)]
-            step.queued = self._accelerator.queue_sample(logits, draws)
-        else:
-            step.head = head
-            step.previous = previous
-        self._latest = step
+        self._latest = step = _Step(chunks, head, previous)
         self._in_flight.append(step)
+        if self._accelerator and not plan.late_masks:
+            self._sample(step)
+
+    def supply_masks(self, masks: Mapping[int, bytes | None]) -> None:
+        """Those of the latest plan's `late_masks`, by their chunks' places."""
+        assert self._latest is not None
+        for place, mask in masks.items():
+            self._latest.chunks[place].mask = mask
+        if self._accelerator:
+            self._sample(self._latest)
 
     def collect(self) -> StepResult:
         """The result of the oldest step that has not been collected."""
@@ -161,40 +151,37 @@ class Runner:
     def close(self) -> None:
         """End the back end's threads and let go of the weights and the cache."""
         self._forward = self._stage = self._adapters = self._drafter = self._pooler = self._latest = None
+        self._device_sampler = None
         self._in_flight.clear()
         self._backend.close()
 
-    def _can_leave_tokens_on_device(self, chunks: Sequence[Chunk]) -> bool:
-        if self._speculates or not self._rank.in_last_stage:
-            return False
-        reports = any(chunk.scored or (chunk.samples and chunk.rule.num_logprobs is not None) for chunk in chunks)
-        return not reports and any(chunk.samples for chunk in chunks)
+    def _with_tokens_of(self, previous: _Step, chunks: Sequence[Chunk]) -> Sequence[Chunk]:
+        """This waits for the previous step, so a drafter has followed it too."""
+        result = self._result(previous)
+        return chunks if all(chunk.awaited is None for chunk in chunks) else fill_in(chunks, result)
 
-    def _with_tokens_of(self, previous: _Step | None, chunks: Sequence[Chunk]) -> Sequence[Chunk]:
-        """This waits for the previous step, if a chunk awaits its token."""
-        if all(chunk.awaited is None for chunk in chunks):
-            return chunks
-        return fill_in(chunks, None if previous is None else self._result(previous))
-
-    def _sample_on_host(self, step: _Step) -> None:
+    def _sample(self, step: _Step) -> None:
         head = step.head
         previous = step.previous
         step.head = step.previous = None
-        if head is not None and self._rank.in_last_stage:
-            chunks = self._with_tokens_of(previous, step.chunks)
-            results = sample_and_verify(self._sampler, chunks, head)
-            if self._drafter:
-                self._drafter(chunks, results)
-            step.result = StepResult(results)
+        if head is None or not self._rank.in_last_stage:
+            return
+        if self._device_sampler is None:
+            self._finish(step, StepResult(sample_and_verify(self._sampler, step.chunks, head)))
+        else:
+            before = previous or _Step(())
+            step.queued = self._device_sampler.queue(step.chunks, head, before.queued, partial(self._result, before))
 
     def _result(self, step: _Step) -> StepResult:
-        self._sample_on_host(step)
+        self._sample(step)
         if step.queued is not None and not step.result.chunks:
-            token_ids = iter(step.queued.wait().tolist())
-            step.result = StepResult(
-                [drawn_result(next(token_ids)) if c.samples else ChunkResult() for c in step.chunks]
-            )
+            self._finish(step, step.queued.read())
         return step.result
+
+    def _finish(self, step: _Step, result: StepResult) -> None:
+        if self._drafter:
+            self._drafter(step.chunks, result.chunks)
+        step.result = result
 
     def _load(self, layout: CacheLayout, limits: StepLimits) -> None:
         backend = self._backend
@@ -205,6 +192,9 @@ class Runner:
         forward = self._capture(limits, partial(self._stage.forward, cache))
         self._drafter = self._load_drafter(model, cache, layout, limits)
         self._forward = self._drafter.watch(forward) if self._drafter else forward
+        if self._accelerator:
+            sizes = {"max_sequences": limits.max_sequences, "vocab_size": self.model_info.vocab_size}
+            self._device_sampler = DeviceSampler(self._accelerator, self._args.logprobs_mode, **sizes)
         if self._args.enable_lora:
             self._adapters = AdapterSlots(backend, weights, self._args.max_loras)
         if isinstance(model, PoolingModel):

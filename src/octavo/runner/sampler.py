@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from octavo.backends.base import Array, Backend, Draw
+from octavo.backends.base import Array, Backend, Draw, Scores
 from octavo.core.engine_args import LogprobsMode
 from octavo.core.plan import Chunk, ChunkResult, TokenLogprobs, drawn_result
 from octavo.runner.logit_edits import ListedTokens, logit_edits, mask_edits
@@ -26,7 +26,7 @@ class Sampler:
     def __call__(self, chunks: Sequence[Chunk], head: Head) -> list[ChunkResult]:
         sampling = [chunk for chunk in chunks if chunk.samples]
         sampled: list[ChunkResult] = []
-        for start, stop in _slices(len(sampling)):
+        for start, stop in row_slices(len(sampling)):
             sampled += self._sample(sampling[start:stop], head(start, stop))
         if len(sampling) == len(chunks):
             results = sampled
@@ -76,7 +76,7 @@ class Sampler:
         token_ids = chunk.token_ids[chunk.scored.start : chunk.scored.stop]
         count = chunk.rule.num_prompt_logprobs or 0
         reports: list[TokenLogprobs] = []
-        for start, stop in _slices(len(token_ids)):
+        for start, stop in row_slices(len(token_ids)):
             logits = head(first_row + start, first_row + stop)
             reports += self._report(logits, range(stop - start), token_ids[start:stop], count, normalise=True)
         return reports
@@ -87,8 +87,12 @@ class Sampler:
         scores = self._backend.score(
             logits, np.array(rows, np.int32), np.array(token_ids, np.int32), count, normalise=normalise
         )
-        columns = (scores.values, scores.token_ranks, scores.top_token_ids, scores.top_values)
-        return list(map(TokenLogprobs, token_ids, *(column.tolist() for column in columns)))
+        return as_reports(token_ids, scores)
+
+
+def as_reports(token_ids: Sequence[int], scores: Scores) -> list[TokenLogprobs]:
+    columns = (scores.values, scores.token_ranks, scores.top_token_ids, scores.top_values)
+    return list(map(TokenLogprobs, token_ids, *(column.tolist() for column in columns)))
 
 
 def draw_for(row: int, chunk: Chunk, listed_tokens: ListedTokens | None = None) -> Draw:
@@ -97,6 +101,6 @@ def draw_for(row: int, chunk: Chunk, listed_tokens: ListedTokens | None = None) 
     return Draw(row, rule.temperature, rule.top_k, rule.top_p, rule.min_p, rule.seed, chunk.end, edits)
 
 
-def _slices(num_rows: int) -> Iterator[tuple[int, int]]:
-    for start in range(0, num_rows, MAX_LOGIT_ROWS):
-        yield start, min(start + MAX_LOGIT_ROWS, num_rows)
+def row_slices(num_rows: int, most: int = MAX_LOGIT_ROWS) -> Iterator[tuple[int, int]]:
+    for start in range(0, num_rows, most):
+        yield start, min(start + most, num_rows)

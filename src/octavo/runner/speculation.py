@@ -198,11 +198,11 @@ def sample_and_verify(sampler: Sampler, chunks: Sequence[Chunk], head: Head) -> 
     """Checks drafts by drawing each of their tokens just as a step of its own would have."""
     if not any(chunk.drafts for chunk in chunks):
         return sampler(chunks, head)
-    drawn = iter(sampler([draw for chunk in chunks for draw in (chunk, *_after_drafts(chunk))], head))
-    return [_accept(chunk.drafts, list(islice(drawn, 1 + len(chunk.drafts)))) for chunk in chunks]
+    drawn = iter(sampler([draw for chunk in chunks for draw in (chunk, *after_drafts(chunk))], head))
+    return [accept(chunk.drafts, list(islice(drawn, 1 + len(chunk.drafts)))) for chunk in chunks]
 
 
-def _after_drafts(chunk: Chunk) -> list[Chunk]:
+def after_drafts(chunk: Chunk) -> list[Chunk]:
     """The chunks that would come next, were the drafts right: penalties and bans see them as output."""
     if not chunk.drafts:
         return []
@@ -214,7 +214,7 @@ def _after_drafts(chunk: Chunk) -> list[Chunk]:
     ]
 
 
-def _accept(drafts: Sequence[int], drawn: list[ChunkResult]) -> ChunkResult:
+def accept(drafts: Sequence[int], drawn: list[ChunkResult]) -> ChunkResult:
     count = 0
     while count < len(drafts) and drawn[count].token_id == drafts[count]:
         count += 1

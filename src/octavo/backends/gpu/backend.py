@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 
 from octavo.backends.base import (
     SILU,
@@ -21,6 +22,7 @@ from octavo.backends.base import (
     HostMatrix,
     HostTensor,
     Ints,
+    LogitEdits,
     LowRank,
     RowRun,
     Scores,
@@ -35,13 +37,15 @@ from octavo.backends.gpu.kernels.hyper_connections import GpuHyperConnections
 from octavo.backends.gpu.kernels.latent import GpuLatent
 from octavo.backends.gpu.kernels.matmul import Lora, Pairs, hadamard, multiply
 from octavo.backends.gpu.kernels.moe import GpuRouting, add_routes, sort_by_expert
+from octavo.backends.gpu.kernels.penalties import GpuTokenCounts
 from octavo.backends.gpu.kernels.pooling import mean_rows
 from octavo.backends.gpu.kernels.recurrent import GpuRecurrent
 from octavo.backends.gpu.kernels.rows import GpuRope
 from octavo.backends.gpu.kernels.weights import Adapters, Weights
-from octavo.backends.gpu.runtime.batch import BatchShape, Download, GpuBatch, send, send_batch
+from octavo.backends.gpu.runtime.batch import Download, GpuBatch, send, send_batch
 from octavo.backends.gpu.runtime.device import Gpu
 from octavo.backends.gpu.runtime.graphs import CapturedStep, Forward
+from octavo.backends.gpu.runtime.tables import TablePool
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DeviceInfo
@@ -85,8 +89,11 @@ class GpuBackend:
         self._loaded_bytes = 0
         self._cache: GpuCache | None = None
         self._steps: list[CapturedStep] = []
+        self._unrecorded_bytes: int | None = None
+        """While profiling: what the graphs will take."""
         gpu.release_memory()
         self._free_at_start, self._total_bytes = gpu.memory()
+        self._tables = TablePool(gpu)
 
     @classmethod
     def for_settings(cls, gpu: Gpu, args: EngineArgs) -> "GpuBackend":
@@ -152,9 +159,13 @@ class GpuBackend:
         self._cache = GpuCache(self._new_pool(layout), layout)
         return self._cache
 
+    def begin_profile(self) -> None:
+        self._unrecorded_bytes = 0
+
     def working_bytes(self) -> int:
         assert self._cache is not None
-        return max(self._free_at_start - self.gpu.memory()[0] - self.loaded_bytes() - self._cache.pool.nbytes, 0)
+        taken = self._free_at_start - self.gpu.memory()[0] - self.loaded_bytes() - self._cache.pool.nbytes
+        return max(taken, 0) + (self._unrecorded_bytes or 0)
 
     def resize_cache(self, layout: CacheLayout, max_context: int) -> None:
         assert self._cache is not None
@@ -162,18 +173,22 @@ class GpuBackend:
         self.gpu.release_memory()
         self._cache.pool = self._new_pool(layout)
         self._cache.layout = layout
+        self._unrecorded_bytes = None
         for step in self._steps:
             step.record(layout, max_context)
 
     # Running
 
     def upload(self, batch: Batch) -> GpuBatch:
-        return send_batch(self.gpu, batch, BatchShape.of(batch))
+        return send_batch(self.gpu, batch, self._tables)
 
     def capture(self, forward: Forward, limits: StepLimits) -> CapturedStep:
         assert self._cache is not None, "the cache comes first"
-        step = CapturedStep(self.gpu, forward, limits)
-        step.record(self._cache.layout, limits.max_context)
+        step = CapturedStep(self.gpu, forward, limits, self._tables)
+        if self._unrecorded_bytes is None:
+            step.record(self._cache.layout, limits.max_context)
+        else:
+            self._unrecorded_bytes += step.measure(self._cache.layout)
         self._steps.append(step)
         return step
 
@@ -306,15 +321,39 @@ class GpuBackend:
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw], *, keep_processed: bool = False) -> Ints:
         return Download(self.gpu, sampling.sample(self.gpu, logits, draws, keep_processed=keep_processed)).wait()
 
-    def queue_sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Download:
-        return Download(self.gpu, sampling.sample(self.gpu, logits, draws, keep_processed=False))
-
     def score(self, logits: torch.Tensor, rows: Ints, token_ids: Ints, count: int, *, normalise: bool) -> Scores:
         return sampling.score(self.gpu, logits, rows, token_ids, count, normalise=normalise)
 
     def mean_rows(self, x: torch.Tensor, runs: Sequence[RowRun], sums_so_far: Floats | None = None) -> Floats:
         initial = np.zeros((len(runs), x.shape[1]), np.float32) if sums_so_far is None else sums_so_far
         return self.to_host(mean_rows(self.gpu, x, send(self.gpu, np.array(runs, np.int32)), send(self.gpu, initial)))
+
+    # Sampling without waiting
+
+    def edit_logits(self, logits: torch.Tensor, edited: Sequence[tuple[int, LogitEdits]]) -> None:
+        sampling.edit_logits(self.gpu, logits, edited)
+
+    def new_token_counts(self, num_seats: int, vocab_size: int) -> GpuTokenCounts:
+        return GpuTokenCounts(self.gpu, num_seats, vocab_size)
+
+    def draw(
+        self, logits: torch.Tensor, numbers: NDArray[np.uint64], filters: Floats, *, keep_processed: bool
+    ) -> torch.Tensor:
+        return sampling.draw(self.gpu, logits, numbers, filters, keep_processed=keep_processed)
+
+    def queue_tokens(self, parts: Sequence[torch.Tensor]) -> Download:
+        return Download(self.gpu, parts[0] if len(parts) == 1 else torch.cat(list(parts)))
+
+    def take_rows(self, x: torch.Tensor, rows: Ints) -> torch.Tensor:
+        return x.index_select(0, send(self.gpu, rows))
+
+    def upload_tokens(self, token_ids: Ints) -> torch.Tensor:
+        return send(self.gpu, token_ids)
+
+    def queue_score(
+        self, logits: torch.Tensor, rows: Ints, token_ids: torch.Tensor, count: int, *, normalise: bool
+    ) -> sampling.PendingScores:
+        return sampling.queue_score(self.gpu, logits, rows, token_ids, count, normalise=normalise)
 
     def _keep(self, uploaded: Weights, num_parts: int) -> GpuMatrix:
         self._loaded_bytes += uploaded.num_bytes

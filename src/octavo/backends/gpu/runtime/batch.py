@@ -4,7 +4,8 @@ For a captured graph the views have fixed addresses and more rows than the step.
 0, slot 0 and position -1, at which nothing is visible and nothing may be written. Its values reach no other row.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from octavo.backends.base import NO_SLOT, Batch, Ints
+from octavo.backends.base import NO_SLOT, Batch, Carried, Ints, dense_tables
 from octavo.backends.gpu.runtime.device import Gpu
+from octavo.backends.gpu.runtime.tables import TablePool, starts_in_array
 
 NO_POSITION = -1
 _ALIGNED_INTS = 4
@@ -54,7 +56,7 @@ class GpuBatch:
     table_starts: tuple[torch.Tensor, ...]
     """For each cache group, [rows]: where the block table of the row's sequence begins in `block_tables`."""
     block_tables: torch.Tensor
-    """Flat, and only as long as this step needs, so a long context limit costs nothing."""
+    """Flat. Past a table's own blocks it may hold anything (see tables.py)."""
     max_context: int
     """No position reaches this. In a graph it is the model's limit, so work that grows with it should end early."""
     slot_access: GpuSlotAccess
@@ -81,19 +83,20 @@ class BatchShape:
 
     @property
     def tables_start(self) -> int:
-        return int(self._parts()[-1].start)
+        return int(self._parts[-1].start)
 
     def holds(self, other: "BatchShape") -> bool:
         fits = other.rows <= self.rows and other.sequences <= self.sequences and other.outputs <= self.outputs
         return fits and other.groups == self.groups and other.max_context <= self.max_context
 
-    def pack(self, batch: Batch) -> Ints:
-        """The front of the buffer. The rest of it is never read."""
-        parts = self._parts()
+    def pack(self, batch: Batch, pooled_starts: Ints | None = None) -> Ints:
+        """The buffer. It ends with the block tables, unless `pooled_starts` says where a `TablePool` has them."""
+        parts = self._parts
+        own_tables = batch.block_tables if pooled_starts is None else batch.block_tables[:, :, :0]
         token_ids, positions, slots, types, row_starts, output_rows, *table_starts, tables = parts[_SLOT_PARTS:]
-        packed = np.zeros(tables.start + batch.block_tables.size, np.int32)
+        packed = np.zeros(tables.start + own_tables.size, np.int32)
         num_rows = len(batch.token_ids)
-        _, num_sequences, width = batch.block_tables.shape
+        num_sequences = own_tables.shape[1]
         packed[token_ids][:num_rows] = batch.token_ids
         packed[positions] = NO_POSITION
         packed[positions][:num_rows] = batch.positions
@@ -105,8 +108,9 @@ class BatchShape:
         packed[row_starts][: num_sequences + 1] = batch.row_starts
         packed[output_rows][: len(batch.output_rows)] = batch.output_rows
         owners: Ints = np.arange(num_sequences, dtype=np.int32).repeat(np.diff(batch.row_starts))
-        for group, starts in enumerate(table_starts):
-            packed[starts][:num_rows] = (group * num_sequences + owners) * width
+        by_sequence = starts_in_array(own_tables) if pooled_starts is None else pooled_starts
+        for part, starts in zip(table_starts, by_sequence, strict=True):
+            packed[part][:num_rows] = starts[owners]
         if access := batch.slot_access:
             given = access.sources, access.num_pending, access.saves, access.pending_slots, access.pending_indices
         else:
@@ -115,17 +119,19 @@ class BatchShape:
         for part, values, padding in zip(parts[:_SLOT_PARTS], (*given, owners), paddings, strict=True):
             packed[part] = padding
             packed[part][: len(values)] = values
-        packed[tables] = batch.block_tables.reshape(-1)
+        packed[tables] = own_tables.reshape(-1)
         return packed
 
-    def view(self, buffer: torch.Tensor) -> GpuBatch:
-        views = [buffer[part] for part in self._parts()]
+    def view(self, buffer: torch.Tensor, pool: TablePool | None = None) -> GpuBatch:
+        views = [buffer[part] for part in self._parts]
         token_ids, positions, slots, types, row_starts, outputs, *starts, tables = views[_SLOT_PARTS:]
         access = GpuSlotAccess(*views[:_SLOT_PARTS])
+        tables = tables if pool is None else pool.entries
         return GpuBatch(
             token_ids, positions, slots, types, row_starts, outputs, tuple(starts), tables, self.max_context, access
         )
 
+    @cached_property
     def _parts(self) -> list[slice]:
         sizes = [self.sequences] * 2 + [self.rows] * 4  # GpuSlotAccess
         sizes += [self.rows] * 4 + [self.sequences + 1, self.outputs] + [self.rows] * self.groups
@@ -147,15 +153,33 @@ def send(gpu: Gpu, values: NDArray[Any], into: torch.Tensor | None = None) -> to
     return target.copy_(staged, non_blocking=True)
 
 
-def send_batch(gpu: Gpu, batch: Batch, shape: BatchShape, into: torch.Tensor | None = None) -> GpuBatch:
+def send_batch(gpu: Gpu, batch: Batch, pool: TablePool) -> GpuBatch:
+    """For a step that runs op by op. An array of tables stays out of the pool, which a later batch may clear."""
     gpu.enter()  # Steps run on another thread than the one that opened the card.
-    buffer = send(gpu, shape.pack(batch), into)
-    on_device = shape.view(buffer)
-    if carried := batch.carried:
+    shape, starts = BatchShape.of(batch), None
+    if batch.listed_tables is not None and (starts := send_tables(gpu, batch, pool)) is None:
+        batch = replace(batch, block_tables=dense_tables(batch.listed_tables))
+    on_device = shape.view(send(gpu, shape.pack(batch, starts)), None if starts is None else pool)
+    carry_tokens(gpu, batch.carried, on_device)
+    return on_device
+
+
+def send_tables(gpu: Gpu, batch: Batch, pool: TablePool) -> Ints | None:
+    """Returns where they begin in the pool, or None if they do not fit."""
+    if (placed := pool.place(batch)) is None:
+        return None
+    starts, changes = placed
+    if changes.size:
+        places, blocks = send(gpu, changes.astype(np.int64))
+        pool.entries.index_copy_(0, places, blocks.int())
+    return starts
+
+
+def carry_tokens(gpu: Gpu, carried: Carried | None, on_device: GpuBatch) -> None:
+    if carried is not None:
         rows, places = send(gpu, np.array([carried.rows, carried.places], np.int64))
         # A draw that gave no token is -1. Its sequence has ended, so any token will do.
         on_device.token_ids.index_copy_(0, rows, carried.token_ids.index_select(0, places).clamp_(min=0))
-    return on_device
 
 
 class Download:

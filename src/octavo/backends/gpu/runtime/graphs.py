@@ -1,7 +1,8 @@
-"""Steps captured in CUDA graphs. A small batch is padded to the next of a few sizes, each of which has a graph.
+"""Steps captured in CUDA graphs. A batch is padded to the next of some sizes, each of which has a graph.
 
-All graphs read one buffer of inputs and share one pool of memory, so a result lasts only until the next step. Larger
-batches run op by op, as they keep the card busy for longer than Python needs to launch them.
+All graphs read one buffer of inputs, share one pool of memory and leave their results in one place, so a result lasts
+only until the next step. Larger batches run op by op, as they keep the card busy for longer than Python needs to launch
+them.
 """
 
 import gc
@@ -13,61 +14,90 @@ import numpy as np
 import torch
 
 from octavo.backends.base import Batch, StepLimits
-from octavo.backends.gpu.runtime.batch import BatchShape, GpuBatch, send, send_batch
+from octavo.backends.gpu.runtime.batch import BatchShape, GpuBatch, carry_tokens, send, send_batch, send_tables
 from octavo.backends.gpu.runtime.device import Gpu
+from octavo.backends.gpu.runtime.tables import TablePool
 from octavo.core.cache_layout import CacheLayout
 
 Forward = Callable[[GpuBatch], torch.Tensor]
 
-_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512)
-_MAX_TABLE_INTS = 1 << 22
+# A large step's time grows with its rows, so from 256 on, padding adds at most an eighth.
+_SIZES = (1, 2, 4, 8, 16, 24, *range(32, 128, 16), *range(128, 512, 32), *range(512, 1024, 64), *range(1024, 2049, 128))
+_USUAL_ROWS = 1024
+"""Enough for a full batch beside a prompt. More sequences than half of this get larger graphs."""
+_DRIVER_BYTES_PER_GRAPH = 8 << 20
+"""An allowance for the driver's own copy of a graph."""
+
+
+def graph_shapes(limits: StepLimits, groups: int, max_context: int) -> list[BatchShape]:
+    """The smallest first. Outputs leave room for drafts, and no more: the end of a pass runs for each of them."""
+    most_rows = min(limits.max_tokens, max(_USUAL_ROWS, 2 * limits.max_sequences))
+    most_outputs = next((rows for rows in _SIZES if rows >= 2 * limits.max_sequences), _SIZES[-1])
+    return [
+        BatchShape(rows, min(rows, limits.max_sequences), min(rows, most_outputs), groups, max_context)
+        for smaller, rows in zip((0, *_SIZES), _SIZES, strict=False)
+        if smaller < most_rows
+    ]
 
 
 @dataclass(frozen=True)
 class _Graph:
     shape: BatchShape
+    inputs: GpuBatch
     replay: Callable[[], torch.Tensor]
 
 
 class CapturedStep:
-    def __init__(self, gpu: Gpu, forward: Forward, limits: StepLimits) -> None:
+    def __init__(self, gpu: Gpu, forward: Forward, limits: StepLimits, tables: TablePool) -> None:
         self._gpu = gpu
         self._forward = forward
         self._limits = limits
+        self._tables = tables
         self._inputs = gpu.empty(0, dtype=torch.int32)
         self._graphs: list[_Graph] = []
         """The smallest first."""
 
     def __call__(self, batch: Batch) -> torch.Tensor:
-        needed = BatchShape.of(batch)
+        gpu, needed = self._gpu, BatchShape.of(batch)
+        gpu.enter()
         graph = next((graph for graph in self._graphs if graph.shape.holds(needed)), None)
-        if graph is None or graph.shape.tables_start + batch.block_tables.size > len(self._inputs):
-            return self._forward(send_batch(self._gpu, batch, needed))
-        send_batch(self._gpu, batch, graph.shape, self._inputs)
+        if graph is None or (starts := send_tables(gpu, batch, self._tables)) is None:
+            return self._forward(send_batch(gpu, batch, self._tables))
+        send(gpu, graph.shape.pack(batch, starts), self._inputs)
+        carry_tokens(gpu, batch.carried, graph.inputs)
         return graph.replay()[: needed.outputs]
 
     def release(self) -> None:
         self._graphs = []
 
+    def measure(self, layout: CacheLayout) -> int:
+        """The bytes that `record` will take: those of the largest graph's ops, whose memory the others share."""
+        gpu = self._gpu
+        if not gpu.is_card:
+            return 0
+        shapes = graph_shapes(self._limits, len(layout.groups), self._limits.max_context)
+        padding = self._pad(shapes[-1], gpu.empty(shapes[-1].tables_start, dtype=torch.int32))
+        self._forward(padding)  # The first run also allocates what lasts.
+        gpu.release_memory()
+        before = torch.cuda.memory_reserved(gpu.device)
+        self._forward(padding)
+        return torch.cuda.memory_reserved(gpu.device) - before + len(shapes) * _DRIVER_BYTES_PER_GRAPH
+
     def record(self, layout: CacheLayout, max_context: int) -> None:
         """Graphs hold the cache's address, so a new cache needs new ones."""
-        limits = self._limits
-        groups = len(layout.groups)
-        most_rows = min(limits.max_tokens, 2 * limits.max_sequences)  # Room for drafts, or for a short prompt.
-        shapes = [
-            BatchShape(rows, min(rows, limits.max_sequences), rows, groups, max_context)
-            for smaller, rows in zip((0, *_SIZES), _SIZES, strict=False)
-            if smaller < most_rows
-        ]
-        width = -(-max_context // min(group.block_size for group in layout.groups))
-        table_ints = min(groups * shapes[-1].sequences * width, _MAX_TABLE_INTS)
-        self._inputs = self._gpu.empty(shapes[-1].tables_start + table_ints, dtype=torch.int32)
-        none = np.empty(0, np.int32)
-        padding = Batch(none, none, np.zeros(1, np.int32), np.empty((groups, 0, 0), np.int32), none)
+        shapes = graph_shapes(self._limits, len(layout.groups), max_context)
+        self._inputs = self._gpu.empty(shapes[-1].tables_start, dtype=torch.int32)
         recorder = _Recorder(self._gpu) if self._gpu.is_card else None
         for shape in reversed(shapes):  # The largest goes first, so that the others fit in the memory that it frees.
-            send(self._gpu, shape.pack(padding), self._inputs)
-            self._graphs.insert(0, _Graph(shape, self._replayer(recorder, shape.view(self._inputs))))
+            inputs = self._pad(shape, self._inputs)
+            self._graphs.insert(0, _Graph(shape, inputs, self._replayer(recorder, inputs)))
+
+    def _pad(self, shape: BatchShape, buffer: torch.Tensor) -> GpuBatch:
+        """A batch of nothing but padding."""
+        none = np.empty(0, np.int32)
+        padding = Batch(none, none, np.zeros(1, np.int32), np.empty((shape.groups, 0, 0), np.int32), none)
+        send(self._gpu, shape.pack(padding), buffer)
+        return shape.view(buffer, self._tables)
 
     def _replayer(self, recorder: "_Recorder | None", batch: GpuBatch) -> Callable[[], torch.Tensor]:
         """Without a card there are no graphs, and the ops run again on the same padded inputs."""
@@ -81,6 +111,7 @@ class _Recorder:
         self._cuda: Any = torch.cuda
         self._stream = self._cuda.Stream(gpu.device)
         self._pool = self._cuda.graph_pool_handle()
+        self._largest_result: torch.Tensor | None = None
 
     def record(self, forward: Forward, batch: GpuBatch) -> Callable[[], torch.Tensor]:
         cuda = self._cuda
@@ -92,6 +123,10 @@ class _Recorder:
         # Other threads, such as NCCL's watchdog, may go on calling the driver.
         with cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"):
             result = forward(batch)
+            if self._largest_result is None:
+                self._largest_result = result
+            else:  # Or each graph would keep a result of its own.
+                result = self._largest_result[: len(result)].copy_(result)
 
         def replay() -> torch.Tensor:
             graph.replay()
