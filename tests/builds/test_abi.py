@@ -18,7 +18,7 @@ SCALARS = {getattr(ctypes, f"c_{name}"): f"{name}_t" for name in ("int8", "int32
 SCALARS[ctypes.c_float] = "float"
 CACHE_NAMES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 CONSTANTS = {
-    **{name: getattr(abi, name) for name in ("PANEL", "GROUP", "MAX_HEAD_DIM", "MAX_TAPS")},
+    **{name: getattr(abi, name) for name in ("PANEL", "GROUP", "MAX_HEAD_DIM", "MAX_TAPS", "MAILBOX_BYTES")},
     **{name: getattr(base, name) for name in ("MAX_EXPERTS", "MAX_HC_MULT", "NO_SLOT")},
     **{member.name: member.value for member in abi.Format},
     **{f"CACHE_{CACHE_NAMES.get(one.name, one.name).upper()}": at for at, one in enumerate(abi.CACHE_FORMATS)},

@@ -53,6 +53,14 @@ def test_an_older_processor_gets_kernels_that_it_can_run(processor, variant):
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.startswith(f"{variant}, ")
 
 
+def test_avx_vnni_kernels():
+    """qemu lacks these instructions."""
+    variant = next((each for each in supported_variants() if each.name == "avx2-vnni"), None)
+    if variant is None:
+        pytest.skip("this processor has no AVX-VNNI")
+    run_kernel_tests([sys.executable], variant.name, build.ensure_library(variant))
+
+
 @on_x86
 def test_baseline_kernels_without_avx():
     python = ["qemu-x86_64", "-cpu", "Nehalem", sys.executable]

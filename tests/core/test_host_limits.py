@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from octavo.core import host
+from octavo.core.host import linux as host
 
 GIB = 2**30
 MEMINFO = f"MemTotal: {64 * 2**20} kB\nMemFree: 5 kB\nMemAvailable: {40 * 2**20} kB\n"

@@ -69,7 +69,8 @@ def test_too_few_gpus(small, monkeypatch):
 
 @pytest.mark.usefixtures("no_ranks")
 @pytest.mark.parametrize(
-    ("package", "settings"), [("torch", {"tensor_parallel_size": 2}), ("ray", {"distributed_executor_backend": "ray"})]
+    ("package", "settings"),
+    [("torch", {"tensor_parallel_size": 2, "backend": "portable"}), ("ray", {"distributed_executor_backend": "ray"})],
 )
 def test_a_missing_extra(small, monkeypatch, package, settings):
     monkeypatch.setitem(sys.modules, package, None)

@@ -155,7 +155,9 @@ def test_a_command_line_from_start_to_end(key, on_ray, request, tmp_path):
 
         others = psutil.Process(cluster_id).children(recursive=True) if on_ray else []
         assert addresses_in_use([psutil.Process(server.process.pid), *ranks, *others]) <= {"127.0.0.1", "::1"}
-        assert all(addresses_in_use([rank]) for rank in ranks)
+        for rank in ranks:  # Local ranks share memory, and so need neither a network nor torch.
+            has_torch = any("libtorch" in region.path for region in rank.memory_maps())
+            assert bool(addresses_in_use([rank])) == has_torch == on_ray
         assert len({rank.ppid() for rank in ranks}) == (2 if on_ray else 1)  # A node's raylet is its ranks' parent.
         assert max(rank.memory_info().rss for rank in ranks) < 1 << 30  # The cache alone could take 4 GiB.
         assert on_ray or any(stays_idle(ranks) for _ in range(8))

@@ -20,6 +20,12 @@ GIVEN = os.environ.get("KERNELS_UNDER_TEST")
 CANARY = 0xFF  # NaN in every float type, so a stray read shows too
 
 
+def variants_to_test():
+    """avx2-vnni adds just two instructions to avx2. A machine that would not choose it leaves it to the slow tests."""
+    fastest, *others = supported_variants()
+    return [fastest, *(variant for variant in others if variant.name != "avx2-vnni")]
+
+
 @pytest.fixture(scope="session")
 def builds():
     if GIVEN:
@@ -27,13 +33,13 @@ def builds():
         if name == "avx512-amx":
             supported_variants()  # which asks Linux for the tiles
         return {name: Path(path)}
-    variants = supported_variants()
+    variants = variants_to_test()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return {v.name: path for v, path in zip(variants, pool.map(build.ensure_library, variants), strict=True)}
 
 
 def variant_names():
-    return [GIVEN.split("=")[0]] if GIVEN else [variant.name for variant in supported_variants()]
+    return [GIVEN.split("=")[0]] if GIVEN else [variant.name for variant in variants_to_test()]
 
 
 @pytest.fixture(scope="session", params=variant_names())

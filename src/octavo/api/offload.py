@@ -5,7 +5,6 @@ work takes at once. The pools belong to the process, as the GIL that they compet
 """
 
 import asyncio
-import ctypes
 import math
 import sys
 import threading
@@ -14,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import ParamSpec, TypeVar
+
+from octavo.core import host
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -27,8 +28,6 @@ _POOLS = tuple(
     (max_size, ThreadPoolExecutor(num_threads, "octavo-offload"))
     for max_size, num_threads in ((1 << 16, 4), (1 << 20, 2), (math.inf, 1))
 )
-# glibc keeps what a thread has freed, which after the largest work is hundreds of megabytes.
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 
 async def offload(size: int, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -40,9 +39,9 @@ async def offload(size: int, function: Callable[P, T], /, *args: P.args, **kwarg
         work = partial(function, *args, **kwargs)
         return await asyncio.get_running_loop().run_in_executor(pool, _switching.call, work)
     finally:
-        if pool is _POOLS[-1][1] and _malloc_trim is not None:
+        if pool is _POOLS[-1][1]:  # The largest work frees hundreds of megabytes.
             with suppress(RuntimeError):  # The interpreter is shutting down.
-                pool.submit(_malloc_trim, ctypes.c_size_t(0))
+                pool.submit(host.trim_heap)
 
 
 def text_size(text: str) -> int:

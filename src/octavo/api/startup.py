@@ -1,6 +1,5 @@
 """What comes before the engines start: the checks on the small files, and the choice of processors."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +9,7 @@ from octavo.api.draft_vocabulary import check_draft_vocabulary
 from octavo.api.generation_defaults import GenerationDefaults, load_generation_defaults
 from octavo.checkpoint.locate import config_metadata, open_model, tokenizer_metadata
 from octavo.compat.tokenizer import ScriptTokenizer
+from octavo.core import host
 from octavo.core.engine_args import EngineArgs
 from octavo.core.environment import check_environment
 from octavo.core.processors import chosen_processors
@@ -51,9 +51,9 @@ def on_chosen_processors(*, has_ranks: bool = False) -> Iterator[None]:
     if not (parts := chosen_processors()):
         yield
         return
-    usual = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, set().union(*parts) if has_ranks else parts[0])
+    usual = host.allowed_processors()
+    host.bind_to(set().union(*parts) if has_ranks else parts[0])
     try:
         yield
     finally:
-        os.sched_setaffinity(0, usual)
+        host.bind_to(usual)

@@ -1,25 +1,24 @@
-"""Which processors a rank computes on: VLLM_CPU_OMP_THREADS_BIND, and the division of a machine between ranks."""
+"""Which processors compute what: VLLM_CPU_OMP_THREADS_BIND, and the division of a machine between ranks and threads."""
 
 import os
 from collections.abc import Collection, Sequence
-from itertools import groupby
-from pathlib import Path
+from itertools import accumulate, groupby, pairwise
 
+from octavo.core import host
 from octavo.core.errors import SettingError
-from octavo.core.host import ROOT
 
 
 def binding_is_off() -> bool:
-    return _binding() == "nobind" or not hasattr(os, "sched_setaffinity")
+    return _binding() == "nobind" or not host.CAN_BIND
 
 
 def chosen_processors() -> list[set[int]]:
     """The usable processors of each part of VLLM_CPU_OMP_THREADS_BIND, whose bars separate ranks."""
     if (text := _binding()) in ("", "auto", "all", "nobind"):
         return []
-    if not hasattr(os, "sched_setaffinity"):
+    if not host.CAN_BIND:
         raise SettingError("VLLM_CPU_OMP_THREADS_BIND works only on Linux; unset it.")
-    usable = os.sched_getaffinity(0)
+    usable = host.allowed_processors()
     try:
         if all(parts := [_read_list(part, usable) for part in text.split("|")]):
             return parts
@@ -33,7 +32,7 @@ def chosen_processors() -> list[set[int]]:
 
 def shares_of_machine(num_ranks: int) -> list[set[int]]:
     """The processors of each of this machine's ranks."""
-    chosen = chosen_processors() or [os.sched_getaffinity(0)]
+    chosen = chosen_processors() or [host.allowed_processors()]
     if len(chosen) == 1:
         return divide(chosen[0], num_ranks)
     if len(chosen) < num_ranks:
@@ -44,37 +43,33 @@ def shares_of_machine(num_ranks: int) -> list[set[int]]:
     return chosen[:num_ranks]
 
 
-def divide(processors: Collection[int], num_ranks: int, root: Path = ROOT) -> list[set[int]]:
+def divide(processors: Collection[int], num_ranks: int) -> list[set[int]]:
     """Equal shares, as ranks wait for the slowest. Where the numbers allow, none crosses a NUMA node or splits a core.
 
     Memory follows, since a page goes to the node whose processor first touches it.
     """
     if num_ranks > len(processors):
         return [set(processors)] * num_ranks
-    nodes = _nodes(processors, root)
+    nodes = host.numa_nodes(processors)
     if num_ranks % len(nodes) == 0 and min(map(len, nodes)) >= (each := num_ranks // len(nodes)):
         return [share for node in nodes for share in _cut(node, each)]
     return _cut([processor for node in nodes for processor in node], num_ranks)
+
+
+def threads_by_node(num_threads: int) -> list[tuple[range, list[int]]]:
+    """Some consecutive threads for each NUMA node, in proportion to its processors. Empty where none is to be bound."""
+    nodes = [] if binding_is_off() or num_threads == 1 else host.numa_nodes(host.allowed_processors())
+    if len(nodes) < 2:
+        return []
+    total = sum(map(len, nodes))
+    starts = [num_threads * before // total for before in accumulate(map(len, nodes), initial=0)]
+    return [(range(*ends), node) for ends, node in zip(pairwise(starts), nodes, strict=True) if ends[0] < ends[1]]
 
 
 def format_list(processors: Collection[int]) -> str:
     """As in 0-3,8."""
     runs = (list(run) for _, run in groupby(enumerate(sorted(processors)), lambda pair: pair[1] - pair[0]))
     return ",".join(str(run[0][1]) + f"-{run[-1][1]}" * (len(run) > 1) for run in runs)
-
-
-def _nodes(processors: Collection[int], root: Path) -> list[list[int]]:
-    """The processors of each NUMA node, with the threads of a core side by side."""
-    places = []
-    for processor in processors:
-        folder = root / f"sys/devices/system/cpu/cpu{processor}"
-        node = min((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), default=0)
-        try:
-            core = min(_read_list((folder / "topology/thread_siblings_list").read_text(), processors))
-        except (OSError, ValueError):
-            core = processor
-        places.append((node, core, processor))
-    return [[place[2] for place in node] for _, node in groupby(sorted(places), lambda place: place[0])]
 
 
 def _cut(processors: Sequence[int], count: int) -> list[set[int]]:

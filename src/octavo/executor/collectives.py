@@ -1,21 +1,18 @@
 """The exchanges between ranks, on torch.distributed, and how a rank joins its replica's process group."""
 
-import contextlib
-import ctypes
 import os
-import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
-from octavo.backends.base import Buffer, Collectives, Floats
-from octavo.core.engine_args import EngineArgs
+from octavo.backends.base import Buffer, Floats
+from octavo.core import host
 from octavo.core.errors import StartupError
 from octavo.executor.group import Seat
 
@@ -23,22 +20,11 @@ NO_TIMEOUT = timedelta(days=20)
 """The engine watches the clock, since it can tell which rank is silent. torch keeps milliseconds in 32 bits."""
 
 
-class Transport(Collectives, Protocol):
-    def join(self) -> None:
-        """Connect to the other ranks, and make each kind of exchange once."""
-
-
-def choose_transport(args: EngineArgs, seat: Seat) -> Transport:
-    if seat.card is None:
-        return GlooCollectives(seat)
-    return NcclCollectives(seat, in_order=bool(args.batch_invariant))
-
-
 def init_group(seat: Seat, library: str, **options: Any) -> Any:
     """Returns the store, which must live as long as the group. A one-machine run ignores the user's interface."""
     variable = f"{library.upper()}_SOCKET_IFNAME"
     if seat.stays_on_loopback:
-        os.environ[variable] = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ[variable] = host.LOOPBACK_INTERFACE
     elif variable not in os.environ:
         os.environ[variable] = _interface_of(seat.address, variable)
     store = seat.open_store()
@@ -63,12 +49,10 @@ SCATTER_VALUES = 1 << 16
 round, but far fewer bytes."""
 _INBOX_TAG = 1
 _MAX_UNRECEIVED = 3
-_PR_SET_TIMERSLACK = 29
-_TIMER_SLACK_NS = 100_000_000
 
 
 class GlooCollectives:
-    """Between CPUs, made of Gloo's sends and receives.
+    """Between CPUs under Ray or the portable back end, made of Gloo's sends and receives.
 
     Gloo's own all-reduce adds in an order that depends on the buffer's size, and so on the batch. It also hands each
     call to a worker thread, which costs more than a decoding step's few rows take to send.
@@ -84,7 +68,9 @@ class GlooCollectives:
         self._unreceived: deque[Any] = deque()
 
     def join(self) -> None:
-        with _unobtrusive_threads():
+        # Gloo's socket thread spins while the caller holds a connection's lock, so if it may preempt the caller, an
+        # exchange can cost a whole time slice. It also polls a hundred times a second when idle.
+        with host.unobtrusive_threads():
             self._store = init_group(self._seat, "gloo")
         self._world: Any = dist.group.WORLD
         self._inboxes = [_Inbox(self._world, self._first + peer) for peer in self._peers]
@@ -176,30 +162,6 @@ def _add_in_order(terms: Sequence[Floats], total: Floats) -> None:
     for term in terms[1:-1]:
         so_far += term
     np.add(so_far, terms[-1], out=total)
-
-
-@contextlib.contextmanager
-def _unobtrusive_threads() -> Iterator[None]:
-    """Settings that the threads started meanwhile inherit.
-
-    Gloo's socket thread spins while the caller holds a connection's lock. If it may preempt the caller on their
-    shared core, an exchange can cost a whole time slice; as a batch thread it may not. It also polls a hundred times
-    a second when idle, and a wide timer slack makes that ten.
-    """
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
-        yield
-        return
-
-    def adopt(policy: int, slack_ns: int) -> None:
-        with contextlib.suppress(OSError):  # Some sandboxes have only one policy.
-            os.sched_setscheduler(0, policy, os.sched_param(0))
-        ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(slack_ns))
-
-    adopt(os.SCHED_BATCH, _TIMER_SLACK_NS)
-    try:
-        yield
-    finally:
-        adopt(os.SCHED_OTHER, 0)  # A slack of 0 stands for the usual one.
 
 
 class NcclCollectives:

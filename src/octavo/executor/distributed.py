@@ -5,10 +5,9 @@ import pickle
 import time
 from collections import deque
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
-from octavo.core import environment
+from octavo.core import environment, host
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DeviceInfo, ModelInfo
@@ -180,7 +179,7 @@ class DistributedExecutor:
     def _name_stopped(self) -> str | None:
         seats = self._group.seats
         local = {index: pid for index, pid in self._process_ids.items() if seats[index].address == LOOPBACK}
-        stopped = [index for index, pid in local.items() if is_stopped(pid)]
+        stopped = [index for index, pid in local.items() if host.is_stopped(pid)]
         return f"a signal or a debugger has stopped {self._names(stopped)}" if stopped else None
 
     def _names(self, indices: Sequence[int]) -> str:
@@ -192,14 +191,6 @@ class DistributedExecutor:
         where = [f"pid {self._process_ids[index]}"] if index in self._process_ids else []
         where += [f"on {seat.address}"] * (seat.address != LOOPBACK)
         return f"{name} ({' '.join(where)})" if where else name
-
-
-def is_stopped(process_id: int) -> bool:
-    try:
-        status = Path(f"/proc/{process_id}/stat").read_text(errors="replace")
-    except OSError:
-        return False
-    return status.rpartition(")")[2].split()[0] in "Tt"
 
 
 def explain_hung_start(seats: Sequence[Seat]) -> str:

@@ -28,6 +28,8 @@ class Seat:
     card: int | None = None
     """Among the GPUs that its process sees."""
     max_threads: int | None = None
+    shared_memory: int | None = None
+    """The descriptor of a file that its replica's ranks all map. They exchange through that, and need no store."""
 
 
 class RankLostError(Exception):

@@ -22,11 +22,16 @@ logger = logging.getLogger(__name__)
 def check_extras(args: EngineArgs) -> None:
     needs = {
         "ray": ("--distributed-executor-backend ray", args.distributed_executor_backend == "ray"),
-        "torch": ("Splitting a model", args.parallelism.num_devices > 1),
+        "torch": ("Splitting a model", args.parallelism.num_devices > 1 and not _shares_memory(args)),
     }
     for package, (feature, is_needed) in needs.items():
         if is_needed and find_spec(package) is None:
             raise StartupError(f"{feature} needs {package}; install it with: {install_line('distributed')}")
+
+
+def _shares_memory(args: EngineArgs) -> bool:
+    """The exchanges through shared memory are ops of the C kernels."""
+    return args.distributed_executor_backend != "ray" and chosen_backend(args) == "cpu"
 
 
 def launch(args: EngineArgs) -> list[DistributedExecutor]:
@@ -76,7 +81,7 @@ def _start_groups(args: EngineArgs) -> Sequence[RankGroup]:
             f"These flags need {args.num_ranks} GPUs, but this machine shows {num_cards}: lower the sizes, or reach "
             "other machines with --distributed-executor-backend ray."
         )
-    return start_local_groups(args, on_cards=num_cards > 0)
+    return start_local_groups(args, on_cards=num_cards > 0, shares_memory=_shares_memory(args))
 
 
 def count_cards(args: EngineArgs) -> int:

@@ -15,7 +15,7 @@ from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DeviceInfo, ModelInfo
 from octavo.core.errors import OctavoError, StartupError
-from octavo.core.host import usable_cores
+from octavo.core.host import bind_to, usable_cores
 from octavo.core.plan import StepResult
 from octavo.core.processors import binding_is_off, format_list, shares_of_machine
 from octavo.core.version import __version__
@@ -23,7 +23,7 @@ from octavo.executor.group import Seat
 from octavo.executor.plan_codec import EncodedPlan, PlanDecoder
 
 if TYPE_CHECKING:
-    from octavo.executor.collectives import Transport
+    from octavo.executor.transport import Transport
     from octavo.runner.runner import Runner
 
 
@@ -100,7 +100,7 @@ class Worker:
         self._seat = seat
         holdings = _take_processors(seat) if seat.card is None else _take_card(seat.card)
         if seat.rank.parallel.num_devices > 1:
-            from octavo.executor.collectives import choose_transport
+            from octavo.executor.transport import choose_transport
 
             self._transport = choose_transport(args, seat)
         from octavo.runner.runner import Runner
@@ -139,7 +139,7 @@ def _take_processors(seat: Seat) -> str:
         own = shares[seat.place]
         taken = set().union(*shares)
         threads = max(len(own) * min(usable_cores(), len(taken)) // sum(map(len, shares)), 1)
-        os.sched_setaffinity(0, own)
+        bind_to(own)
         holdings = f"processor{'s' * (len(own) > 1)} {format_list(own)}"
     if not os.environ.get("OCTAVO_NUM_THREADS"):
         os.environ["OCTAVO_NUM_THREADS"] = str(min(threads, seat.max_threads or threads))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import uvicorn
 import uvloop
 
-from octavo.core import environment
+from octavo.core import environment, host
 from octavo.server.app import build_app
 from octavo.server.http.access import allowed_hosts
 from octavo.server.http.connection import Connection
@@ -50,7 +50,7 @@ def _allow_many_connections() -> None:
     """Each takes a file descriptor, and the usual soft limit of 1,024 is below the queue's."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, MAX_OPEN_FILES)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(host.max_open_files(), MAX_OPEN_FILES)), hard))
 
 
 class _Server(uvicorn.Server):

@@ -14,6 +14,7 @@ PANEL = 32
 GROUP = 256
 MAX_HEAD_DIM = 512
 MAX_TAPS = 32
+MAILBOX_BYTES = 13 << 20
 CACHE_SPARE_BYTES = 64
 NO_WINDOW = 2**31 - 1
 
@@ -26,13 +27,14 @@ class Format(IntEnum):
     FIXED12 = 4
     FP8 = 5
     E8M0 = 6
-    INT2 = 7
-    INT3 = 8
-    INT4 = 9
-    INT5 = 10
-    INT6 = 11
-    INT8 = 12
-    LUT4 = 13
+    BFLOAT16_QUADS = 7
+    INT2 = 8
+    INT3 = 9
+    INT4 = 10
+    INT5 = 11
+    INT6 = 12
+    INT8 = 13
+    LUT4 = 14
 
 
 FLOAT_FORMATS: dict[type, Format] = {
@@ -240,6 +242,10 @@ class MeanRowsArguments(Structure):
 
 class Call(Structure):
     _fields_ = fields(c_void_p, "op arguments")
+
+
+class ExchangeArguments(Structure):
+    _fields_ = fields(Rows, "x out") + fields(c_void_p, "mailboxes") + fields(c_int32, "rank ranks")
 
 
 class QuantiseArguments(Structure):

@@ -12,6 +12,7 @@ from typing import TypeAlias
 from octavo.backends.cpu import abi, build
 from octavo.core.errors import StartupError
 from octavo.core.host import usable_cores
+from octavo.core.processors import threads_by_node
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,7 @@ class Library:
         self._native = native = _open(variant, path)
         native.octavo_pool_create.restype = c_void_p
         native.octavo_pool_destroy.argtypes = [c_void_p]
+        native.octavo_pool_bind.argtypes = [c_void_p, c_int32, c_int32, c_void_p, c_int32]
         native.octavo_run.argtypes = [c_void_p, c_void_p, c_int32]
         native.octavo_matrix_bytes.restype = c_int64
         self._pool = native.octavo_pool_create(threads)
@@ -37,6 +39,7 @@ class Library:
             raise StartupError(f"The system refused to start {threads} threads; set OCTAVO_NUM_THREADS lower.")
         self._destroy = weakref.finalize(self, native.octavo_pool_destroy, self._pool)
         self._destroy.atexit = False  # a daemon thread may still be in a step
+        self._bind_to_nodes()
 
     def close(self) -> None:
         self._destroy()
@@ -59,6 +62,16 @@ class Library:
 
     def call(self, name: str, arguments: Structure) -> None:
         self.run(self.link([(name, arguments)]))
+
+    def _bind_to_nodes(self) -> None:
+        """Weights follow, as a page goes to the node of the thread that packs it: see kernels/pool.c."""
+        for threads, node in threads_by_node(self.threads):
+            processors = (c_int32 * len(node))(*node)
+            if error := self._native.octavo_pool_bind(self._pool, threads.start, threads.stop, processors, len(node)):
+                logger.warning(
+                    "Threads could not be bound to NUMA nodes (%s), so steps are slower.", os.strerror(error)
+                )
+                return
 
 
 def load_library() -> Library:

@@ -1,8 +1,6 @@
 """Memory for weights, cache and activations. All of it is reserved first and becomes resident only when written."""
 
-import contextlib
 import mmap
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from ctypes import addressof, c_int32
@@ -13,14 +11,13 @@ from numpy.typing import NDArray
 
 from octavo.backends.base import Floats, HostTensor
 from octavo.backends.cpu import abi
+from octavo.core import host
 
 Bytes: TypeAlias = NDArray[np.uint8]
 Estimate: TypeAlias = Callable[[], Floats]
 """Works out the typical magnitude of each column: see magnitudes.py."""
 
 HUGE_PAGE_BYTES = 2 << 20
-# Python names this flag only from 3.13 on.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -31,12 +28,9 @@ def reserve(size: int) -> Bytes:
     """Zeroed, page-aligned memory. Large regions ask for huge pages, which spare the TLB when they are streamed."""
     alignment = HUGE_PAGE_BYTES if size >= HUGE_PAGE_BYTES else 1
     try:
-        region = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+        region = host.reserve_pages(size + alignment, huge=alignment > 1)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"Could not reserve {size} bytes.") from error
-    if alignment > 1 and sys.platform == "linux":
-        with contextlib.suppress(OSError):  # a kernel may be built without them
-            region.madvise(mmap.MADV_HUGEPAGE)
     data = np.frombuffer(region, np.uint8)
     start = -data.ctypes.data % alignment
     return data[start : start + size]

@@ -25,6 +25,7 @@ from octavo.backends.base import (
     Scoring,
 )
 from octavo.backends.cpu import abi
+from octavo.backends.cpu.exchange import SharedMemoryCollectives
 from octavo.backends.cpu.library import Library
 from octavo.backends.cpu.memory import Activations
 from octavo.backends.cpu.step import Dispatcher, NativeBatch
@@ -191,26 +192,38 @@ def _gates(logits: Activations, gates: HyperConnectionGates) -> abi.HyperConnect
 
 
 class CpuRanks:
-    """`RankOps`. The transport is called from Python, so a recorded step pauses for each of them."""
+    """`RankOps`. Through shared memory each is a native call. A recorded step pauses for any other transport."""
 
     def __init__(self, dispatch: Dispatcher) -> None:
         self._dispatch = dispatch
 
     def sum(self, x: Activations, collectives: Collectives) -> Activations:
-        self._dispatch.pause(partial(_sum, collectives, x.borrow()))
+        if not isinstance(collectives, SharedMemoryCollectives):
+            self._dispatch.pause(partial(_sum, collectives, x.borrow()))
+        elif collectives.size > 1:
+            self._dispatch.call("sum_ranks", collectives.arguments(x.native, x.native))
         return x
 
     def gather(self, x: Activations, width: int, collectives: Collectives) -> Activations:
         out = self._dispatch.new_like(x, width)
-        self._dispatch.pause(partial(_gather, collectives, x.borrow(), out.borrow()))
+        if isinstance(collectives, SharedMemoryCollectives):
+            self._dispatch.call("gather_ranks", collectives.arguments(x.native, out.native))
+        else:
+            self._dispatch.pause(partial(_gather, collectives, x.borrow(), out.borrow()))
         return out
 
     def send(self, x: Activations, collectives: Collectives) -> None:
-        self._dispatch.pause(partial(_send, collectives, x.borrow()))
+        if isinstance(collectives, SharedMemoryCollectives):
+            self._dispatch.call("send_to_stage", collectives.arguments(x.native))
+        else:
+            self._dispatch.pause(partial(_send, collectives, x.borrow()))
 
     def receive(self, width: int, batch: NativeBatch, collectives: Collectives) -> Activations:
         out = self._dispatch.new(batch.max_tokens, width, batch.tokens)
-        self._dispatch.pause(partial(_receive, collectives, out.borrow()))
+        if isinstance(collectives, SharedMemoryCollectives):
+            self._dispatch.call("receive_from_stage", collectives.arguments(out=out.native))
+        else:
+            self._dispatch.pause(partial(_receive, collectives, out.borrow()))
         return out
 
 

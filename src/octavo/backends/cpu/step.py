@@ -1,6 +1,6 @@
 """A batch as the kernels see it, and a forward pass recorded once and replayed in a single native call.
 
-Only an exchange with other ranks cuts that call in two.
+Only an exchange with ranks that share no memory cuts that call in two.
 """
 
 from collections.abc import Callable

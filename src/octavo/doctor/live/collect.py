@@ -174,11 +174,7 @@ def _gpus(answers: Mapping[str, Any]) -> Section:
 
 def _cpu(lscpu: str | None) -> Section:
     if lscpu is None:
-        try:
-            flags = _first(r"^(?:flags|Features)\s*: (.*)", Path("/proc/cpuinfo").read_text(errors="replace"))
-        except OSError:
-            flags = UNKNOWN
-        return {"Model name": host.cpu_name(), "Flags": flags}
+        return {"Model name": host.cpu_name(), "Flags": host.cpu_flags() or UNKNOWN}
     pairs = (line.strip().partition(":") for line in lscpu.splitlines())
     return {label: value.strip() for label, _, value in pairs if value and not label.startswith("Vulnerability")}
 

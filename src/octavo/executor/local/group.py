@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections import deque
@@ -16,6 +15,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
+from octavo.core import host
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import StartupError
 from octavo.executor.group import RankLostError, Seat
@@ -24,12 +24,12 @@ from octavo.executor.local.rank import frame, read_frame
 _EXIT_SECONDS = 5.0
 
 
-def start_local_groups(args: EngineArgs, *, on_cards: bool) -> list["LocalGroup"]:
+def start_local_groups(args: EngineArgs, *, on_cards: bool, shares_memory: bool = False) -> list["LocalGroup"]:
     groups: list[LocalGroup] = []
     try:
         for replica in range(args.data_parallel_size):
             groups.append(LocalGroup())
-            groups[-1].start(args, replica, on_cards)
+            groups[-1].start(args, replica, on_cards, shares_memory)
     except OSError as error:
         for group in groups:
             group.close()
@@ -46,14 +46,15 @@ class LocalGroup:
         self._selector = selectors.DefaultSelector()
         self._resources = contextlib.ExitStack()
 
-    def start(self, args: EngineArgs, replica: int, on_cards: bool) -> None:
-        # Ranks meet in a file, which takes no port. On Linux it has no name, so not even SIGKILL leaves it behind.
-        make_file = tempfile.TemporaryFile if sys.platform == "linux" else tempfile.NamedTemporaryFile
-        file = self._resources.enter_context(make_file(prefix="octavo-ranks-"))
-        store = partial(_open_store, f"/proc/self/fd/{file.fileno()}" if sys.platform == "linux" else file.name)
+    def start(self, args: EngineArgs, replica: int, on_cards: bool, shares_memory: bool) -> None:
+        # Ranks meet in a file, which takes no port. It is their shared memory, or else torch's store.
+        descriptor, path = self._resources.enter_context(host.file_for_children("octavo-ranks"))
+        store = partial(_open_store, path)
+        memory = descriptor if shares_memory else None
         for rank in args.parallelism.ranks():
             place = replica * args.parallelism.num_devices + rank.index
-            self.seats.append(Seat(rank, replica, place, args.num_ranks, store, card=place if on_cards else None))
+            card = place if on_cards else None
+            self.seats.append(Seat(rank, replica, place, args.num_ranks, store, card=card, shared_memory=memory))
             ours, theirs = socket.socketpair()
             ours.setblocking(True)
             theirs.setblocking(True)
@@ -61,7 +62,7 @@ class LocalGroup:
             self._unsent.append(deque())
             self._selector.register(ours, selectors.EVENT_READ, rank.index)
             with theirs:
-                descriptors = [theirs.fileno(), file.fileno()]
+                descriptors = [theirs.fileno(), descriptor]
                 self._processes.append(_spawn(descriptors, shows_progress=replica == 0 and rank.reports))
 
     def send(self, index: int, order: bytes) -> None:
@@ -95,15 +96,17 @@ class LocalGroup:
         """Waiting for a rank to read could deadlock, as it may be waiting for us to read its last result."""
         connection = self._connections[index]
         unsent = self._unsent[index]
+        connection.setblocking(False)  # macOS ignores MSG_DONTWAIT on a send.
         try:
             while unsent:
-                unsent[0] = unsent[0][connection.send(unsent[0], socket.MSG_DONTWAIT) :]
+                unsent[0] = unsent[0][connection.send(unsent[0]) :]
                 if not unsent[0]:
                     unsent.popleft()
         except BlockingIOError:
             pass
         except ConnectionError:  # `receive` will say how it ended.
             unsent.clear()
+        connection.setblocking(True)
         self._selector.modify(connection, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(unsent), index)
 
 

@@ -1,13 +1,12 @@
 """A local rank's program. Its arguments are the descriptor of its socket and the engine's process id."""
 
 import contextlib
-import ctypes
 import os
-import signal
 import socket
 import sys
 import threading
 
+from octavo.core import host
 from octavo.executor.worker import Worker
 
 _HEADER_BYTES = 8
@@ -37,9 +36,6 @@ def _read(connection: socket.socket, count: int) -> bytes:
     return b"".join(parts)
 
 
-_PR_SET_PDEATHSIG = 1
-
-
 def main(descriptor: int, parent_id: int) -> None:
     _end_with_parent(parent_id)
     connection = socket.socket(fileno=descriptor)
@@ -53,8 +49,7 @@ def main(descriptor: int, parent_id: int) -> None:
 
 def _end_with_parent(parent_id: int) -> None:
     """Linux does it even for a rank that is stopped. Elsewhere a thread waits for the engine's pipe to close."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    host.die_with_parent()
     if os.getppid() != parent_id:
         os._exit(0)
 

@@ -12,7 +12,6 @@ import asyncio
 import itertools
 import os
 import pickle
-import resource
 import signal
 import socket
 import subprocess
@@ -21,9 +20,9 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
+from octavo.core import host
 from octavo.text.grammar.messages import COMMAND, END, FORK, HEADER, Vocabulary, frame
 
 SLICE_SECONDS = 0.025
@@ -127,7 +126,7 @@ class Worker:
 
     async def wait_until_forked(self) -> None:
         self._pid = await self.receive()
-        self._inherited_bytes = self._anonymous_bytes()
+        self._inherited_bytes = host.anonymous_bytes(self._pid)
 
     async def send(self, message: object) -> None:
         try:
@@ -141,7 +140,7 @@ class Worker:
         return pickle.loads(await self._read(length))
 
     def measure(self) -> None:
-        self.num_bytes = max(self._anonymous_bytes() - self._inherited_bytes, 0)
+        self.num_bytes = max(host.anonymous_bytes(self._pid) - self._inherited_bytes, 0)
 
     def set_paused(self, is_paused: bool) -> None:
         """The id is safe to use while the fork server lives, since that reaps a worker only after `close`."""
@@ -172,13 +171,6 @@ class Worker:
                 raise EOFError
             rest = rest[size:]
         return data
-
-    def _anonymous_bytes(self) -> int:
-        try:
-            _, resident, from_files = map(int, Path(f"/proc/{self._pid}/statm").read_bytes().split()[:3])
-        except OSError:
-            return 0
-        return (resident - from_files) * resource.getpagesize()
 
 
 class Supervisor:

@@ -14,11 +14,11 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
 from llguidance import LLMatcher
 
+from octavo.core import host
 from octavo.core.errors import ValidationError
 from octavo.text.grammar.compiler import GrammarCompiler, describe_error
 from octavo.text.grammar.masks import allows
@@ -33,7 +33,7 @@ class Matchers:
     """One grammar, and the place of each sequence in it."""
 
     def __init__(self, compiler: GrammarCompiler, assignment: Assignment) -> None:
-        self._assignment, self._inherited_bytes = assignment, _data_bytes()
+        self._assignment, self._inherited_bytes = assignment, host.data_bytes()
         self._most_matchers = 1
         _set_limit(resource.RLIMIT_DATA, self._inherited_bytes + assignment.num_bytes)
         with _cpu_limit(assignment.compile_seconds):
@@ -112,13 +112,6 @@ def _work(connection: socket.socket, compiler: GrammarCompiler | ValidationError
 def _read(stream: BinaryIO) -> Any:
     (length,) = HEADER.unpack(stream.read(HEADER.size))
     return pickle.loads(stream.read(length))
-
-
-def _data_bytes() -> int:
-    try:
-        return int(Path("/proc/self/statm").read_bytes().split()[5]) * resource.getpagesize()
-    except OSError:
-        return 0
 
 
 def _set_limit(kind: int, limit: int) -> None:

@@ -6,6 +6,7 @@
 //
 //   FLOAT32, FLOAT16   [input][column]
 //   BFLOAT16           [input][16 words]: word c holds columns c and 16 + c, so a shift and a mask upcast it
+//   BFLOAT16_QUADS     [input quad][column][4], for Arm's bfloat16 matrix products
 //   FIXED16            each column's scale (a power of two, laid out as BFLOAT16), then int16 [input pair][column][2]
 //   FIXED12            the same integers in 12 bits. Each four inputs take three 64-byte lines: the first pair's
 //                      magnitudes, the second pair's, and a nibble for each that picks its factor from FIXED12_FACTORS.
@@ -45,7 +46,7 @@ INLINE bool is_integer(Format format) { return format >= INT2; }
 INLINE int value_bits(Format format) {
   static const int bits[] = {[FLOAT32] = 32, [FLOAT16] = 16, [BFLOAT16] = 16, [FIXED16] = 16, [FIXED12] = 12,
                              [FP8] = 8,      [E8M0] = 8,     [INT2] = 2,      [INT3] = 3,     [INT4] = 4,
-                             [INT5] = 5,     [INT6] = 6,     [INT8] = 8,      [LUT4] = 4};
+                             [INT5] = 5,     [INT6] = 6,     [INT8] = 8,      [LUT4] = 4,     [BFLOAT16_QUADS] = 16};
   return bits[format];
 }
 INLINE int value_bytes(Format format) { return value_bits(format) / 8; }

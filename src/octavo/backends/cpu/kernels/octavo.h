@@ -10,7 +10,7 @@
 typedef struct Pool Pool;
 
 typedef enum {
-  FLOAT32, FLOAT16, BFLOAT16, FIXED16, FIXED12, FP8, E8M0, INT2, INT3, INT4, INT5, INT6, INT8, LUT4
+  FLOAT32, FLOAT16, BFLOAT16, FIXED16, FIXED12, FP8, E8M0, BFLOAT16_QUADS, INT2, INT3, INT4, INT5, INT6, INT8, LUT4
 } Format;
 typedef enum { CACHE_FLOAT32, CACHE_FLOAT16, CACHE_E4M3, CACHE_E5M2, CACHE_INT16, CACHE_INT8 } CacheFormat;
 
@@ -265,6 +265,8 @@ EXPORT int octavo_supports(const char *variant);
 // A pool serves one caller at a time, which counts as one of its threads.
 EXPORT Pool *octavo_pool_create(int32_t threads);
 EXPORT void octavo_pool_destroy(Pool *pool);
+// Keeps the threads from `first` up to `end` on the processors of one NUMA node. Returns 0 or an errno.
+EXPORT int octavo_pool_bind(Pool *pool, int32_t first, int32_t end, const int32_t *processors, int32_t count);
 EXPORT int octavo_run(Pool *pool, const Call *calls, int32_t count);
 
 EXPORT int64_t octavo_matrix_bytes(const Matrix *matrix);
@@ -292,6 +294,21 @@ EXPORT int octavo_encoder_attention(Pool *pool, const void *encoder_attention_ar
 EXPORT int octavo_sample(Pool *pool, const void *sample_arguments);
 EXPORT int octavo_score(Pool *pool, const void *score_arguments);
 EXPORT int octavo_mean_rows(Pool *pool, const void *mean_rows_arguments);
+
+// Exchanges between the ranks of one machine, as `Collectives` in backends/base.py defines them: see exchange.c.
+
+enum { MAILBOX_BYTES = 13 << 20 };
+
+typedef struct {
+  Rows x, out;
+  uint8_t *mailboxes;   // that of this stage's first rank. The replica's follow each other, and start as zeros
+  int32_t rank, ranks;  // within the stage
+} ExchangeArguments;
+
+EXPORT int octavo_sum_ranks(Pool *pool, const void *exchange_arguments);
+EXPORT int octavo_gather_ranks(Pool *pool, const void *exchange_arguments);
+EXPORT int octavo_send_to_stage(Pool *pool, const void *exchange_arguments);
+EXPORT int octavo_receive_from_stage(Pool *pool, const void *exchange_arguments);
 
 // Routing. `RoutingRule` in backends/base.py says what it computes.
 

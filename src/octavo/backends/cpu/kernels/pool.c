@@ -1,30 +1,29 @@
 // A thread pool for jobs of a few microseconds, on machines whose cores have other work too.
 //
 // Each thread starts with an equal share of a job's items and takes them from the front; when it runs out, it takes
-// from the back of the others' shares. A job is over when its items are, so a thread that is asleep or has lost its
-// core holds nobody up.
-#define _GNU_SOURCE
-#include "pool.h"
+// from the back of the others' shares, first those on its own NUMA node. A job is over when its items are, so a thread
+// that is asleep or has lost its core holds nobody up.
+//
+// Packing a matrix and decoding with it are both jobs of one item a panel. So a thread mostly reads the panels that it
+// was the first to touch, which the system has put on its node.
+#include "system.h"
 
-#include <pthread.h>
-#include <sched.h>
 #include <signal.h>
-#include <stdatomic.h>
-#include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
-#include <unistd.h>
+
+#include "pool.h"
 
 // A waiting thread spins, then offers its core to others, then sleeps. It waits longer during octavo_run, where the
 // next job follows within microseconds.
-enum { SPIN_NS = 30000, PATIENCE_BETWEEN_RUNS_NS = 150000, PATIENCE_IN_RUN_NS = 2000000 };
+enum { PATIENCE_BETWEEN_RUNS_NS = 150000, PATIENCE_IN_RUN_NS = 2000000 };
 
 typedef struct {
   _Alignas(128) _Atomic uint64_t share;  // the next item in the low half, the end in the high half
   _Alignas(128) Worker worker;
   Pool *pool;
   pthread_t thread;
+  atomic_int node_first, node_threads;  // the members on its NUMA node
 } Member;
 
 struct Pool {
@@ -43,21 +42,6 @@ struct Pool {
   _Alignas(128) atomic_int unfinished;
 };
 
-static int64_t now_ns(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
-}
-
-static void relax(int64_t waited_ns) {
-  if (waited_ns > SPIN_NS) sched_yield();
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  __asm__ volatile("yield");
-#endif
-}
-
 static bool claim(Member *owner, bool from_front, int *item) {
   uint64_t share = atomic_load_explicit(&owner->share, memory_order_relaxed), rest;
   do {
@@ -70,13 +54,20 @@ static bool claim(Member *owner, bool from_front, int *item) {
 }
 
 // The job is read only after a claim: an unreported item keeps it from ending, so it cannot change meanwhile.
-static void work(Pool *pool, const Worker *worker) {
-  int done = 0, item;
+//
+// Looking through many threads' shares takes microseconds, which the job's end must not wait for. So items are
+// reported share by share, and the search stops once the caller sees them all done or a worker sees a later job.
+static void work(Pool *pool, Member *member, unsigned generation) {
+  const Worker *worker = &member->worker;
+  int first = member->node_first, near = member->node_threads;
   for (int step = 0; step < pool->threads; step++) {
-    Member *owner = &pool->members[(worker->index + step) % pool->threads];
-    for (; claim(owner, step == 0, &item); done++) pool->task(pool->job, item, worker);
+    int index = first + (step < near ? (worker->index - first + step) % near : step);
+    Member *owner = &pool->members[index % pool->threads];
+    int done = 0;
+    for (int item; claim(owner, step == 0, &item); done++) pool->task(pool->job, item, worker);
+    if (done) atomic_fetch_sub(&pool->unfinished, done);
+    if (worker->index ? atomic_load(&pool->generation) != generation : !atomic_load(&pool->unfinished)) return;
   }
-  if (done) atomic_fetch_sub(&pool->unfinished, done);
 }
 
 static void await_job(Pool *pool, unsigned seen) {
@@ -105,10 +96,11 @@ static void announce_job(Pool *pool) {
 static void *serve(void *argument) {
   Member *member = argument;
   Pool *pool = member->pool;
+  prefer_fast_cores();
   for (;;) {
     unsigned seen = atomic_load(&pool->generation);
     if (atomic_load(&pool->closing)) return NULL;
-    work(pool, &member->worker);
+    work(pool, member, seen);
     await_job(pool, seen);
   }
 }
@@ -128,7 +120,7 @@ void pool_for(Pool *pool, int count, Task *task, const void *job) {
     atomic_store_explicit(&pool->members[i].share, end << 32 | next, memory_order_release);
   }
   announce_job(pool);
-  work(pool, caller);
+  work(pool, &pool->members[0], 0);
   for (int64_t start = now_ns(); atomic_load(&pool->unfinished);) relax(now_ns() - start);
 }
 
@@ -168,6 +160,7 @@ Pool *octavo_pool_create(int32_t threads) {
   pthread_cond_init(&pool->wake, NULL);
   for (int i = 0; i < threads; i++) {
     pool->members[i].pool = pool;
+    pool->members[i].node_threads = threads;
     pool->members[i].worker = (Worker){i, (char *)pool + header_bytes + (size_t)i * WORKER_SCRATCH_BYTES};
   }
 
@@ -186,8 +179,20 @@ Pool *octavo_pool_create(int32_t threads) {
 
 void octavo_pool_destroy(Pool *pool) { dismantle(pool, pool->threads); }
 
+// The caller's thread is the program's own, and stays free.
+int octavo_pool_bind(Pool *pool, int32_t first, int32_t end, const int32_t *processors, int32_t count) {
+  for (int i = first; i < end; i++) {
+    int error = i ? bind_thread(pool->members[i].thread, processors, count) : 0;
+    if (error) return error;
+    pool->members[i].node_first = first;
+    pool->members[i].node_threads = end - first;
+  }
+  return 0;
+}
+
 int octavo_run(Pool *pool, const Call *calls, int32_t count) {
   int error = 0;
+  prefer_fast_cores();
   atomic_store(&pool->running, true);
   for (int i = 0; i < count && !error; i++) error = calls[i].op(pool, calls[i].arguments);
   atomic_store(&pool->running, false);

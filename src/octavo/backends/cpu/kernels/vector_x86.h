@@ -53,10 +53,18 @@ INLINE void v_store_half(void *to, Floats value) {
   memcpy(to, &halves, sizeof halves);
 }
 
+// AVX-VNNI has AVX-512's dot products in AVX's encoding. Older compilers come with assemblers that lack it, so their
+// build of that variant is plain AVX2.
+#ifdef __AVX512VNNI__
+#define VNNI(name) name
+#elif defined(WANTS_AVX_VNNI) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define VNNI(name) "%{vex%} " name
+#endif
+
 // In assembly, because compilers otherwise copy or regroup these sums until a tile no longer fits the registers.
 INLINE Ints v_dot_pairs(Ints sum, Words a, Words b) {
-#ifdef __AVX512VNNI__
-  __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#ifdef VNNI
+  __asm__(VNNI("vpdpwssd %2, %1, %0") : "+v"(sum) : "v"(a), "v"(b));
 #else
   Ints products;
   __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
@@ -64,10 +72,10 @@ INLINE Ints v_dot_pairs(Ints sum, Words a, Words b) {
   return sum;
 }
 
-#ifdef __AVX512VNNI__
+#ifdef VNNI
 #define UNSIGNED_DOT true
 INLINE Ints v_dot_quads(Ints sum, Words a, Words b) {
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  __asm__(VNNI("vpdpbusd %2, %1, %0") : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
 #else
