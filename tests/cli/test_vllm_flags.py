@@ -49,13 +49,15 @@ HONOURED = lines("""
     --otlp-traces-endpoint e; --shutdown-timeout 5
     -tp 2; -pp 2; -dp 2; -ep; --distributed-executor-backend ray; --distributed-timeout-seconds 5; --log-level info
     --async-scheduling; --no-async-scheduling; --device cuda; --device cpu
+    --limit-mm-per-prompt image=2,video=0; --limit-mm-per-prompt {"image":0}; --mm-processor-kwargs.a 1
+    --allowed-local-media-path /m; --allowed-media-domains a b; --mm-processor-cache-gb 0; --trust-request-mm-kwargs
 """)
 NOTED = lines("""
     --tokenizer-mode mistral; --tokenizer-mode slow; --load-format pt; --load-format runai_streamer
     --load-format tensorizer; --load-format mistral; --config-format mistral; --model-impl transformers
     --master-addr head; -cc.mode=3; -O3; --attention-backend FLASH_ATTN; -ac.a 1; -asc 2
-    --limit-mm-per-prompt image=2; --limit-mm-per-prompt {"image":0}; --enable-reasoning; --swap-space 4
-    --max-seq-len-to-capture 8192; --cuda-graph-sizes 1 2; --disable-mm-preprocessor-cache; --preemption-mode swap
+    --mm-encoder-tp-mode data; --enable-reasoning; --swap-space 4
+    --max-seq-len-to-capture 8192; --cuda-graph-sizes 1 2; --preemption-mode swap
     --num-scheduler-steps 8; --use-v2-block-manager; --disable-frontend-multiprocessing; --disable-async-output-proc
     --tokenizer-pool-size 2; --max-num-partial-prefills 2; --calculate-kv-scales; --disable-cascade-attn
     --lora-extra-vocab-size 256; --enable-prompt-adapter; --guided-decoding-disable-fallback
@@ -65,7 +67,7 @@ REFUSED = lines("""
     --cpu-offload-gb 1; --kv-offloading-size 1
     -dcp 2; --distributed-executor-backend external_launcher; -n 2; -r 1
     --device tpu; --enable-sleep-mode
-    --mm-processor-kwargs.a 1; --allowed-local-media-path /m; --kv-transfer-config.a 1; --kv-events-config.a 1
+    --enable-mm-embeds; --kv-transfer-config.a 1; --kv-events-config.a 1
 """)
 SILENT = "-tp 1 --device auto --cpu-offload-gb 0.0 --language-model-only --disable-log-requests"
 
@@ -108,6 +110,7 @@ def test_flags_that_are_refused():
         ('--rope-scaling {"factor":2}', "--hf-overrides.rope_scaling.factor 2"),
         ("--guided-decoding-backend xgrammar", "--structured-outputs-config.backend xgrammar"),
         ("--guided-decoding-disable-any-whitespace", "--structured-outputs-config.disable_any_whitespace true"),
+        ("--disable-mm-preprocessor-cache", "--mm-processor-cache-gb 0"),
         ("--task generate", "--runner generate"),
         ("--task embed", "--runner pooling"),
         ("--worker-use-ray", "--distributed-executor-backend ray"),

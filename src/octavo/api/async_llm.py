@@ -15,6 +15,7 @@ from octavo.api.inputs import PromptType, TokensPrompt
 from octavo.api.intake import CheckedRequest, slice_checks
 from octavo.api.offload import offload
 from octavo.api.outputs import RequestOutput
+from octavo.api.pictures import PictureIntake, pictures_of
 from octavo.api.replicas import Replicas
 from octavo.api.step_log import StepLog
 from octavo.compat.model_config import ModelSummary
@@ -25,6 +26,7 @@ from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, EngineStats
 from octavo.core.lora_request import LoRARequest
 from octavo.core.sampling_params import SamplingParams
+from octavo.media.processors.base import Picture
 
 _DRAIN_POLL_SECONDS = 0.02
 _SAMPLE_SIZE = 32
@@ -36,6 +38,8 @@ class PreparedPrompt(dict[str, Any]):
 
     def __init__(self, checked: CheckedRequest, owner: object, params: SamplingParams) -> None:
         super().__init__(prompt_token_ids=checked.token_ids[:], prompt=checked.text, cache_salt=checked.cache_salt)
+        if checked.pictures:
+            self["multi_modal_data"] = {"image": tuple(checked.pictures)}
         self._checked = checked
         self._given = (owner, deepcopy(params), checked.priority, checked.token_ids, checked.text, checked.cache_salt)
 
@@ -46,7 +50,8 @@ class PreparedPrompt(dict[str, Any]):
     def checked_for(self, owner: object, params: SamplingParams, priority: int) -> CheckedRequest | None:
         """None if it comes with other arguments than it was prepared with, or was changed since."""
         given = (owner, params, priority, self.get("prompt_token_ids"), self.get("prompt"), self.get("cache_salt"))
-        is_same = len(self) == 3 and isinstance(given[3], list) and given == self._given
+        # One with pictures is checked again, which is quick, as they have been read.
+        is_same = len(self) == 3 and not self._checked.pictures and isinstance(given[3], list) and given == self._given
         return replace(self._checked, arrival_time=time.time()) if is_same else None
 
 
@@ -98,6 +103,10 @@ class AsyncLLM(AsyncPoolingMethods, RefusedMethods):
         """The prompt tokens of the open sequences that have had their first token."""
         return self._replicas.count_prefilled_tokens()
 
+    @property
+    def pictures(self) -> PictureIntake:
+        return self._replicas.intake.pictures
+
     def get_tokenizer(self) -> ScriptTokenizer:
         """The tokenizer. Under `skip_tokenizer_init` this raises `ValidationError`."""
         return self._replicas.get_tokenizer()
@@ -127,6 +136,7 @@ class AsyncLLM(AsyncPoolingMethods, RefusedMethods):
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[CheckedRequest]:
         """The first half of `generate`'s checks, for prompts with the same parameters. `add_guides` is the second."""
+        prompts = [await self._with_pictures_read(prompt) for prompt in prompts]
         checks = self._replicas.intake.check_prompts(prompts, params, priority, tokenization_kwargs)
         checked: list[CheckedRequest] = []
         for count, size in slice_checks(prompts, params):
@@ -226,6 +236,10 @@ class AsyncLLM(AsyncPoolingMethods, RefusedMethods):
         """Forget every cached prefix. False means that requests are running, unless they are to be recomputed."""
         return await asyncio.wrap_future(self._replicas.reset_prefix_cache(reset_running_requests))
 
+    async def reset_mm_cache(self) -> None:
+        """Forget the resized pictures that are kept for later requests."""
+        self.pictures.forget()
+
     async def pause_generation(
         self,
         *,
@@ -266,6 +280,12 @@ class AsyncLLM(AsyncPoolingMethods, RefusedMethods):
     def shutdown(self) -> None:
         """Wait for the step in progress and free the model. Open requests end with `EngineDeadError`."""
         self._replicas.shutdown()
+
+    async def _with_pictures_read(self, prompt: Any) -> Any:
+        attachments, options = pictures_of(prompt)
+        if all(isinstance(one.source, Picture) for one in attachments):
+            return prompt
+        return {**prompt, "multi_modal_data": {"image": await self.pictures.read_async(attachments, options)}}
 
     async def _check(
         self, prompt: PromptType, params: SamplingParams, priority: int, tokenization_kwargs: Mapping[str, Any] | None

@@ -10,6 +10,9 @@ class TextPrompt(TypedDict):
     prompt: str
     cache_salt: NotRequired[str | None]
     """Only requests with the same salt share cached prefixes."""
+    multi_modal_data: NotRequired[Mapping[str, Any] | None]
+    """Under `image`, a picture or a list of them. The prompt has the model's placeholder for each."""
+    mm_processor_kwargs: NotRequired[Mapping[str, Any] | None]
 
 
 class TokensPrompt(TypedDict):
@@ -17,6 +20,8 @@ class TokensPrompt(TypedDict):
     prompt: NotRequired[str | None]
     """The text that the ids stand for. It is only handed back."""
     cache_salt: NotRequired[str | None]
+    multi_modal_data: NotRequired[Mapping[str, Any] | None]
+    mm_processor_kwargs: NotRequired[Mapping[str, Any] | None]
 
 
 PromptType: TypeAlias = str | list[int] | TextPrompt | TokensPrompt

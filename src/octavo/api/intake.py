@@ -12,6 +12,7 @@ from octavo.api.constraints import Constraints, is_constrained, named_reasoning_
 from octavo.api.generation_defaults import GenerationDefaults
 from octavo.api.inputs import PromptType
 from octavo.api.offload import text_size
+from octavo.api.pictures import PICTURE_KEYS, PictureIntake, pictures_of
 from octavo.api.sampling_rule import build_rule, check_in_vocabulary
 from octavo.core.adapter import Adapter
 from octavo.core.checks import check_flag, check_integer, check_text, wrong
@@ -19,16 +20,20 @@ from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo
 from octavo.core.errors import PromptTooLongError, ValidationError
 from octavo.core.lora_request import LoRARequest
+from octavo.core.pictures import TileSpan
 from octavo.core.plan import SamplingRule
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.sequence import Guide
 from octavo.core.structured_outputs import Reasoning, StructuredOutputsConfig
+from octavo.media.processors.base import Picture
 from octavo.text.grammar.pool import Grammar
 from octavo.text.output_text import StopStrings
 from octavo.text.tokenizer import Tokenizer
 
 MAX_CACHE_SALT_LENGTH = 128
 _SLICE_SIZE = 1 << 16
+_PICTURES_SIZE = 1 << 12
+"""For `offload`, of checking the tokens of pictures that have been read."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,8 @@ class CheckedRequest:
     eos_token_id: int | None
     priority: int
     arrival_time: float
+    pictures: Sequence[Picture] = ()
+    tile_spans: tuple[TileSpan, ...] = ()
     make_guide: Callable[[], Guide] | None = None
     lora_request: LoRARequest | None = None
     adapter: Adapter | None = None
@@ -96,6 +103,7 @@ class Intake:
         eos_ids = [i for i in (*named, *info.model.eos_token_ids) if i is not None and 0 <= i < self._vocab_size]
         self._eos_token_ids = frozenset(eos_ids)
         self._main_eos_token_id = eos_ids[0] if eos_ids else None
+        self.pictures = PictureIntake(args, info, tokenizer)
         self.reasoning_format = named_reasoning_format(args)
         config = StructuredOutputsConfig.read(args.structured_outputs_config)
         self._constraints = None if tokenizer is None else Constraints(config, tokenizer, self._vocab_size, eos_ids)
@@ -145,12 +153,26 @@ class Intake:
         stop_strings = StopStrings(params.stop) if params.stop else None
         eos_token_id = None if params.ignore_eos else self._main_eos_token_id
         for prompt in prompts:
-            text, given_ids, salt = unpack_prompt(prompt)
-            token_ids = self._prompt_token_ids(text, given_ids, params, add_special_tokens)
+            text, given_ids, salt = unpack_prompt(prompt, PICTURE_KEYS)
+            if pictures := self.pictures.read(*pictures_of(prompt)):
+                token_ids, spans = self._tokens_with_pictures(text, given_ids, pictures, params, add_special_tokens)
+            else:
+                token_ids, spans = self._prompt_token_ids(text, given_ids, params, add_special_tokens), ()
             limits = (params.max_tokens, self._max_tokens_cap, self._max_model_len - len(token_ids))
             max_tokens = min(limit for limit in limits if limit is not None)
             yield CheckedRequest(
-                text, token_ids, salt, params, rule, stop_strings, max_tokens, eos_token_id, priority, arrival_time
+                text,
+                token_ids,
+                salt,
+                params,
+                rule,
+                stop_strings,
+                max_tokens,
+                eos_token_id,
+                priority,
+                arrival_time,
+                pictures,
+                spans,
             )
 
     def begin_guides(self, checked: list[CheckedRequest]) -> PendingGuides:
@@ -170,6 +192,29 @@ class Intake:
                     params.thinking_token_budget = None
                 pending.begun[key] = params, self._constraints.compile(params, one.rule, one.cache_salt)
         return pending
+
+    def _tokens_with_pictures(
+        self,
+        text: str | None,
+        given_ids: Any,
+        pictures: Sequence[Picture],
+        params: SamplingParams,
+        add_special_tokens: bool,
+    ) -> tuple[list[int], tuple[TileSpan, ...]]:
+        prompt = (text or "") if given_ids is None else [check_integer("prompt", i) for i in given_ids]
+        if isinstance(prompt, str):  # An enormous text must not be tokenised whole.
+            some, is_all = self.require_tokenizer("prompt").encode_enough(
+                prompt, self._max_model_len, from_end=True, add_special_tokens=False
+            )
+            if not is_all:
+                raise PromptTooLongError(len(some), self._max_model_len, is_exact=False)
+        whole, spans = self.pictures.tokenise(prompt, pictures, "prompt", add_special_tokens=add_special_tokens)
+        token_ids = self._prompt_token_ids(None, whole, params, add_special_tokens)
+        num_cut = 0 if params.truncation_side == "right" else len(whole) - len(token_ids)
+        if spans[0].start < num_cut or spans[-1].stop > num_cut + len(token_ids):
+            message = "truncate_prompt_tokens would cut into a picture; leave pictures out, or keep more tokens."
+            raise ValidationError(message, "truncate_prompt_tokens")
+        return token_ids, tuple(span._replace(start=span.start - num_cut) for span in spans)
 
     def _prompt_token_ids(
         self, text: str | None, given_ids: Any, params: SamplingParams, add_special_tokens: bool
@@ -208,6 +253,7 @@ def slice_checks(prompts: Sequence[Any], params: Any) -> Iterator[tuple[int, int
         size += sum(64 + 2 * text_size(word) for word in words if isinstance(word, str))
     for prompt in prompts:
         if isinstance(prompt, Mapping):
+            size += _PICTURES_SIZE * ("multi_modal_data" in prompt)
             prompt = prompt.get("prompt") if (ids := prompt.get("prompt_token_ids")) is None else ids
         size += 16 + (text_size(prompt) if isinstance(prompt, str) else operator.length_hint(prompt) // 4)
         count += 1
@@ -230,15 +276,15 @@ def _merge_tokenization(params: SamplingParams, options: Mapping[str, Any] | Non
     return replace(params, **{key: value for key, value in truncation.items() if value is not None}), add_special_tokens
 
 
-def unpack_prompt(prompt: Any) -> tuple[str | None, Any, str | None]:
+def unpack_prompt(prompt: Any, other_keys: Sequence[str] = ()) -> tuple[str | None, Any, str | None]:
     """The prompt's text, its ids, which may be a list or an array, and its cache salt."""
     if isinstance(prompt, str):
         return prompt, None, None
     fields = prompt if isinstance(prompt, Mapping) else {"prompt_token_ids": prompt}
     for name, value in fields.items():
         empty = value is None or (isinstance(value, dict) and not value)
-        if name not in ("prompt", "prompt_token_ids", "cache_salt") and not empty:
-            raise ValidationError(f"A prompt may hold prompt, prompt_token_ids and cache_salt, not {name}.", str(name))
+        if name not in (known := ("prompt", "prompt_token_ids", *other_keys, "cache_salt")) and not empty:
+            raise ValidationError(f"A prompt may hold {', '.join(known[:-1])} and cache_salt, not {name}.", str(name))
     text, token_ids, cache_salt = fields.get("prompt"), fields.get("prompt_token_ids"), fields.get("cache_salt")
     ids_are_listed = isinstance(token_ids, list | tuple | range) or getattr(token_ids, "ndim", None) == 1
     if not isinstance(text, str | None) or not (text is not None if token_ids is None else ids_are_listed):

@@ -10,11 +10,12 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from octavo.api.inputs import PromptType, as_batch, one_each
+from octavo.api.inputs import PromptType, TextPrompt, as_batch, one_each
 from octavo.api.llm_engine import LLMEngine
 from octavo.api.llm_pooling import PoolingMethods
 from octavo.api.metrics import Metric
 from octavo.api.outputs import RequestOutput
+from octavo.api.pictures import PictureOptions
 from octavo.api.raw_chat import for_raw_text
 from octavo.api.request import Request
 from octavo.compat.arg_utils import EngineArgs
@@ -91,6 +92,7 @@ class LLM(PoolingMethods, RefusedMethods):
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them. The answers are the model's raw text."""
         if not isinstance(messages, list | tuple):
@@ -111,9 +113,12 @@ class LLM(PoolingMethods, RefusedMethods):
             "sampling_params", sampling_params or self.get_default_sampling_params(), len(conversations)
         )
         adapt = partial(for_raw_text, tokenizer=tokenizer, has_parser=intake.reasoning_format is not None)
-        pairs = list(map(adapt, map(render, conversations), all_params))
+        rendered = [render(one, pictures=intake.pictures.new_marks()) for one in conversations]
+        pairs = list(map(adapt, rendered, all_params))
+        options = PictureOptions("messages", processor_kwargs=mm_processor_kwargs)
+        pictures = [{"image": intake.pictures.read(one.attachments, options)} for one in rendered]
         return self.generate(
-            [prompt for prompt, _ in pairs],
+            [TextPrompt(prompt=text, multi_modal_data=data) for (text, _), data in zip(pairs, pictures, strict=True)],
             [params for _, params in pairs],
             use_tqdm=use_tqdm,
             lora_request=lora_request,
@@ -131,6 +136,10 @@ class LLM(PoolingMethods, RefusedMethods):
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. False means that another thread's requests still hold blocks."""
         return self.llm_engine.reset_prefix_cache().result()
+
+    def reset_mm_cache(self) -> None:
+        """Forget the resized pictures that are kept for later requests."""
+        self.llm_engine.intake.pictures.forget()
 
     def get_metrics(self) -> list[Metric]:
         """The engine's counters and gauges, under the names that a server's /metrics gives them."""

@@ -186,6 +186,7 @@ class Request:
             family_id=sequence_ids[0] if len(sequence_ids) > 1 else None,
             job_id=job_id,
             adapter=checked.adapter,
+            tile_spans=checked.tile_spans,
         )
 
     def _apply(self, update: SequenceUpdate, now: float) -> None:

@@ -16,6 +16,7 @@ from octavo.core.processors import chosen_processors
 from octavo.engine.settings import check_settings
 from octavo.loading.config_file import read_settings
 from octavo.loading.pooling_config import find_backbone
+from octavo.media.settings import MediaSettings
 from octavo.models.registry import load_plugins
 
 
@@ -26,6 +27,7 @@ def read_small_files(args: EngineArgs) -> tuple[GenerationDefaults, ScriptTokeni
     """
     check_settings(args)
     named_reasoning_format(args)
+    MediaSettings.read(args)
     check_environment(refuses_unknown=args.fail_on_environ_validation)
     load_plugins()
     # The small files come first, so that a fault in one shows before gigabytes of weights are fetched.

@@ -2,9 +2,10 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -88,7 +89,18 @@ def engine_flags() -> list[Flag]:
         "--enable-expert-parallel": ("-ep",),
         "--speculative-config": ("-sc",),
     }
-    return flags_of(engine_args.EngineArgs, aliases, reads_none=True)
+    flags = flags_of(engine_args.EngineArgs, aliases, reads_none=True)
+    return [_also_taking_pairs(flag) if flag.name == "--limit-mm-per-prompt" else flag for flag in flags]
+
+
+def _also_taking_pairs(flag: Flag) -> Flag:
+    """Recipes still have vLLM's older spelling, image=4,video=0."""
+
+    def convert(text: str) -> Any:
+        pairs = [re.fullmatch(r"(\w+)=(\d+)", pair) for pair in text.split(",")]
+        return {pair[1]: int(pair[2]) for pair in pairs if pair} if all(pairs) else flag.convert(text)
+
+    return replace(flag, convert=convert)
 
 
 def _action(flag: Flag) -> dict[str, Any]:

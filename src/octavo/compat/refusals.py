@@ -26,7 +26,7 @@ TASK_OF_ROUTE: Mapping[str, str] = {path: task for task, paths in _MODEL_TASKS.i
 
 _ABSENT_ROUTES = {
     "start the server with --enable-tokenizer-info-endpoint": "/tokenizer_info",
-    "start the server with VLLM_SERVER_DEV_MODE=1": "/reset_prefix_cache",
+    "start the server with VLLM_SERVER_DEV_MODE=1": "/reset_prefix_cache /reset_mm_cache",
     "start the server with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1": "/v1/load_lora_adapter /v1/unload_lora_adapter",
     "the server was started with --disable-fastapi-docs": "/openapi.json",
     "Octavo describes its routes in /openapi.json alone": "/docs /redoc",
@@ -41,7 +41,7 @@ _ABSENT_ROUTES = {
     "Octavo never changes its weights once they are loaded": (
         "/init_weight_transfer_engine /start_weight_update /update_weights /finish_weight_update"
     ),
-    "Octavo takes no images or audio, so it has no such cache": "/reset_mm_cache /reset_encoder_cache",
+    "the tower's outputs are keyed by their pixels, so they never go stale": "/reset_encoder_cache",
     "the summary at start-up, /v1/models and /metrics have the settings": "/server_info",
     _WORKERS: "/collective_rpc",
     _PROFILER: "/start_profile /stop_profile",

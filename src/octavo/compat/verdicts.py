@@ -105,7 +105,7 @@ def _rename(values: dict[str, Any], rule: Rule, value: Any, spell: Callable[[str
         if not isinstance(whole := values.get(key) or {}, Mapping):
             raise SettingError(f"{spell(target.partition('.')[0])} must be a JSON object, not {whole!r}.")
         holder = values[key] = dict(whole)
-    value, place = fixed_value or rule.values.get(str(value), value), inner or key
+    value, place = read_value(fixed_value) if fixed_value else rule.values.get(str(value), value), inner or key
     if holder.get(place) not in (None, value):
         raise SettingError(f"{spell(rule.name)} and {spell(target)} disagree; remove the first.")
     holder[place] = value

@@ -66,6 +66,15 @@ class EngineArgs:
     )
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: prompts and outputs are token ids.")
 
+    limit_mm_per_prompt: dict[str, Any] = option({}, 'The most pictures in a prompt, as in {"image": 4}.')
+    mm_processor_kwargs: dict[str, Any] = option({}, "Overrides how pictures are resized: max_pixels, size and others.")
+    media_io_kwargs: dict[str, Any] = option({}, "Its image.rgba_background_color shows through transparent pictures.")
+    mm_processor_cache_gb: float = option(0.5, "The GiB of resized pictures to keep for later requests.")
+    allowed_local_media_path: str | None = option(None, "The folder under which file: URLs may name pictures.")
+    allowed_media_domains: list[str] | None = option(
+        None, "The only hosts to fetch pictures from, public or not; unset, any public one."
+    )
+
     generation_config: str = option(
         "auto", "Where sampling defaults come from: auto (the model), vllm (nowhere) or a folder."
     )

@@ -19,6 +19,9 @@ NUMBERS: Mapping[str, tuple[float, str]] = {
     "VLLM_MAX_STOP_STRINGS": (1024, "The most stop strings of a request"),
     "VLLM_MAX_STOP_TOKEN_IDS": (128, "The most stop token ids of a request"),
     "VLLM_MAX_NUM_BAD_WORDS": (128, "The most bad words of a request"),
+    "VLLM_IMAGE_FETCH_TIMEOUT": (5.0, "Seconds in which a picture's URL must deliver it, redirects included"),
+    "VLLM_MAX_MEDIA_DOWNLOAD_SIZE_MB": (64, "The most MiB of a picture that a URL names"),
+    "VLLM_MAX_IMAGE_PIXELS": (80_000_000, "The most pixels of a picture"),
 }
 """Each with its default, whose type says whether it must be whole."""
 
@@ -29,6 +32,7 @@ SWITCHES: Mapping[str, str] = {
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "Lets `--max-model-len` exceed the model's context",
     "VLLM_SKIP_MODEL_NAME_VALIDATION": "Answers any unknown `model` with the base model",
     "VLLM_BATCH_INVARIANT": "Turns on `--batch-invariant`",
+    "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0 refuses a picture whose URL is redirected",
 }
 
 TEXTS: Mapping[str, str] = {
@@ -50,6 +54,11 @@ IGNORED: Mapping[str, tuple[str, ...]] = {
         "VLLM_HOST_IP",
         "VLLM_PORT",
     ),
+    "Octavo tries a picture's URL once, on threads of its own, and keeps no download": (
+        "VLLM_MEDIA_FETCH_MAX_RETRIES",
+        "VLLM_MEDIA_LOADING_THREAD_COUNT",
+        "VLLM_MEDIA_CACHE",
+    ),
     "vLLM has dropped it too": (
         "VLLM_USE_V1",
         "VLLM_ATTENTION_BACKEND",
@@ -59,12 +68,12 @@ IGNORED: Mapping[str, tuple[str, ...]] = {
 }
 
 
-def is_on(name: str) -> bool:
+def is_on(name: str, *, default: bool = False) -> bool:
     assert name in SWITCHES
     text = os.environ.get(name, "").strip().lower()
     if text not in ("", "0", "false", "1", "true"):
         raise SettingError(f"{name} is {text!r}; set it to 1 or 0.")
-    return text in ("1", "true")
+    return text in ("1", "true") if text else default
 
 
 def number(name: str) -> float:

@@ -21,7 +21,10 @@ LOGPROB_COST = 4
 """It is 8 bytes to hold, but up to a hundred to send."""
 _CHARACTERS_PER_COST = 4
 """A choice may echo a text that truncation has cut to a few tokens."""
+_BYTES_PER_COST = 12
 MIN_DEFAULT_MAX_TOKENS = 4096
+MAX_PIXEL_BYTES = 1 << 30
+"""Once the open jobs hold this much of resized pictures, further requests wait before theirs are decoded."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,8 @@ class Cost:
     kept: int
     """The output tokens and logprobs of all sequences but one. Those that have ended are held until the last one ends,
     and the KV cache bounds only sequences that are running."""
+    pixel_bytes: int = 0
+    """Of the resized pictures, which a prompt's samples share."""
 
     @classmethod
     def of(cls, prompts: Sequence[CheckedRequest]) -> "Cost":
@@ -51,7 +56,9 @@ class Cost:
             prompt_tokens += n * length
             longest = max(longest, length)
         num_sequences = n * len(prompts)
-        return cls(total, num_sequences, prompt_tokens, longest, kept - kept // num_sequences)
+        pixel_bytes = sum(picture.num_bytes for prompt in prompts for picture in prompt.pictures)
+        total += pixel_bytes // _BYTES_PER_COST
+        return cls(total, num_sequences, prompt_tokens, longest, kept - kept // num_sequences, pixel_bytes)
 
 
 def count_logprobs(num_likeliest: int | None) -> int:
@@ -80,10 +87,12 @@ def fit_to_limit(prompts: list[CheckedRequest], limit: int) -> tuple[list[Checke
         prompts = [replace(prompt, max_tokens=min(prompt.max_tokens, affordable)) for prompt in prompts]
         return prompts, Cost.of(prompts)
     remedy = f"Set max_tokens to at most {affordable}, or ask" if affordable > 0 else "Ask"
+    pictures = f"Its pictures cost {cost.pixel_bytes // _BYTES_PER_COST}. " if cost.pixel_bytes else ""
     raise ValidationError(
         f"The request costs {cost.total} and may cost {limit} (--max-request-cost): each of its {cost.num_sequences} "
         f"samples costs {SAMPLE_COST}, {PROMPT_TOKEN_COST} for each token of its prompt, 1 for each that it may "
-        f"generate and {LOGPROB_COST} for each logprob. {remedy} for a smaller n, fewer prompts or fewer logprobs.",
+        f"generate and {LOGPROB_COST} for each logprob. {pictures}{remedy} for a smaller n, fewer prompts or fewer "
+        "logprobs.",
         "n" if params.n > 1 else "max_tokens" if affordable > 0 else "prompt",
     )
 
@@ -122,6 +131,8 @@ class Queue:
         self.empty = asyncio.Event()
         self.empty.set()
         self._output_freed = asyncio.Event()
+        self._pixel_bytes = 0
+        self._pixels_freed = asyncio.Event()
 
     def check_capacity(self, num_sequences: int, cost: Cost | None = None) -> None:
         """The sequences are known before any prompt is tokenised, and the cost only after."""
@@ -140,10 +151,20 @@ class Queue:
         num_sequences = self._sequences.share(cost.num_sequences)
         num_tokens = self._count_tokens(cost)
         self._add(1, num_sequences, num_tokens)
+        self._pixel_bytes += cost.pixel_bytes
         try:
             yield
         finally:
             self._add(-1, -num_sequences, -num_tokens)
+            if cost.pixel_bytes:
+                self._pixel_bytes -= cost.pixel_bytes
+                self._pixels_freed.set()
+                self._pixels_freed.clear()
+
+    async def wait_for_room_for_pictures(self) -> None:
+        """A picture's file is far smaller than its pixels, so a burst of them waits here, and is no 503."""
+        while self._pixel_bytes >= MAX_PIXEL_BYTES:
+            await self._pixels_freed.wait()
 
     async def reserve_output(self, cost: Cost) -> None:
         """Wait until the job's output has room. Most jobs end long before their limit, so this is no 503."""

@@ -81,7 +81,10 @@ LORA_ROUTES = (
     ("POST", "/v1/load_lora_adapter", operations.load_adapter),
     ("POST", "/v1/unload_lora_adapter", operations.unload_adapter),
 )
-DEV_ROUTES = (("POST", "/reset_prefix_cache", operations.reset_prefix_cache),)
+DEV_ROUTES = (
+    ("POST", "/reset_prefix_cache", operations.reset_prefix_cache),
+    ("POST", "/reset_mm_cache", operations.reset_mm_cache),
+)
 TOKENIZER_ROUTES = (("GET", "/tokenizer_info", tokens.tokenizer_info),)
 SCHEMA_ROUTES = (("GET", "/openapi.json", operations.openapi),)
 

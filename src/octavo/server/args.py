@@ -55,6 +55,7 @@ class ServerArgs:
     )
     default_chat_template_kwargs: dict[str, Any] = option({}, "Variables for the template.")
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
+    trust_request_mm_kwargs: bool = option(False, "Let a request bring mm_processor_kwargs and media_io_kwargs.")
     response_role: str = option("assistant", "The role that the answers of /v1/chat/completions carry.")
 
     enable_auto_tool_choice: bool | None = option(None, "Let the model choose to call tools; on if a parser is known.")

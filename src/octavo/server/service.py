@@ -17,6 +17,7 @@ from octavo.api.inputs import PromptType
 from octavo.api.intake import CheckedRequest
 from octavo.api.offload import offload, text_size
 from octavo.api.outputs import RequestOutput
+from octavo.api.pictures import MAX_DOWNLOADS, PictureOptions
 from octavo.core import environment
 from octavo.core.checks import wrong
 from octavo.core.engine_args import EngineArgs
@@ -24,6 +25,9 @@ from octavo.core.errors import SettingError, ValidationError
 from octavo.core.lora_request import LoRARequest
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.sequence import NAN_IN_LOGITS
+from octavo.media.processors.base import Picture
+from octavo.media.reader import MAX_DECODERS
+from octavo.media.sources import is_remote
 from octavo.server.admission import Cost, Queue, check_num_sequences, fit_to_limit
 from octavo.server.args import ServerArgs
 from octavo.server.errors import CLIENT_LEFT, ApiError, unavailable
@@ -32,6 +36,7 @@ from octavo.server.lifecycle import Lifecycle
 from octavo.server.telemetry.logs import IgnoredLog, OutputLog
 from octavo.server.telemetry.metrics import AdapterCollector, Metrics, RequestTracker
 from octavo.text.parsing.choice import Parsers
+from octavo.text.picture_marks import Attachment
 from octavo.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -107,6 +112,7 @@ class Service:
         self.queue = Queue(args.max_num_queued_reqs, args.max_num_queued_tokens, max_kept, llm.count_prefilled_tokens)
         self.lifecycle = Lifecycle(llm, self.queue, args.shutdown_timeout)
         self.max_text_length = max(MIN_TEXT_LIMIT, CHARACTERS_PER_TOKEN * llm.info.max_model_len)
+        self._decoding, self._downloading = asyncio.Semaphore(MAX_DECODERS), asyncio.Semaphore(MAX_DOWNLOADS)
         self._running: set[str] = set()
         self._checking: set[asyncio.Task[Any]] = set()
 
@@ -120,11 +126,25 @@ class Service:
             raise ApiError(404, "NotFoundError", message, "model")
         return self.adapters.get(name)
 
-    async def encode(self, text: str, param: str, *, add_special_tokens: bool) -> list[int]:
+    async def read_pictures(self, attachments: Sequence[Attachment], options: PictureOptions) -> list[Picture]:
+        """Few requests do so at once, since pixels count against the queue only from admission on."""
+        async with self._downloading if any(is_remote(one.source) for one in attachments) else self._decoding:
+            if not options.only_counts:
+                await self.queue.wait_for_room_for_pictures()
+            return await self.llm.pictures.read_async(attachments, options)
+
+    async def encode(
+        self, text: str, param: str, *, add_special_tokens: bool, pictures: Sequence[Picture] = ()
+    ) -> list[int]:
         """For the routes that only count or list tokens, where the context does not bound the text."""
         if len(text) > self.max_text_length:
             raise wrong(param, f"at most {self.max_text_length} characters long", len(text))
-        return await offload(text_size(text), self.llm.get_tokenizer().encode, text, add_special_tokens)
+        if not pictures:
+            return await offload(text_size(text), self.llm.get_tokenizer().encode, text, add_special_tokens)
+        if (count := sum(picture.num_tokens for picture in pictures)) > self.max_text_length:
+            raise wrong(param, f"a chat whose pictures have at most {self.max_text_length} tokens", count)
+        tokenise = partial(self.llm.pictures.tokenise, add_special_tokens=add_special_tokens)
+        return (await offload(text_size(text) + count, tokenise, text, pictures, param))[0]
 
     async def admit(
         self,

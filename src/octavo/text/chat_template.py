@@ -91,7 +91,8 @@ class ChatTemplate(ChatRenderer):
         fitting = self._fit.for_chat(chat, content_format) if fits else self._fit.as_written(content_format)
 
         def write(chat: Chat) -> str:
-            return self._run(fitting.apply(chat))
+            fitted = fitting.apply(chat)
+            return self._run(fitted if content_format == "string" else self._fit.with_picture_parts(fitted))
 
         return partial(_write_unfinished, write) if continues else write
 

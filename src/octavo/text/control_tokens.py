@@ -7,6 +7,7 @@ The seams are then taken out of the prompt, which keeps their offsets. No contro
 
 import re
 import secrets
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +21,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from octavo.core.errors import ValidationError
 from octavo.text.messages import Chat, Message
+from octavo.text.picture_marks import Attachment
 
 MAX_BRACKETS = 1 << 20
 """In one chat. Each costs a seam, so this bounds the time and the memory; no context holds so many."""
@@ -39,6 +41,8 @@ class ChatPrompt(str):
 
     seams: Sequence[int] = ()
     """In ascending order, the offsets across which no control token may be read."""
+    attachments: Sequence[Attachment] = ()
+    """The pictures, in the order of their placeholders."""
 
     def parted(self, filler: str) -> str:
         """The text with the filler at each seam."""
@@ -52,6 +56,25 @@ def window(text: str, start: int, end: int) -> str:
     part = ChatPrompt(text[start:end])
     part.seams = [seam - start for seam in text.seams if start < seam < end]
     return part
+
+
+def token_offsets(text: str, token: str) -> list[int]:
+    """Where the text has a control token. In a chat's prompt, a client's spelling of it does not count."""
+    seams = text.seams if isinstance(text, ChatPrompt) else ()
+    matches = re.finditer(re.escape(token), text)
+    return [found.start() for found in matches if bisect_right(seams, found.start()) == bisect_left(seams, found.end())]
+
+
+def replace_token(text: str, token: str, offsets: Sequence[int], replacements: Sequence[str]) -> str:
+    """The text with a replacement for the token at each of the offsets. Of a chat's prompt, it keeps the seams."""
+    kept = zip((0, *(offset + len(token) for offset in offsets)), (*offsets, len(text)), strict=True)
+    result = "".join(text[start:end] + new for (start, end), new in zip(kept, (*replacements, ""), strict=True))
+    if not isinstance(text, ChatPrompt):
+        return result
+    shifts = [0, *accumulate(len(new) - len(token) for new in replacements)]
+    prompt = ChatPrompt(result)
+    prompt.seams = [seam + shifts[bisect_left(offsets, seam)] for seam in text.seams]
+    return prompt
 
 
 class ControlTokens:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from octavo.core.checks import check_unicode
 from octavo.core.errors import ValidationError
 from octavo.text.parsing.tool_formats import PLAIN_JSON, ToolFormat
+from octavo.text.picture_marks import PictureMarks
 
 ContentFormat = Literal["auto", "string", "openai"]
 ContentShape = Literal["string", "openai", "either"]
@@ -28,6 +29,8 @@ class Chat:
     """`add_generation_prompt`, `tools`, `documents` and the caller's own."""
     tool_format: ToolFormat = PLAIN_JSON
     """The one in which the answer's calls will be read."""
+    pictures: PictureMarks | None = None
+    """With it, a template gets the marks in the texts as parts, where it prints those."""
 
     @property
     def num_leading(self) -> int:
@@ -158,7 +161,9 @@ def _part_text(part: Any, where: str) -> str:
     if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
         raise bad_message(where, "must be an object with a type")
     if kind not in _TEXT_KEY_OF_PART:
-        raise bad_message(where, f"has the type {kind[:40]!r}, but this model reads only text")
+        raise bad_message(
+            where, f"has the type {kind[:40]!r}, but Octavo reads only text and, with some models, pictures"
+        )
     key = _TEXT_KEY_OF_PART[kind]
     if not isinstance(text := part.get(key), str):
         raise bad_message(f"{where}.{key}", "must be a string")

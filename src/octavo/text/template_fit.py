@@ -35,6 +35,7 @@ _BARE_TOOLS = [{"type": "function", "function": {"name": "f"}}]
 
 # A sample chat has a letter for each message: the first of its role, or e for an empty answer, c for a call, C for a
 # call beside text, L for a call with a long id, and P for two calls at once.
+_ROLE_SAMPLES = {"system": "su", "developer": "du", "assistant": "uau", "tool": "uct"}
 _SAMPLES: tuple[tuple[Rewrite, tuple[str, ...]], ...] = (
     (rw.merge_users, ("uu",)),
     (rw.merge_answers, ("uaau",)),
@@ -145,6 +146,7 @@ class TemplateFit:
     def __init__(self, run: Callable[[Chat], str], source: str) -> None:
         """`run` renders a chat as it stands, or raises `ValidationError`."""
         self._run = run
+        self._picture_roles: dict[str, frozenset[str]] = {}
         self._fitting = Fitting(frozenset(), {"user": "either"}, CALL_STYLES[0])
         # Some templates run only with tools, and some only without.
         self._tools_by_default = not self._runs("u", tools=False) and self._runs("u", tools=True)
@@ -152,8 +154,7 @@ class TemplateFit:
         self._fitting = replace(self._fitting, shapes={"user": self._shape("u") or "string"})
         self._ignores_messages = self._runs("u", tools=self._tools_by_default) and self._num_dropped("u") > 0
         self._fitting = replace(self._fitting, call_style=self._call_style())
-        samples = {"system": "su", "developer": "du", "assistant": "uau", "tool": "uct"}
-        shapes = {role: shape for role, sample in samples.items() if (shape := self._shape(sample, role))}
+        shapes = {role: shape for role, sample in _ROLE_SAMPLES.items() if (shape := self._shape(sample, role))}
         self._fitting = replace(self._fitting, shapes={**self._fitting.shapes, **shapes})
 
         for rewrite, chats in _SAMPLES:
@@ -213,6 +214,31 @@ class TemplateFit:
             message = f"The chat template leaves out {dropped[0]}, so the model would not see it."
             raise ValidationError(message, dropped[0].partition("[")[0])
         return fitting
+
+    def with_picture_parts(self, chat: Chat) -> Chat:
+        """A fitted chat with its pictures as parts, in the roles for which the template prints such parts."""
+        if (pictures := chat.pictures) is None:
+            return chat
+        if (roles := self._picture_roles.get(pictures.token)) is None:
+            samples = {"user": "u", **_ROLE_SAMPLES}.items()
+            roles = frozenset(role for role, sample in samples if self._prints_pictures(sample, role, pictures.token))
+            self._picture_roles[pictures.token] = roles
+        return chat.with_messages(
+            one | {"content": pictures.as_parts(one["content"])} if one["role"] in roles else one
+            for one in chat.messages
+        )
+
+    def _prints_pictures(self, letters: str, role: str, token: str) -> bool:
+        """Whether it writes the placeholder for each picture of this role, and all of the text round them."""
+        texts = [{"type": "text", "text": text} for text in ("70700707", "70710717")]
+        parts = [{"type": "image"}, texts[0], {"type": "image"}, texts[1]]
+        chat = self._fitting.apply(self._sample(letters))
+        messages = [one | {"content": parts} if one["role"] == role else one for one in chat.messages]
+        try:
+            prompt = self._run(chat.with_messages(messages))
+        except ValidationError:
+            return False
+        return prompt.count(token) == 2 and all(part["text"] in prompt for part in texts)
 
     def _render(self, probe: _Probe, fitting: Fitting) -> str | None:
         try:

@@ -3,7 +3,8 @@
 import operator
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -23,6 +24,7 @@ from octavo.text.parsing.channels import ANALYSIS
 from octavo.text.parsing.choice import Parsers, choose_parsers, taught_parsers
 from octavo.text.parsing.reasoning import REASONING_FORMATS
 from octavo.text.parsing.tool_formats import TOOL_FORMATS, ToolFormat
+from octavo.text.picture_marks import PictureMarks
 from octavo.text.tokenizer_files import read_tokenizer_folder
 from octavo.text.word_cache import WordCache, splits_at_spaces
 
@@ -190,12 +192,14 @@ class Tokenizer:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tool_format: ToolFormat | None = None,
         fits: bool = True,
+        pictures: PictureMarks | None = None,
     ) -> ChatPrompt:
         """The prompt for messages in OpenAI's form, to be encoded without special tokens. Raises `ValidationError`.
 
         `chat_template` is Jinja source or the name of one of the model's templates. It is never read as a path:
         `load_chat_template` does that for values that come from the operator. With `fits`, what the template would
         drop is put where it prints it, with tools and calls in `tool_format`, or else in the template's own.
+        With `pictures`, the messages may hold its marks and parts that are pictures, and each gets one placeholder.
         """
         renderer = self._templates.choose(chat_template, has_tools=bool(tools))
         if fits and isinstance(renderer, ChatTemplate) and is_harmony(renderer):
@@ -209,9 +213,15 @@ class Tokenizer:
         tool_format = tool_format or renderer.tool_format
         own_markup = () if tool_format.has_channels else tool_format.markup()
         try:
+            messages = pictures.take_from(messages) if pictures else messages
             chat = check_chat(messages, add_generation_prompt, continue_final_message, variables, tool_format)
             write = renderer.writer(chat, content_format, continues=continue_final_message, fits=fits)
-            prompt = self._control_tokens.render(write, chat, "\n".join((_ANSWER_MARKUP, *own_markup)))
+            render = partial(self._control_tokens.render, call_markup="\n".join((_ANSWER_MARKUP, *own_markup)))
+            if pictures and pictures.attachments:
+                prompt = render(lambda one: pictures.as_text(write(one)), replace(chat, pictures=pictures))
+                prompt.attachments = pictures.in_order_of(write(chat))
+            else:
+                prompt = render(write, chat)
         except RecursionError:
             raise ValidationError("The messages or the template's arguments nest too deeply.", "messages") from None
         check_unicode("messages", prompt)

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from octavo.api.inputs import TextPrompt
 from octavo.api.offload import offload
+from octavo.api.pictures import PictureOptions
 from octavo.core.errors import ValidationError
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.structured_outputs import Reasoning
@@ -16,6 +18,7 @@ from octavo.text.control_tokens import ChatPrompt
 from octavo.text.messages import normalise_messages, text_of
 from octavo.text.parsing.parser import Syntax
 from octavo.text.parsing.tool_formats import PLAIN_JSON, ToolFormat
+from octavo.text.picture_marks import PictureMarks
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,10 @@ class Conversation:
     continues: bool = False
     template: str | None = None
     documents: list[dict[str, Any]] | None = None
+    pictures: PictureMarks | None = None
+    """It holds those whose marks are in the messages. Without it, the messages can hold no picture."""
 
-    async def render(self, service: Service) -> str:
+    async def render(self, service: Service) -> ChatPrompt:
         """The prompt, under the server's template settings."""
         args = service.args
         if service.tokenizer is None:
@@ -44,7 +49,7 @@ class Conversation:
         hides_tools = self.tool_use.mode == "none" and args.exclude_tools_when_tool_choice_none
         render_chat = service.tokenizer.render_chat
 
-        def render() -> str:
+        def render() -> ChatPrompt:
             return render_chat(
                 self.messages,
                 chat_template=self.template or args.chat_template,
@@ -55,14 +60,24 @@ class Conversation:
                 tools=None if hides_tools else self.tool_use.for_template(),
                 documents=self.documents,
                 tool_format=service.parsers.tool_format or PLAIN_JSON,
+                pictures=self.pictures,
             )
 
         # A request's own template may take any time, so it waits with the largest bodies.
         return await offload(MAX_BODY_BYTES if self.template else offload_size(self.num_bytes), render)
 
+    async def encode(self, service: Service, options: PictureOptions, *, add_special_tokens: bool = False) -> list[int]:
+        """The prompt's tokens, for the routes that only count or list them."""
+        prompt = await self.render(service)
+        options = replace(options, only_counts=True)
+        pictures = await service.read_pictures(prompt.attachments, options) if prompt.attachments else ()
+        return await service.encode(prompt, options.param, add_special_tokens=add_special_tokens, pictures=pictures)
+
     def last_text(self) -> str:
         """Only for a conversation that has rendered."""
-        return text_of(normalise_messages(self.messages[-1:])[0])
+        if self.pictures is None or not self.pictures.attachments:
+            return text_of(normalise_messages(self.messages[-1:])[0])
+        return self.pictures.as_text(text_of(normalise_messages(self.pictures.take_from(self.messages[-1:]))[0]))
 
 
 @dataclass(frozen=True)
@@ -71,6 +86,7 @@ class ChatRequest:
     conversation: Conversation
     params: SamplingParams
     options: Options
+    picture_options: PictureOptions
     include_reasoning: bool = True
     add_special_tokens: bool = False
     field_names: Mapping[str, str] = field(default_factory=dict)
@@ -93,6 +109,9 @@ async def admit_chat(service: Service, request: ChatRequest) -> Chat:
         prompt = await request.conversation.render(service)
         syntax, params = await offload(_preparation_size(request), _prepare_parsing, service, request, prompt)
         prompts = [TextPrompt(prompt=prompt, cache_salt=options.cache_salt)]
+        if prompt.attachments:
+            read = partial(service.read_pictures, prompt.attachments, request.picture_options)
+            prompts[0]["multi_modal_data"] = {"image": await service.unless_abandoned(read, options)}
         job = await service.admit(request.id, prompts, params, options, add_special_tokens=request.add_special_tokens)
     except ValidationError as error:
         error.param = request.field_names.get(error.param or "", error.param)

@@ -19,6 +19,8 @@ T = TypeVar("T")
 Model = TypeVar("Model")
 
 MAX_BODY_BYTES = 16 << 20
+MAX_PICTURE_BODY_BYTES = 64 << 20
+"""For a chat with a model that takes pictures, as every turn brings all of them again."""
 MAX_BOXED_VALUES = 1 << 20
 """Keys, strings, arrays and objects. A body of nothing but empty lists would parse to twenty times its size."""
 MIN_BUDGET_BYTES = 512 << 20
@@ -75,13 +77,15 @@ class BoundBodies:
             reservation.resize(0)
 
 
-async def read_body(request: Request, validate: Callable[[Json], Model]) -> Body[Model]:
+async def read_body(
+    request: Request, validate: Callable[[Json], Model], max_bytes: int = MAX_BODY_BYTES
+) -> Body[Model]:
     # Browsers send other types across origins unasked, so this also keeps web pages off a loopback server.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise malformed("The Content-Type header must be application/json.")
-    _check_size(int(request.headers.get("content-length", 0)))
+    _check_size(int(request.headers.get("content-length", 0)), max_bytes)
     reservation: _Reservation = request.scope[_RESERVATION]
-    data = await _receive(request, reservation)
+    data = await _receive(request, reservation, max_bytes)
     if len(data) > PIECE_BYTES:
         counts = await offload(len(data), count_values, data)
         if (count := counts.num_boxed) > MAX_BOXED_VALUES:
@@ -91,11 +95,11 @@ async def read_body(request: Request, validate: Callable[[Json], Model]) -> Body
     return Body(await offload(offload_size(len(data)), lambda: validate(_parse(data))), len(data))
 
 
-async def _receive(request: Request, reservation: _Reservation) -> bytes:
+async def _receive(request: Request, reservation: _Reservation, max_bytes: int) -> bytes:
     data = bytearray()
     async for piece in request.stream():
         data += piece
-        _check_size(len(data))
+        _check_size(len(data), max_bytes)
         if len(data) > INLINE_BYTES:
             reservation.resize(len(data))
     return bytes(data).removeprefix(b"\xef\xbb\xbf")
@@ -113,6 +117,6 @@ def _parse(data: bytes) -> Json:
     return fields
 
 
-def _check_size(num_bytes: int) -> None:
-    if num_bytes > MAX_BODY_BYTES:
-        raise ApiError(413, "Content Too Large", f"The body is over the limit of {MAX_BODY_BYTES} bytes.")
+def _check_size(num_bytes: int, max_bytes: int) -> None:
+    if num_bytes > max_bytes:
+        raise ApiError(413, "Content Too Large", f"The body is over the limit of {max_bytes} bytes.")

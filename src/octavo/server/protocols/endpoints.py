@@ -6,8 +6,9 @@ from typing import get_args
 from starlette.requests import Request
 from starlette.responses import Response
 
-from octavo.server.http.body import read_body
+from octavo.server.http.body import MAX_BODY_BYTES, MAX_PICTURE_BODY_BYTES, read_body
 from octavo.server.http.json_writer import Json
+from octavo.server.protocols.generation import TemplateFields
 from octavo.server.protocols.validation import Fields
 from octavo.server.service import Service
 
@@ -33,6 +34,8 @@ def bind(handler: Handler, service: Service) -> Callable[[Request], Awaitable[Re
     async def endpoint(request: Request) -> Response:
         if model is None:
             return await handler(service, request)
-        return await handler(service, request, await read_body(request, validate))
+        takes_pictures = issubclass(model, TemplateFields) and not service.llm.pictures.why_not
+        max_bytes = MAX_PICTURE_BODY_BYTES if takes_pictures else MAX_BODY_BYTES
+        return await handler(service, request, await read_body(request, validate, max_bytes))
 
     return endpoint

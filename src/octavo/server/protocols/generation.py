@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 
 from octavo.api.intake import MAX_CACHE_SALT_LENGTH
+from octavo.api.pictures import PictureOptions
 from octavo.core.checks import check_text, wrong
 from octavo.core.errors import ValidationError
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
@@ -40,7 +41,7 @@ else:
 ToolName = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 
 _STRUCTURED_KEYS = tuple(field.name for field in dataclasses.fields(StructuredOutputsParams) if not field.kw_only)
-_TEXT_ONLY = refused("Octavo takes and gives only text and token ids", ["text"])
+_TEXT_ONLY = refused("Octavo takes no sound or embeddings, and gives only text", ["text"])
 _OLD_TOOLS = refused("tools and tool_choice have replaced it", "none")
 _NO_EXTENSION = refused("Octavo lacks this extension")
 
@@ -49,8 +50,27 @@ class ModelChoice(Fields):
     model: str | None = None
 
 
-class TemplateFields(ModelChoice):
+class SaltedRequest(ModelChoice):
+    cache_salt: Name | None = Field(None, max_length=MAX_CACHE_SALT_LENGTH)
+
+    def tenant_salt(self, service: Service, request: Request) -> str | None:
+        """Every salt is hashed with its tenant, so no salt that a client chooses leads to another key's caches."""
+        if (tenant := tenant_of(service.args, request.headers)) is None:
+            return self.cache_salt
+        return hashlib.sha256(f"{tenant}:{self.cache_salt or ''}".encode()).hexdigest()
+
+
+class TemplateFields(SaltedRequest):
     chat_template_kwargs: Object | None = None
+    mm_processor_kwargs: Object | None = None
+    media_io_kwargs: Object | None = None
+
+    def picture_options(self, service: Service, request: Request, param: str) -> PictureOptions:
+        for name in ("mm_processor_kwargs", "media_io_kwargs"):
+            if getattr(self, name) and not service.args.trust_request_mm_kwargs:
+                message = f"{name} is refused unless the server is started with --trust-request-mm-kwargs."
+                raise ValidationError(message, name)
+        return PictureOptions(param, self.tenant_salt(service, request), self.mm_processor_kwargs, self.media_io_kwargs)
 
     def template_variables(self, effort: str | None, thinks: bool | None = None) -> Json:
         """`chat_template_kwargs`, with the protocol's own switches for reasoning."""
@@ -174,12 +194,11 @@ class StreamOptions(Fields):
     continuous_usage_stats: bool = False
 
 
-class QueuedRequest(ModelChoice):
+class QueuedRequest(SaltedRequest):
     """The fields of any request that the engine runs."""
 
     request_id: str | None = None
     priority: int = 0
-    cache_salt: Name | None = Field(None, max_length=MAX_CACHE_SALT_LENGTH)
     user: Hidden = None
 
     def placement(self, service: Service, request: Request) -> Placement:
@@ -192,7 +211,7 @@ class QueuedRequest(ModelChoice):
             request_id=check_text("request_id", request_id, MAX_REQUEST_ID_LENGTH),
             priority=self.priority if priority is None else priority,
             replica=_integer_header(headers, "X-Data-Parallel-Rank", "data_parallel_rank"),
-            cache_salt=_tenant_salt(tenant_of(service.args, headers), self.cache_salt),
+            cache_salt=self.tenant_salt(service, request),
             wait_for_disconnect=request.receive,  # The body has been read, so no other message is left.
         )
 
@@ -212,8 +231,6 @@ class GenerationRequest(QueuedRequest, ConstraintFields, SamplingFields):
     prompt_embeds: Annotated[Hidden, _TEXT_ONLY] = None
     modalities: Annotated[Hidden, _TEXT_ONLY] = None
     audio: Annotated[Hidden, _TEXT_ONLY] = None
-    mm_processor_kwargs: Annotated[Hidden, _TEXT_ONLY] = None
-    media_io_kwargs: Annotated[Hidden, _TEXT_ONLY] = None
     logprob_token_ids: Annotated[Hidden, _NO_EXTENSION] = None
     repetition_detection: Annotated[Hidden, _NO_EXTENSION] = None
     kv_transfer_params: Annotated[Hidden, _NO_EXTENSION] = None
@@ -254,11 +271,6 @@ def check_within_context(service: Service, param: str, count: int | None) -> int
     if count is not None and count > (limit := service.llm.info.max_model_len):
         raise wrong(param, f"at most {limit}, as this model's maximum context length is {limit} tokens", count)
     return count
-
-
-def _tenant_salt(tenant: int | None, salt: str | None) -> str | None:
-    """Every salt is hashed with its tenant, so no salt that a client chooses leads to another key's blocks."""
-    return salt if tenant is None else hashlib.sha256(f"{tenant}:{salt or ''}".encode()).hexdigest()
 
 
 def _integer_header(headers: Headers, name: str, param: str) -> int | None:

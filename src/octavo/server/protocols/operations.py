@@ -42,6 +42,12 @@ async def reset_prefix_cache(service: Service, request: Request) -> Response:
     return json_response({"success": await service.llm.reset_prefix_cache(text.lower() in ("true", "1"))})
 
 
+async def reset_mm_cache(service: Service, request: Request) -> Response:
+    """Forget the resized pictures that are kept for later requests."""
+    await service.llm.reset_mm_cache()
+    return Response()
+
+
 async def openapi(service: Service, request: Request) -> Response:
     """This description."""
     from octavo.server.protocols.openapi import describe

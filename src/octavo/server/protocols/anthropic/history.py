@@ -135,6 +135,10 @@ class History:
                 return _headed(block, self._text(content, f"{where}.source.content", is_new=is_new))
             case {"type": "search_result", "content": content}:
                 return _headed(block, self._text(content, f"{where}.content", is_new=is_new))
+            case {"type": "image"}:
+                return self._omissions.picture(
+                    _image_url(block.get("source")), "image", where, "messages", is_new=is_new
+                )
             case {"type": kind} if kind in _TRANSLATED:
                 raise bad_message(where, f"is a {kind} block that lacks a field, or is in the wrong role's message")
         return self._omissions.placeholder(block.get("type"), where, "messages", is_new=is_new)
@@ -145,6 +149,15 @@ def _blocks(content: Any, where: str) -> list[tuple[Json, str]]:
     if not isinstance(blocks, list) or not all(isinstance(block, dict) for block in blocks):
         raise bad_message(where, "must be a string or a list of blocks")
     return [(block, f"{where}[{index}]") for index, block in enumerate(blocks)]
+
+
+def _image_url(source: Any) -> str | None:
+    match source:
+        case {"type": "base64", "data": str(data)}:
+            return f"data:;base64,{data}"
+        case {"type": "url", "url": str(url)}:
+            return url
+    return None
 
 
 def _is_hosted(kind: str) -> bool:

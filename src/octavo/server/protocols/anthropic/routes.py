@@ -39,7 +39,7 @@ async def count_tokens(service: Service, request: Request, body: Body[CountToken
     service.find_model(body.fields.model)
     omissions = Omissions.of(service, request.headers)
     conversation = await body.offload(_conversation, body.fields, body.num_bytes, omissions)
-    token_ids = await service.encode(await conversation.render(service), "messages", add_special_tokens=False)
+    token_ids = await conversation.encode(service, body.fields.picture_options(service, request, "messages"))
     return json_response({"input_tokens": len(token_ids)})
 
 
@@ -51,6 +51,7 @@ def _chat_request(service: Service, body: Body[MessageRequest], request: Request
         _conversation(fields, body.num_bytes, Omissions.of(service, request.headers)),
         _sampling_params(service, fields),
         options,
+        fields.picture_options(service, request, "messages"),
         # A model that calls tools needs its reasoning back with their results, shown or not.
         include_reasoning=bool(fields.tools) or not _hides_thinking(fields),
         field_names={"prompt": "messages", "thinking_token_budget": "thinking"},
@@ -78,6 +79,7 @@ def _conversation(fields: MessageInput, num_bytes: int, omissions: Omissions) ->
         num_bytes,
         starts_turn=not is_prefill,
         continues=is_prefill,
+        pictures=omissions.pictures,
     )
 
 

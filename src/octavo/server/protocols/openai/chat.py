@@ -58,11 +58,23 @@ class ChatPart(Fields):
     text: str
 
 
+class ImageUrl(Fields):
+    url: str
+    detail: str | None = None
+
+
+class ChatImagePart(Fields):
+    """Only for a model that takes pictures. `detail` has no effect."""
+
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
 class ChatMessage(Fields):
     """The usual keys. The chat template gets any others too, and may know other roles."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[ChatPart] | None = None
+    content: str | list[ChatPart | ChatImagePart] | None = None
     reasoning: str | None = None
     tool_calls: list[ChatToolCall] | None = None
     tool_call_id: str | None = None
@@ -84,7 +96,7 @@ class ChatInput(TemplateFields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
-    def conversation(self, num_bytes: int) -> Conversation:
+    def conversation(self, service: Service, num_bytes: int) -> Conversation:
         functions = [tool["function"] for tool in self.tools or ()]
         if isinstance(self.tool_choice, NamedFunction):
             tool_use = ToolUse(functions, "required", self.tool_choice.function.name)
@@ -100,6 +112,7 @@ class ChatInput(TemplateFields):
             continues=self.continue_final_message,
             template=self.chat_template,
             documents=self.documents,
+            pictures=service.llm.pictures.new_marks(),
         )
 
 
@@ -130,9 +143,10 @@ def _chat_request(service: Service, body: Body[ChatCompletionRequest], request: 
     logprobs = fields.top_logprobs if fields.logprobs else None
     return ChatRequest(
         f"chatcmpl-{options.request_id}",
-        fields.conversation(body.num_bytes),
+        fields.conversation(service, body.num_bytes),
         fields.sampling_params(service, max_tokens=new_limit or old_limit, logprobs=logprobs),
         options,
+        fields.picture_options(service, request, "messages"),
         include_reasoning=fields.include_reasoning,
         add_special_tokens=fields.add_special_tokens,
         field_names={"prompt": "messages", "logprobs": "top_logprobs"},

@@ -26,6 +26,7 @@ from octavo.server.protocols.validation import Described, Hidden, Name, TokenIds
 from octavo.server.service import Job, Options, Service
 
 DEFAULT_MAX_TOKENS = 16
+_ONLY_IN_CHATS = refused("only a chat can hold pictures")
 
 
 class CompletionRequest(GenerationRequest):
@@ -35,6 +36,8 @@ class CompletionRequest(GenerationRequest):
     add_special_tokens: bool = True
 
     tool_choice: Annotated[Hidden, refused("only a chat can call tools", "none")] = None
+    mm_processor_kwargs: Annotated[Hidden, _ONLY_IN_CHATS] = None
+    media_io_kwargs: Annotated[Hidden, _ONLY_IN_CHATS] = None
 
     @field_validator("logprobs", mode="before")
     @classmethod

@@ -37,10 +37,13 @@ async def tokenize(service: Service, request: Request, body: Body[TokenizeReques
     is_chat = fields.messages is not None
     if is_chat == (fields.prompt is not None):
         raise ValidationError("Give either prompt or messages.", "prompt")
-    if (text := fields.prompt) is None:
-        text = await (await body.offload(fields.conversation, body.num_bytes)).render(service)
     add_special_tokens = not is_chat if fields.add_special_tokens is None else fields.add_special_tokens
-    token_ids = await service.encode(text, "messages" if is_chat else "prompt", add_special_tokens=add_special_tokens)
+    if fields.prompt is None:
+        conversation = await body.offload(fields.conversation, service, body.num_bytes)
+        options = fields.picture_options(service, request, "messages")
+        token_ids = await conversation.encode(service, options, add_special_tokens=add_special_tokens)
+    else:
+        token_ids = await service.encode(fields.prompt, "prompt", add_special_tokens=add_special_tokens)
 
     def answer() -> Response:
         texts = tokenizer.convert_ids_to_tokens(token_ids) if fields.return_token_strs else None

@@ -145,12 +145,14 @@ class History:
     def _text(self, content: Any, where: str, *, is_new: bool = False) -> str:
         if isinstance(content, str):
             return content
-        return "\n".join(
-            part[_TEXT_KEYS[kind]]
-            if (kind := part["type"]) in _TEXT_KEYS
-            else self._omissions.placeholder(kind, f"{where}[{index}]", "input", is_new=is_new)
-            for index, part in enumerate(content)
-        )
+        return "\n".join(self._part_text(part, f"{where}[{index}]", is_new) for index, part in enumerate(content))
+
+    def _part_text(self, part: Json, where: str, is_new: bool) -> str:
+        if (kind := part["type"]) in _TEXT_KEYS:
+            return str(part[_TEXT_KEYS[kind]])
+        if kind == "input_image":
+            return self._omissions.picture(part.get("image_url"), kind, where, "input", is_new=is_new)
+        return self._omissions.placeholder(kind, where, "input", is_new=is_new)
 
 
 def _append(message: Json, key: str, text: str) -> None:

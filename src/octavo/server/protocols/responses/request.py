@@ -110,7 +110,12 @@ class RefusalPart(Fields):
     refusal: str
 
 
-_Content = TextOrItems[Annotated[Json, Shaped(AnyType, by_type=(TextPart, RefusalPart))]]
+class ImagePart(Fields):
+    type: Literal["input_image"]
+    image_url: str | None = None
+
+
+_Content = TextOrItems[Annotated[Json, Shaped(AnyType, by_type=(TextPart, RefusalPart, ImagePart))]]
 
 
 class MessageItem(Fields):

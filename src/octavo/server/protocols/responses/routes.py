@@ -65,8 +65,9 @@ async def create_response(service: Service, request: Request, body: Body[Respons
     # An id that a client chose could replace, or be guessed to read, another client's stored response.
     response_id = f"resp_{options.request_id if store is None else secrets.token_hex(16)}"
     names = {"prompt": "input", "messages": "input"}
+    picture_options = fields.picture_options(service, request, "input")
     chat_request = ChatRequest(
-        response_id, given.conversation, params, options, fields.include_reasoning, field_names=names
+        response_id, given.conversation, params, options, picture_options, fields.include_reasoning, field_names=names
     )
     try:
         chat = await admit_chat(service, chat_request)
@@ -92,7 +93,7 @@ async def count_input_tokens(service: Service, request: Request, body: Body[Inpu
     """Count the tokens of a response's input."""
     service.find_model(body.fields.model)
     given = await _read_input(service, request, body.fields, body.num_bytes)
-    token_ids = await service.encode(await given.conversation.render(service), "input", add_special_tokens=False)
+    token_ids = await given.conversation.encode(service, body.fields.picture_options(service, request, "input"))
     return json_response({"object": "response.input_tokens", "input_tokens": len(token_ids)})
 
 
@@ -117,7 +118,7 @@ async def _read_input(service: Service, request: Request, fields: ResponseInput,
         text = (fields.text or {}) | history.settings.get("text", {})
         tool_use = tools.use(fields.tool_choice, fields.parallel_tool_calls)
         variables = fields.template_variables(reasoning.get("effort"))
-        conversation = Conversation(history.messages, tool_use, variables, num_bytes)
+        conversation = Conversation(history.messages, tool_use, variables, num_bytes, pictures=omissions.pictures)
         return _Input(earlier + items, num_bytes, conversation, tools, text.get("format"))
 
     return await offload(num_bytes, read)

@@ -1,0 +1,1 @@
+"""Pictures, from a URL or a file to the tiles that a tower reads. Pillow is imported when the first one comes."""
