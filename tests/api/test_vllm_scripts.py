@@ -146,7 +146,7 @@ def test_the_old_keyword_for_token_ids_works_with_one_warning(llm):
 def test_missing_features_give_their_reason(llm):
     calls = {
         "no beam search": [llm.beam_search, BeamSearchParams],
-        "no sleep mode": [llm.sleep, llm.wake_up, AsyncLLM.sleep],
+        "no torch model": [llm.apply_model, AsyncLLM.apply_model],
     }
     for reason, functions in calls.items():
         for function in functions:

@@ -57,7 +57,7 @@ def changed(*words):
         ),
         ("M --hf-overrides.l+ x,y --hf-overrides.l+ 3", {"hf_overrides": {"l": ["x", "y", 3]}}),
         ('M --hf-overrides.b false --hf-overrides {"a":1}', {"hf_overrides": {"b": False}}),
-        ("M -tp 1 -pp=1 --data-parallel 1 -O0 --no-enable-sleep-mode --disable-custom-all-reduce -sc {}", {}),
+        ("M -tp 1 -pp=1 --data-parallel 1 -O0 --no-enable-elastic-ep --disable-custom-all-reduce -sc {}", {}),
     ],
 )
 def test_a_command_line(line, expected):
@@ -89,7 +89,7 @@ def test_a_command_line(line, expected):
         ("M --port.a 1", "no dotted keys"),
         ("M -dcp 2", "--decode-context-parallel-size cannot be honoured, as .*set it to 1"),
         ("M --decode-context 2", "--decode-context-parallel-size cannot be honoured"),
-        ("M --enable-sleep-mode", "where it computes"),
+        ("M --cpu-offload-gb 4", "where it computes"),
     ],
 )
 def test_a_wrong_command_line(line, message):

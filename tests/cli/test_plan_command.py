@@ -146,11 +146,11 @@ def test_replicas_multiply_the_devices_and_the_users(plan):
 
 def test_the_machine_comes_from_a_report(plan, tmp_path):
     (tmp_path / "report").write_text(report(gpus=["NVIDIA GeForce RTX 3090"] * 2))
-    flags = f"--report {tmp_path / 'report'} --port 80 --enable-sleep-mode"
+    flags = f"--report {tmp_path / 'report'} --port 80 --enable-elastic-ep"
     status, output = plan(DISTILL, f"{flags} -tp 2", as_json=False)
     assert status == 0 and "2 x NVIDIA GeForce RTX 3090 (24.00 GiB)" in output
     refusals = output.partition("This version's `octavo serve` cannot run this plan:")[2]
-    assert "--enable-sleep-mode" in refusals
+    assert "--enable-elastic-ep" in refusals
     assert plan(DISTILL, f"{flags} -tp 4")["reason"] == "These flags need 4 GPUs, not 2."
 
 

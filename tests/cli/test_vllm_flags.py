@@ -65,8 +65,8 @@ NOTED = lines("""
 REFUSED = lines("""
     --load-format bitsandbytes; --kv-cache-dtype fp8_inc; --diffusion-config.a 1
     --cpu-offload-gb 1; --kv-offloading-size 1
-    -dcp 2; --distributed-executor-backend external_launcher; -n 2; -r 1
-    --device tpu; --enable-sleep-mode
+    -dcp 2; -n 2; -r 1
+    --device tpu
     --enable-mm-embeds; --kv-transfer-config.a 1; --kv-events-config.a 1
 """)
 SILENT = "-tp 1 --device auto --cpu-offload-gb 0.0 --language-model-only --disable-log-requests"

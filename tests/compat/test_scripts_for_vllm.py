@@ -71,8 +71,8 @@ def test_vllms_syntax_in_a_script(tmp_path):
 
 def test_a_script_gets_the_verdicts(capsys):
     parser = EngineArgs.add_cli_args(argparse.ArgumentParser())
-    with pytest.raises(ValueError, match="enable_sleep_mode cannot be honoured"):
-        EngineArgs.from_cli_args(parser.parse_args(["--enable-sleep-mode"]))
+    with pytest.raises(ValueError, match="enable_elastic_ep cannot be honoured"):
+        EngineArgs.from_cli_args(parser.parse_args(["--enable-elastic-ep"]))
     with pytest.raises(SystemExit):
         parser.parse_args(["--max-num-seqs", "many"])
     assert "must be a whole number, not 'many'" in capsys.readouterr().err

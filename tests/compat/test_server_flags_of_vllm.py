@@ -97,7 +97,7 @@ def test_paths_that_stay_out_of_the_access_log(server):
         ("/v2/rerank", 400, "reranking"),
         ("/score", 400, "scoring"),
         ("/v1/audio/transcriptions", 400, "transcriptions"),
-        ("/sleep", 404, "no sleep mode"),
+        ("/sleep", 404, "VLLM_SERVER_DEV_MODE=1"),
         ("/reset_prefix_cache", 404, "VLLM_SERVER_DEV_MODE=1"),
         ("/chat/completions", 404, "under /v1"),
     ],

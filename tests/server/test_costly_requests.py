@@ -268,7 +268,7 @@ def test_open_bodies_share_a_budget_that_small_ones_never_need(serve, monkeypatc
     large = small | {"user": "u" * 200_000}
 
     async def run():
-        await service.llm.pause_generation(clear_cache=False)
+        await service.llm.pause_generation(mode="keep")
         tasks = []
         for fields in (large, large, small):
             num_jobs = service.queue.num_jobs

@@ -37,6 +37,8 @@ def test_schemathesis_finds_no_500(tiny_model, tmp_path):
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.ready().url}/openapi.json"]
         command += ["--checks", "not_a_server_error,response_schema_conformance", "--phases", "fuzzing"]
         command += ["--max-examples", "25", "--seed", "1", "--suppress-health-check", "all", "--no-shrink"]
+        # These would stop generation, or look up a made-up path or address.
+        command += ["--exclude-path-regex", "^/(pause|sleep|collective_rpc|init_weight_transfer_engine)$"]
         env = os.environ | {"no_proxy": "127.0.0.1"}
         done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stdout + done.stderr

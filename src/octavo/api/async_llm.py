@@ -7,7 +7,7 @@ from contextlib import aclosing
 from copy import deepcopy
 from dataclasses import replace
 from itertools import islice
-from typing import Any, Literal, Self, cast
+from typing import Any, Self, cast
 
 from octavo.api.async_pooling import AsyncPoolingMethods
 from octavo.api.generation_defaults import GenerationDefaults
@@ -18,17 +18,17 @@ from octavo.api.outputs import RequestOutput
 from octavo.api.pictures import PictureIntake, pictures_of
 from octavo.api.replicas import Replicas
 from octavo.api.step_log import StepLog
+from octavo.api.training_methods import AsyncTrainingMethods
 from octavo.compat.model_config import ModelSummary
 from octavo.compat.refusals import RefusedMethods
 from octavo.compat.tokenizer import ScriptTokenizer
-from octavo.core.checks import wrong
+from octavo.compat.training import trainer_view
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, EngineStats
 from octavo.core.lora_request import LoRARequest
 from octavo.core.sampling_params import SamplingParams
 from octavo.media.processors.base import Picture
 
-_DRAIN_POLL_SECONDS = 0.02
 _SAMPLE_SIZE = 32
 """The size, for `offload`, of building one sample's state."""
 
@@ -55,11 +55,14 @@ class PreparedPrompt(dict[str, Any]):
         return replace(self._checked, arrival_time=time.time()) if is_same else None
 
 
-class AsyncLLM(AsyncPoolingMethods, RefusedMethods):
+class AsyncLLM(AsyncPoolingMethods, AsyncTrainingMethods, RefusedMethods):
     """Streams the outputs of many requests at once. The engine runs on a thread of its own."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
         self._replicas = Replicas(engine_args)
+        self._control = self._replicas.control
+        self._trainer = self._replicas.trainer
+        self.trainer_view = trainer_view(engine_args, self.info.max_model_len, self.model_config.dtype)
         self._identity = object()
         """What a prepared prompt knows this engine by, without keeping it alive."""
 
@@ -239,32 +242,6 @@ class AsyncLLM(AsyncPoolingMethods, RefusedMethods):
     async def reset_mm_cache(self) -> None:
         """Forget the resized pictures that are kept for later requests."""
         self.pictures.forget()
-
-    async def pause_generation(
-        self,
-        *,
-        mode: Literal["abort", "wait", "keep"] = "abort",
-        wait_for_inflight_requests: bool = False,
-        clear_cache: bool = True,
-    ) -> None:
-        """Return once no step runs. New requests wait for `resume_generation`.
-
-        Open requests are aborted, waited for, or kept where they are. Those that are kept also keep the prefix cache.
-        """
-        if mode not in ("abort", "wait", "keep"):
-            raise wrong("mode", "abort, wait or keep", mode)
-        waits = mode == "wait" or wait_for_inflight_requests
-        open_ids = await asyncio.wrap_future(self._replicas.pause(freeze=not waits))
-        if waits:
-            while self._replicas.is_paused and await asyncio.wrap_future(self._replicas.has_work()):
-                await asyncio.sleep(_DRAIN_POLL_SECONDS)
-        elif mode == "abort":
-            await self.abort(open_ids)
-        if clear_cache:
-            await self.reset_prefix_cache()
-
-    async def resume_generation(self) -> None:
-        await asyncio.wrap_future(self._replicas.resume())
 
     async def is_paused(self) -> bool:
         return self._replicas.is_paused

@@ -18,6 +18,7 @@ from octavo.api.outputs import RequestOutput
 from octavo.api.pictures import PictureOptions
 from octavo.api.raw_chat import for_raw_text
 from octavo.api.request import Request
+from octavo.api.training_methods import TrainingMethods
 from octavo.compat.arg_utils import EngineArgs
 from octavo.compat.refusals import RefusedMethods
 from octavo.compat.tokenizer import ScriptTokenizer
@@ -29,7 +30,7 @@ from octavo.text.chat_template import load_chat_template
 from octavo.text.messages import ContentFormat
 
 
-class LLM(PoolingMethods, RefusedMethods):
+class LLM(PoolingMethods, TrainingMethods, RefusedMethods):
     """A loaded model. The keywords are the fields of `EngineArgs`. Dropping the object frees the model."""
 
     def __init__(self, model: str | PathLike[str], *, chat_template: str | Path | None = None, **keywords: Any) -> None:
@@ -38,6 +39,8 @@ class LLM(PoolingMethods, RefusedMethods):
         self._request_ids = map(str, itertools.count())
         self.llm_engine = LLMEngine(args)
         self.model_config = self.llm_engine.model_config
+        self._control = self.llm_engine.control
+        self._trainer = self.llm_engine.trainer
 
     def generate(
         self,
@@ -135,6 +138,7 @@ class LLM(PoolingMethods, RefusedMethods):
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix. False means that another thread's requests still hold blocks."""
+        self._trainer.finish_taken()
         return self.llm_engine.reset_prefix_cache().result()
 
     def reset_mm_cache(self) -> None:

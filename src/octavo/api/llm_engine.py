@@ -1,18 +1,22 @@
 """The engine for scripts that run their own loop: add requests, and collect outputs step by step."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
+from octavo.api.engine_thread import Submitted
 from octavo.api.inputs import PromptType
 from octavo.api.metrics import Metric, read_metrics
 from octavo.api.outputs import RequestOutput
+from octavo.api.pooling_request import PoolingRequest
 from octavo.api.replicas import Replicas
 from octavo.api.request import Request
 from octavo.compat.refusals import RefusedMethods
+from octavo.compat.training import model_executor
 from octavo.core.engine_args import EngineArgs
+from octavo.core.errors import ValidationError
 from octavo.core.lora_request import LoRARequest
 from octavo.core.sampling_params import SamplingParams
 
@@ -26,6 +30,7 @@ class LLMEngine(Replicas, RefusedMethods):
         self._model_name = names if isinstance(names, str) else names[0]
         self._unfinished: dict[str, Request] = {}
         self._due: SimpleQueue[str] = SimpleQueue()
+        self.model_executor = model_executor(self.trainer.take)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
@@ -52,6 +57,14 @@ class LLMEngine(Replicas, RefusedMethods):
         self.submit([request])
         self._unfinished[request_id] = request
         return request_id
+
+    def submit(self, requests: Sequence[Submitted[Any]]) -> None:
+        self._prepare_to_run()
+        super().submit(requests)
+
+    def run_here(self, request: PoolingRequest) -> bool:
+        self._prepare_to_run()
+        return super().run_here(request)
 
     def step(self) -> list[RequestOutput]:
         """Wait until some request has an output, and return one for each that has. With no request, return []."""
@@ -81,6 +94,11 @@ class LLMEngine(Replicas, RefusedMethods):
     def get_metrics(self) -> list[Metric]:
         replicas = enumerate(self.replica_stats())
         return [metric for index, stats in replicas for metric in read_metrics(stats, self._model_name, index)]
+
+    def _prepare_to_run(self) -> None:
+        if self.control.is_sleeping:  # The caller would wait for itself.
+            raise ValidationError("The model is asleep; call wake_up first.")
+        self.trainer.finish_taken()
 
     def _wait_for_news(self) -> list[str]:
         first = self._due.get()

@@ -16,12 +16,14 @@ from itertools import chain
 from typing import Any, TypeVar, cast
 
 from octavo.api.adapters import Adapters
+from octavo.api.control import Control
 from octavo.api.engine_thread import EngineThread, Submitted
 from octavo.api.intake import CheckedRequest, Intake
 from octavo.api.pooling_intake import CheckedBatch, CheckedInput, PoolingIntake
 from octavo.api.pooling_request import PoolingRequest
 from octavo.api.request import Request
 from octavo.api.startup import on_chosen_processors, read_small_files
+from octavo.api.trainer_link import TrainerLink
 from octavo.compat.model_config import ModelSummary
 from octavo.compat.tokenizer import ScriptTokenizer
 from octavo.core.adapter import Adapter
@@ -63,6 +65,8 @@ class Replicas:
         # A step that ran on the caller's thread would leave the processors that the engine is bound to.
         self._may_run_here = self._engines[0].can_run_at_once and not chosen_processors()
         self.adapters = Adapters(args, self.info.model)
+        self.control = Control(self, args)
+        self.trainer = TrainerLink(self.control, args, self.info.model)
         self._seeds = random.Random(args.seed)
         self._sequence_ids = itertools.count()
         self._stream_interval = args.stream_interval
@@ -197,10 +201,10 @@ class Replicas:
             thread.abort(request_id)
 
     def reset_prefix_cache(self, recompute_running: bool = False) -> Future[bool]:
-        return self._ask(lambda engine: engine.reset_prefix_cache(recompute_running), all)
+        return self.ask(lambda engine: engine.reset_prefix_cache(recompute_running), all)
 
     def has_work(self) -> Future[bool]:
-        return self._ask(lambda engine: engine.has_work, any)
+        return self.ask(lambda engine: engine.has_work, any)
 
     def pause(self, *, freeze: bool) -> Future[list[str]]:
         return _joined([thread.pause(freeze=freeze) for thread in self._threads], lambda ids: list(chain(*ids)))
@@ -215,11 +219,12 @@ class Replicas:
     def shutdown(self) -> None:
         self._finalizer()
         self.intake.close()
+        self.control.spool.close()
 
     def _death(self) -> EngineDeadError | None:
         return next(filter(None, (thread.death() for thread in self._threads)), None)
 
-    def _ask(self, question: Callable[[Engine], T], combine: Callable[[list[T]], U]) -> Future[U]:
+    def ask(self, question: Callable[[Engine], T], combine: Callable[[list[T]], U]) -> Future[U]:
         return _joined([thread.ask(question) for thread in self._threads], combine)
 
 

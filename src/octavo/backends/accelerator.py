@@ -66,6 +66,9 @@ class Accelerator(Protocol):
     def working_bytes(self) -> int:
         """All that the back end takes of the device beyond weights and cache, with room for the steps to capture."""
 
+    def release_cache(self) -> None:
+        """Give the driver back the cache and the captured steps. The weights stay."""
+
     def resize_cache(self, layout: CacheLayout, max_context: int) -> None:
         """Give the cache its final size, and capture the steps for it. Its contents are lost."""
 

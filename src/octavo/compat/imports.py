@@ -24,10 +24,13 @@ _POOLING = ", ".join(
     f"{kind}Output, {kind}RequestOutput" for kind in ("Classification", "Embedding", "Pooling", "Scoring")
 )
 MODULES: Mapping[str, Mapping[str, str]] = {
-    "config": {"core.pooling_params": "PoolerConfig"},
+    "config": {"core.new_weights": "WeightTransferConfig", "core.pooling_params": "PoolerConfig"},
     "config.pooler": {"core.pooling_params": "PoolerConfig"},
     "distributed": {"compat.functions": _CLEAN_UP},
     "distributed.parallel_state": {"compat.functions": _CLEAN_UP},
+    "distributed.weight_transfer.base": {"compat.training": "WeightTransferInitRequest, WeightTransferUpdateRequest"},
+    "distributed.weight_transfer.nccl_common": {"api.weight_transfer": "trainer_init"},
+    "distributed.weight_transfer.packed_tensor": {"api.weight_transfer": "packed_nccl_broadcast_producer"},
     "engine.arg_utils": {"compat.arg_utils": "AsyncEngineArgs, EngineArgs"},
     "engine.async_llm_engine": {"api.async_llm": "AsyncLLMEngine", "compat.arg_utils": "AsyncEngineArgs"},
     "engine.llm_engine": {"api.llm_engine": "LLMEngine"},
@@ -51,6 +54,7 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "transformers_utils.tokenizer": {"compat.tokenizer": "get_tokenizer, ScriptTokenizer as AnyTokenizer"},
     "utils": {"compat.arg_utils": "FlexibleArgumentParser", "compat.functions": "random_uuid"},
     "utils.argparse_utils": {"compat.arg_utils": "FlexibleArgumentParser"},
+    "utils.network_utils": {"compat.training": "get_ip, get_open_port"},
     "v1.engine.async_llm": {"api.async_llm": "AsyncLLM"},
     "v1.engine.exceptions": {"core.errors": "EngineDeadError"},
     "v1.engine.llm_engine": {"api.llm_engine": "LLMEngine"},

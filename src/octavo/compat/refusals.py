@@ -6,7 +6,6 @@ from typing import NoReturn
 from octavo.core.errors import UnsupportedError
 
 _BEAM_SEARCH = "Octavo has no beam search; ask for n samples with logprobs, and choose among them"
-_SLEEP = "Octavo has no sleep mode; drop the engine to free its memory"
 _WORKERS = "Octavo has no torch model and no workers for a function to run on"
 _PROFILER = "Octavo has no profiler of its own; run the program under perf or py-spy"
 
@@ -26,7 +25,11 @@ TASK_OF_ROUTE: Mapping[str, str] = {path: task for task, paths in _MODEL_TASKS.i
 
 _ABSENT_ROUTES = {
     "start the server with --enable-tokenizer-info-endpoint": "/tokenizer_info",
-    "start the server with VLLM_SERVER_DEV_MODE=1": "/reset_prefix_cache /reset_mm_cache",
+    "start the server with VLLM_SERVER_DEV_MODE=1": (
+        "/reset_prefix_cache /pause /resume /is_paused /sleep /wake_up /is_sleeping /collective_rpc /server_info "
+        "/get_world_size /init_weight_transfer_engine /shutdown_weight_transfer_engine /start_weight_update "
+        "/update_weights /finish_weight_update /reset_mm_cache"
+    ),
     "start the server with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1": "/v1/load_lora_adapter /v1/unload_lora_adapter",
     "the server was started with --disable-fastapi-docs": "/openapi.json",
     "Octavo describes its routes in /openapi.json alone": "/docs /redoc",
@@ -36,14 +39,11 @@ _ABSENT_ROUTES = {
     "/tokenize gives the tokens of a prompt or a chat": (
         "/v1/chat/completions/render /v1/completions/render /v1/messages/render /v1/responses/render"
     ),
-    "Octavo has no sleep mode": "/sleep /wake_up /is_sleeping /release_kv_cache_memory",
-    "only AsyncLLM can pause, and a client aborts a request by hanging up": "/pause /resume /is_paused /abort_requests",
-    "Octavo never changes its weights once they are loaded": (
-        "/init_weight_transfer_engine /start_weight_update /update_weights /finish_weight_update"
-    ),
+    "/sleep frees the cache": "/release_kv_cache_memory",
+    "/pause aborts all requests, and a client aborts its own by hanging up": "/abort_requests",
+    "a draft model keeps its weights, and an MTP layer's go in an ordinary update": "/start_draft_weight_update",
+    "Octavo keeps no versions or checksums of its weights": "/weight_info /update_weight_version /weight_checker",
     "the tower's outputs are keyed by their pixels, so they never go stale": "/reset_encoder_cache",
-    "the summary at start-up, /v1/models and /metrics have the settings": "/server_info",
-    _WORKERS: "/collective_rpc",
     _PROFILER: "/start_profile /stop_profile",
 }
 WHY_ABSENT: Mapping[str, str] = {path: why for why, paths in _ABSENT_ROUTES.items() for path in paths.split()}
@@ -63,9 +63,6 @@ class BeamSearchParams:
 
 class RefusedMethods:
     beam_search = refusing("beam_search", _BEAM_SEARCH)
-    sleep = refusing("sleep", _SLEEP)
-    wake_up = refusing("wake_up", _SLEEP)
-    collective_rpc = refusing("collective_rpc", _WORKERS)
     apply_model = refusing("apply_model", _WORKERS)
     start_profile = refusing("start_profile", _PROFILER)
     stop_profile = refusing("stop_profile", _PROFILER)

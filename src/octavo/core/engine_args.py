@@ -101,8 +101,8 @@ class EngineArgs:
     pipeline_parallel_size: int = option(1, "The stages that the layers are dealt to.")
     enable_expert_parallel: bool = option(False, "Give each rank whole experts, not a slice of every one.")
     data_parallel_size: int = option(1, "Copies of the model, each with its own ranks, that share the requests.")
-    distributed_executor_backend: Literal["uni", "mp", "ray"] | None = option(
-        None, "Where ranks run: in this process (uni), in processes on this machine (mp), or on a Ray cluster."
+    distributed_executor_backend: Literal["uni", "mp", "ray", "external_launcher"] | None = option(
+        None, "Where ranks run: in this process (uni, external_launcher), in others on this machine (mp), or on Ray."
     )
     distributed_timeout_seconds: int = option(120, "How long ranks may take to find each other at start-up.")
 
@@ -137,6 +137,11 @@ class EngineArgs:
     spec_method: str | None = option(None, "Short for --speculative-config.method.")
     spec_model: str | None = option(None, "Short for --speculative-config.model.")
     spec_tokens: int | None = option(None, "Short for --speculative-config.num_speculative_tokens.")
+
+    enable_sleep_mode: bool = option(False, "Let /sleep free the cache and the weights.")
+    weight_transfer_config: dict[str, Any] | None = option(
+        None, "Take new weights from a trainer: backend (nccl), and partial if it may leave some out."
+    )
 
     disable_log_stats: bool = option(False, "Keep no statistics.")
     fail_on_environ_validation: bool = option(False, "Refuse to start if a VLLM_ variable is unknown.")

@@ -26,7 +26,7 @@ NUMBERS: Mapping[str, tuple[float, str]] = {
 """Each with its default, whose type says whether it must be whole."""
 
 SWITCHES: Mapping[str, str] = {
-    "VLLM_SERVER_DEV_MODE": "Adds `/reset_prefix_cache`",
+    "VLLM_SERVER_DEV_MODE": "Adds `/reset_prefix_cache`, and the routes for [sleep and new weights](training.md)",
     "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "Adds the routes that load and unload adapters",
     "VLLM_ENABLE_RESPONSES_API_STORE": "Keeps the answers of `/v1/responses` in memory",
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "Lets `--max-model-len` exceed the model's context",
@@ -36,6 +36,7 @@ SWITCHES: Mapping[str, str] = {
 }
 
 TEXTS: Mapping[str, str] = {
+    "VLLM_HOST_IP": "Where a [trainer](training.md#from-a-trainer) listens for servers; 127.0.0.1 by default",
     "VLLM_API_KEY": "The API key, unless `--api-key` is given",
     "VLLM_LOGGING_LEVEL": "`DEBUG`, `INFO` (the default), `WARNING`, `ERROR` or `CRITICAL`",
     "VLLM_CONFIGURE_LOGGING": "0 leaves logging as Python sets it up",
@@ -51,7 +52,6 @@ IGNORED: Mapping[str, tuple[str, ...]] = {
     "the server and the engine share one process": ("VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_ENGINE_READY_TIMEOUT_S"),
     "ranks are always fresh processes, on loopback or at Ray's addresses": (
         "VLLM_WORKER_MULTIPROC_METHOD",
-        "VLLM_HOST_IP",
         "VLLM_PORT",
     ),
     "Octavo tries a picture's URL once, on threads of its own, and keeps no download": (

@@ -9,6 +9,7 @@ from typing import cast
 
 from octavo.core.engine_info import EngineInfo, EngineStats, StepSummary
 from octavo.core.errors import EngineDeadError, ValidationError
+from octavo.core.new_weights import NewWeights
 from octavo.core.sequence import SequenceRequest, SequenceUpdate
 from octavo.engine.encoder_scheduler import EncoderScheduler
 from octavo.engine.scheduler import Scheduler, Step
@@ -27,10 +28,12 @@ class Engine:
         self._in_flight: deque[Step | None] = deque()
         """Oldest first. None stands for a step whose result is no longer wanted."""
         self._closed = False
+        self._is_suspended = False
+        """From `sleep` or `stage_weights` until `wake`. Sequences stay queued meanwhile."""
 
     @property
     def has_work(self) -> bool:
-        return self._scheduler.has_work or bool(self._in_flight)
+        return not self._is_suspended and (self._scheduler.has_work or bool(self._in_flight))
 
     def add(self, request: SequenceRequest) -> None:
         """Queue a sequence. One that could never finish is refused, since it would hold up all behind it."""
@@ -81,7 +84,8 @@ class Engine:
         It changes no state, not even `stats`, so unlike `step` it may be interrupted anywhere.
         """
         scheduler = cast(EncoderScheduler, self._scheduler)
-        if not self.can_run_at_once or self._closed or self.has_work or not (plan := scheduler.plan_at_once(requests)):
+        is_free = self.can_run_at_once and not (self._closed or self._is_suspended or self.has_work)
+        if not is_free or not (plan := scheduler.plan_at_once(requests)):
             return None
         results = cast(Local, self._executor).execute(plan).chunks
         pairs = zip(requests, results, strict=True)
@@ -105,6 +109,33 @@ class Engine:
             self._discard_plans()
         return self._scheduler.reset_prefix_cache()
 
+    def stage_weights(self, weights: NewWeights | None) -> str:
+        """Load new weights beside the old, or with None those that `sleep` dropped. Returns why that failed, if so."""
+        self._is_suspended = True
+        if self._in_flight or self.info.device.is_gpu:  # A card gives its cache up to make room.
+            self._forget_cache()
+        return next(filter(None, self._executor.call("stage", weights)), "")
+
+    def settle_weights(self, *, adopt: bool, are_new: bool) -> None:
+        """Serve the staged weights, or drop them."""
+        self._executor.call("settle", adopt)
+        if adopt and are_new:
+            self.note_new_weights()
+
+    def note_new_weights(self) -> None:
+        """Nothing that the old ones computed may be used again, so open sequences are recomputed too."""
+        self._forget_cache()
+
+    def sleep(self, drops_weights: bool) -> None:
+        self._is_suspended = True
+        self._forget_cache()
+        self._executor.call("sleep", drops_weights)
+
+    def wake(self) -> None:
+        """Go on, once the weights are in place."""
+        self._executor.call("wake")
+        self._is_suspended = False
+
     def close(self) -> None:
         if not self._closed:
             self._closed = True
@@ -124,6 +155,12 @@ class Engine:
 
     def _discard_plans(self) -> None:
         self._in_flight = deque([None] * len(self._in_flight))
+        self._scheduler.discard_plans()
+
+    def _forget_cache(self) -> None:
+        while self._in_flight:
+            self._in_flight.popleft()
+            self._executor.collect()
         self._scheduler.discard_plans()
 
     def _check_open(self) -> None:

@@ -5,6 +5,7 @@ from typing import Literal, NoReturn, get_args, get_origin, get_type_hints
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError
 from octavo.core.memory import MAX_COUNT
+from octavo.core.new_weights import WeightTransferConfig
 from octavo.core.pooling_params import PoolerConfig
 from octavo.core.structured_outputs import StructuredOutputsConfig
 
@@ -44,12 +45,18 @@ def check_settings(args: EngineArgs) -> None:
 
     StructuredOutputsConfig.read(args.structured_outputs_config)
     PoolerConfig.read(args.pooler_config)
+    WeightTransferConfig.read(args.weight_transfer_config)
     _ = args.speculation  # Reading it checks it.
     share = args.gpu_memory_utilization
     if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
         _refuse("gpu_memory_utilization", share, "above 0 and at most 1")
     if args.distributed_executor_backend == "uni" and args.num_ranks > 1:
         _refuse("distributed_executor_backend", "uni", "mp or ray for more than one rank")
+    if args.distributed_executor_backend == "external_launcher" and args.num_ranks > 1:
+        raise SettingError(
+            "Under --distributed-executor-backend external_launcher each launched process holds the whole model, so "
+            "the parallel sizes must be 1; to split the model, train against `octavo serve`."
+        )
     if args.num_ranks > MAX_RANKS:
         raise SettingError(f"These flags ask for {args.num_ranks} ranks, but the most is {MAX_RANKS}: lower the sizes.")
 

@@ -1,6 +1,6 @@
 """The contract between the engine and whatever runs its plans."""
 
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_info import DeviceInfo, ModelInfo
@@ -32,6 +32,9 @@ class Executor(Protocol):
 
     def collect(self) -> StepResult:
         """Wait for the result of the oldest plan not yet collected."""
+
+    def call(self, method: str, *arguments: object) -> list[Any]:
+        """Call a method of each rank's `Residence`, with no plan in flight, and return their results."""
 
     def close(self) -> None: ...
 

@@ -111,6 +111,10 @@ class DistributedExecutor:
         for answers in self._answers:
             answers.pop()
 
+    def call(self, method: str, *arguments: object) -> list[Any]:
+        self._order(self._everyone, "call", method, arguments)
+        return [result for (result,) in self._gather()]
+
     def close(self) -> None:
         self._group.close()
 

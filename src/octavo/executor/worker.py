@@ -9,6 +9,7 @@ import os
 import pickle
 import traceback
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from octavo.core.cache_layout import CacheLayout
@@ -24,7 +25,7 @@ from octavo.executor.plan_codec import EncodedPlan, PlanDecoder
 
 if TYPE_CHECKING:
     from octavo.executor.transport import Transport
-    from octavo.runner.runner import Runner
+    from octavo.runner.residence import Residence
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class RecordKeeper(logging.Handler):
 
 
 class Worker:
-    _runner: "Runner"
+    _residence: "Residence"
     _seat: Seat
 
     def __init__(self) -> None:
@@ -103,10 +104,12 @@ class Worker:
             from octavo.executor.transport import choose_transport
 
             self._transport = choose_transport(args, seat)
+        from octavo.runner.residence import Residence
         from octavo.runner.runner import Runner
 
-        self._runner = Runner(args, rank=seat.rank, collectives=self._transport)
-        return Description(self._runner.model_info, self._runner.device_info, os.getpid(), holdings)
+        new_runner = partial(Runner, args, rank=seat.rank, collectives=self._transport)
+        self._residence = Residence(new_runner, args, seat.rank)
+        return Description(self._residence.model_info, self._residence.device_info, os.getpid(), holdings)
 
     def join(self) -> bool:
         if self._transport:
@@ -114,17 +117,21 @@ class Worker:
         return True
 
     def profile(self, layout: CacheLayout, limits: dict[str, int]) -> int:
-        return self._runner.profile(layout, **limits)
+        return self._residence.runner.profile(layout, **limits)
 
     def load(self, layout: CacheLayout, limits: dict[str, int]) -> int:
-        loaded_bytes = self._runner.load(layout, **limits)
+        loaded_bytes = self._residence.load(layout, **limits)
         gc.freeze()
         gc.enable()
         return loaded_bytes
 
     def execute(self, plan: EncodedPlan) -> StepResult | None:
-        result = self._runner.execute(self._plans.decode(plan))
+        result = self._residence.runner.execute(self._plans.decode(plan))
         return result if self._seat.rank.reports else None
+
+    def call(self, method: str, arguments: tuple[object, ...]) -> list[Any]:
+        """The result comes in a list, since None would be no answer."""
+        return [getattr(self._residence, method)(*arguments)]
 
     def check(self) -> bool:
         return True

@@ -13,7 +13,7 @@ import numpy as np
 from octavo.backends.base import Backend
 from octavo.checkpoint.formats import sibling
 from octavo.checkpoint.fused_experts import first_weight
-from octavo.checkpoint.locate import open_model
+from octavo.checkpoint.locate import Source, open_model
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DrafterInfo, ModelInfo
@@ -35,8 +35,8 @@ def open_spec(args: EngineArgs, rank: Rank = SOLE_RANK) -> ModelSpec:
 class DraftModelSpec(ModelSpec):
     """The draft is small, so the rank that reports runs all of it. Its cache states come after the model's."""
 
-    def __init__(self, args: EngineArgs, rank: Rank) -> None:
-        super().__init__(args, rank)
+    def __init__(self, args: EngineArgs, rank: Rank, source: Source | None = None) -> None:
+        super().__init__(args, rank, source)
         assert args.draft_args is not None
         with blaming_the_draft():
             self._draft = ModelSpec(args.draft_args)
@@ -70,8 +70,8 @@ class DraftModelSpec(ModelSpec):
 class MtpSpec(ModelSpec):
     """The layer is built, split and loaded as a part of the model, on its last stage."""
 
-    def __init__(self, args: EngineArgs, rank: Rank) -> None:
-        super().__init__(args, rank)
+    def __init__(self, args: EngineArgs, rank: Rank, source: Source | None = None) -> None:
+        super().__init__(args, rank, source)
         has_layer = self.family.has_mtp(self.config) if self.family.has_mtp else self._mtp_layers
         if self.family.build_with_mtp is None or not has_layer:
             raise SettingError(

@@ -3,10 +3,11 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 
@@ -14,20 +15,21 @@ from octavo.backends.accelerator import Accelerator
 from octavo.backends.base import Backend
 from octavo.backends.cache_formats import cache_name
 from octavo.backends.select import chosen_backend
-from octavo.checkpoint.formats import FLOAT32, WEIGHT_DTYPES, Weight, common_format
+from octavo.checkpoint.formats import FLOAT32, IDS, WEIGHT_DTYPES, Weight, common_format
 from octavo.checkpoint.fused_experts import separate_experts
 from octavo.checkpoint.gguf.source import GgufSource
 from octavo.checkpoint.gguf.tensors import GgufCheckpoint
 from octavo.checkpoint.heads import has_own_head
+from octavo.checkpoint.layered import LayeredTensors, OpenedSource
 from octavo.checkpoint.locate import config_metadata, open_model
 from octavo.checkpoint.slices import FormatOf
 from octavo.checkpoint.source import INDEX_FILE, SINGLE_FILE, ModelSource
-from octavo.checkpoint.tensors import Checkpoint, Source
+from octavo.checkpoint.tensors import Checkpoint, Source, some_tensors
 from octavo.checkpoint.text_names import is_of_a_tower, text_name
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import ModelInfo
-from octavo.core.errors import SettingError
+from octavo.core.errors import SettingError, StartupError
 from octavo.core.model_config import ModelConfig
 from octavo.core.parallelism import SOLE_RANK, Parallelism, Rank
 from octavo.loading.builder import RankBuilder
@@ -54,6 +56,8 @@ CONVERSIONS = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
 """float32 is no conversion: kernels upcast weights as they read them, which loses nothing."""
 _LIVE_ROWS = 4
 """A step's buffers, in rows of the widest product. DeepSeek-V3.2 was measured at 2, and V4-Flash at 3.4."""
+_BUFFERS = ("e_score_correction_bias", ".gate.bias", "expert_bias", "layer_scalar")
+"""The endings of tensors that no gradient changes, and that a trainer's parameters therefore leave out."""
 
 Reading: TypeAlias = tuple[Family[Any], FamilyConfig, Storage, range]
 """What a config says. The range has its multi-token prediction layers."""
@@ -87,7 +91,13 @@ class ModelSpec:
             args, "gguf" if isinstance(self._source, GgufSource) else self._storage.method
         )
         self._is_dummy = args.load_format == "dummy"
-        self._conversion = WEIGHT_DTYPES[CONVERSIONS[args.dtype]] if args.dtype in CONVERSIONS else None
+        self._conversion = _asked_conversion(args)
+        self.is_update = False
+        """Whether the weights replace those of the start. They will soon be replaced too, so no cache keeps them."""
+        self._opened: OpenedSource | None = None
+        """The checkpoint, once it has been loaded."""
+        self._layered: LayeredTensors | None = None
+        self._needs_checkpoint = True
         _check_range(args, self.family)
         self._has_seen_tables = False
         self._untie_own_head(download=False)
@@ -102,6 +112,41 @@ class ModelSpec:
     def activation_dtype(self) -> str | None:
         """What `--dtype auto` goes by on a GPU: the checkpoint's type, unless the family is known to overflow it."""
         return "bfloat16" if self.family.conventions.overflows_float16 else self.config.dtype
+
+    @property
+    def source(self) -> ModelSource | GgufSource:
+        return self._source
+
+    def with_tensors(self, updates: Sequence[Sequence[Path]], *, is_partial: bool) -> Self:
+        """The loaded model, with the tensors of these files over its checkpoint's. The new update comes first."""
+        assert self._opened is not None
+        spec = copy(self)
+        spec.is_update = True
+        spec._conversion = _asked_conversion(self._args)
+        if self._may_untie and has_own_head(self._headers(updates[0]).stored, self.family.conventions.tables):
+            spec.config = replace(cast(ModelConfig, self.config), tied_embeddings=False)
+        inventory, is_spare = spec._outline(FLOAT32)
+        layers = [spec._open(files, inventory) for files in updates]
+        new = layers[0]
+        given = {name: weight for name, weight in inventory.weights.items() if name in new}
+        new.check(given, is_spare)
+        missing = [
+            name for name, weight in inventory.weights.items() if name not in given and self._is_trained(name, weight)
+        ]
+        if missing and not is_partial:
+            raise StartupError(f"The update lacks {some_tensors(missing)}, and is not marked as partial.")
+        base = self._opened.source
+        holders = {name: next((layer for layer in layers if name in layer), base) for name in inventory.weights}
+        spec._layered = LayeredTensors(holders)
+        spec._needs_checkpoint = base in holders.values()
+        return spec
+
+    def check_unchanged(self) -> None:
+        """Refuse to load again from files that no longer hold what was loaded."""
+        if self._opened and self._needs_checkpoint and (path := self._opened.changed_file()):
+            raise StartupError(
+                f"{path} has changed or gone since it was loaded, so reload the weights or send all of them."
+            )
 
     def inventory(self, cache_dtype: np.dtype[Any]) -> Inventory:
         """Every tensor and cache state of the model."""
@@ -167,6 +212,9 @@ class ModelSpec:
         self._untie_own_head(download=True)
         whole, is_spare = self._outline(backend.cache_dtype)
         source, files = self._checked_tensors(whole, is_spare)
+        if self._layered is None:
+            self._opened = OpenedSource(source, files)
+        files = [] if self.is_update else files
         shares = Shares(self._build, self._rank.parallel, whole, source.format)
         share = shares.of(self._rank)
         sliced = SlicedTensors(source, share.inventory.slices)
@@ -198,6 +246,8 @@ class ModelSpec:
 
     def _expected_formats(self, inventory: Inventory, is_spare: Callable[[str], bool]) -> FormatOf:
         """Configs often misstate the weights' type, so ask the files' headers if they are at hand."""
+        if self._layered:
+            return self._layered.format
         headers = self._open(self._weight_files(is_spare, download=False), inventory)
         return lambda name: headers.format(name) if name in headers else inventory.weights[name].format
 
@@ -221,6 +271,8 @@ class ModelSpec:
 
     def _checked_tensors(self, inventory: Inventory, is_spare: Callable[[str], bool]) -> tuple[Source, list[Path]]:
         """The weights, and the files that hold them."""
+        if self._layered:
+            return self._layered, []
         if self._is_dummy:
             return RandomTensors(inventory.weights), []
         if isinstance(self._source, GgufSource):
@@ -231,9 +283,16 @@ class ModelSpec:
         checkpoint.check(inventory.weights, is_spare)
         return checkpoint, files
 
+    def _is_trained(self, name: str, weight: Weight) -> bool:
+        return not (weight.format is IDS or name.endswith(_BUFFERS) or is_mtp(name, self._mtp_layers))
+
+    @property
+    def _may_untie(self) -> bool:
+        return isinstance(self.config, ModelConfig) and self.config.tied_embeddings
+
     def _untie_own_head(self, *, download: bool) -> None:
         """A head that differs from the embedding beats `tie_word_embeddings`. Only the weights can show one."""
-        if self._has_seen_tables or not (isinstance(self.config, ModelConfig) and self.config.tied_embeddings):
+        if self._has_seen_tables or self._layered or not self._may_untie:
             return
         tables = self.family.conventions.tables
         if isinstance(self._source, GgufSource):
@@ -242,7 +301,7 @@ class ModelSpec:
             files = self._weight_files(self._lazy_spares(), download=download)
             self._has_seen_tables = bool(files)
             is_own = has_own_head(self._headers(files).stored, tables)
-        self.config = replace(self.config, tied_embeddings=not is_own)
+        self.config = replace(cast(ModelConfig, self.config), tied_embeddings=not is_own)
 
     def _weight_files(self, is_spare: Callable[[str], bool], *, download: bool) -> list[Path]:
         """The safetensors files. Without `download`, none unless all are here."""
@@ -277,6 +336,10 @@ def read_family(family: Family[Any], settings: Settings) -> Reading:
         raise settings.invalid("transformers_weights", f"{SINGLE_FILE} or {INDEX_FILE}")
     config = family.read_config(settings)
     return family, config, Storage(settings, family.conventions, config.dtype), mtp_layers(settings, config)
+
+
+def _asked_conversion(args: EngineArgs) -> np.dtype[Any] | None:
+    return WEIGHT_DTYPES[CONVERSIONS[args.dtype]] if args.dtype in CONVERSIONS else None
 
 
 def _check_range(args: EngineArgs, family: Family[Any]) -> None:

@@ -117,9 +117,9 @@ class PoolingSpec(ModelSpec):
 
         return list(map(find, tokens)), None if against is None else find(against)
 
-    def _untie_own_head(self, *, download: bool) -> None:
-        if self.setup.head == "tokens":
-            super()._untie_own_head(download=download)
+    @property
+    def _may_untie(self) -> bool:
+        return self.setup.head == "tokens" and super()._may_untie
 
     def _expected_formats(self, inventory: Inventory, is_spare: Callable[[str], bool]) -> FormatOf:
         self._narrow_float32(format_of := super()._expected_formats(inventory, is_spare))
@@ -156,7 +156,8 @@ class PoolingSpec(ModelSpec):
             stored = checkpoint.stored.items()
             checkpoint.stored = {name if name == head else f"{base}.{name}": tensor for name, tensor in stored}
         for folder, path in self._module_files().items() if paths else ():
-            checkpoint.stored |= {f"{folder}.{name}": tensor for name, tensor in read_header(path).items()}
+            stored = {f"{folder}.{name}": tensor for name, tensor in read_header(path).items()}
+            checkpoint.stored = stored | checkpoint.stored  # An update may bring them too.
         return checkpoint
 
     def _module_files(self) -> dict[str, Path]:

@@ -23,6 +23,7 @@ from octavo.core.errors import StartupError
 from octavo.core.parallelism import SOLE_RANK, Rank
 from octavo.core.plan import Chunk, StepPlan, StepResult
 from octavo.loading.draft_specs import DraftModelSpec, MtpSpec, open_spec
+from octavo.loading.model_spec import ModelSpec
 from octavo.models.base import Model, MtpModel
 from octavo.models.layers.heads import PoolingModel
 from octavo.models.ops import Ops
@@ -56,6 +57,7 @@ class Runner:
         *,
         rank: Rank = SOLE_RANK,
         collectives: Collectives | None = None,
+        spec: ModelSpec | None = None,
     ) -> None:
         """Describe the model and the device, reading no weight. The runner owns its back end, given or chosen.
 
@@ -66,11 +68,13 @@ class Runner:
         self._args = args
         self._rank = rank
         self._collectives = collectives
-        self._spec = open_spec(args, rank)
+        self._spec = spec or open_spec(args, rank)
         self._backend = backend or create_backend(args, self._spec.activation_dtype)
         self._accelerator = self._backend if isinstance(self._backend, Accelerator) else None
         self._in_flight: deque[_Step] = deque()
         self._latest: _Step | None = None
+        self._model: Model | None = None
+        self._draft_model: Model | None = None
         self._forward: Forward | None = None
         self._stage: Stage | None = None
         self._adapters: AdapterSlots | None = None
@@ -84,6 +88,28 @@ class Runner:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self._spec
+
+    def read_weights(self, layout: CacheLayout) -> int:
+        """The first half of `load`, which makes no exchange with other ranks. Returns the bytes that they take."""
+        backend = self._backend
+        if self._model is None:
+            with _refusing_without_memory("free some, or use a smaller model"):
+                self._model, weights = self._spec.load(backend)
+                if self._args.enable_lora:
+                    self._adapters = AdapterSlots(backend, weights, self._args.max_loras)
+                if isinstance(self._spec, DraftModelSpec) and self._rank.reports:
+                    self._draft_model = self._spec.load_draft(backend, layout)
+        return backend.loaded_bytes()
+
+    def release_cache(self) -> None:
+        """Let go of all but the weights, with no step in flight. `load` makes it again."""
+        self._forward = self._stage = self._drafter = self._pooler = self._latest = self._device_sampler = None
+        if self._accelerator:
+            self._accelerator.release_cache()
 
     def profile(self, layout: CacheLayout, **limits: int) -> int:
         """On an accelerator: load, run the most demanding steps, and return the bytes in use beside the cache."""
@@ -152,6 +178,7 @@ class Runner:
         """End the back end's threads and let go of the weights and the cache."""
         self._forward = self._stage = self._adapters = self._drafter = self._pooler = self._latest = None
         self._device_sampler = None
+        self._model = self._draft_model = None
         self._in_flight.clear()
         self._backend.close()
 
@@ -185,29 +212,28 @@ class Runner:
 
     def _load(self, layout: CacheLayout, limits: StepLimits) -> None:
         backend = self._backend
-        model, weights = self._spec.load(backend)
+        self.read_weights(layout)
+        model = cast(Model, self._model)
         ops = Ops(backend, self._rank, self._collectives, adapters=self._args.enable_lora)
         self._stage = Stage(model, ops, self._rank)
         cache = backend.allocate_cache(layout)
         forward = self._capture(limits, partial(self._stage.forward, cache))
-        self._drafter = self._load_drafter(model, cache, layout, limits)
+        self._drafter = self._make_drafter(model, cache, limits)
         self._forward = self._drafter.watch(forward) if self._drafter else forward
         if self._accelerator:
             sizes = {"max_sequences": limits.max_sequences, "vocab_size": self.model_info.vocab_size}
             self._device_sampler = DeviceSampler(self._accelerator, self._args.logprobs_mode, **sizes)
-        if self._args.enable_lora:
-            self._adapters = AdapterSlots(backend, weights, self._args.max_loras)
         if isinstance(model, PoolingModel):
             self._pooler = Pooler(backend, forward, self._stage.logits if model.head else None, self._adapters)
 
-    def _load_drafter(self, model: Model, cache: Cache, layout: CacheLayout, limits: StepLimits) -> Drafter | None:
+    def _make_drafter(self, model: Model, cache: Cache, limits: StepLimits) -> Drafter | None:
         """None on a rank that has no part in drafting. Drafts are made without adapters."""
         backend = self._backend
         spec = self._spec
         if isinstance(spec, MtpSpec) and self._rank.in_last_stage:
             return MtpDrafter(backend, cast(MtpModel, model), Ops(backend, self._rank, self._collectives), cache)
-        if isinstance(spec, DraftModelSpec) and self._rank.reports:
-            draft = Stage(spec.load_draft(backend, layout), Ops(backend))
+        if self._draft_model is not None:
+            draft = Stage(self._draft_model, Ops(backend))
             # A draft model is also fed the token that each sequence has just drawn.
             limits = replace(limits, max_tokens=limits.max_tokens + limits.max_sequences)
             return DraftModel(backend, draft, self._capture(limits, partial(draft.forward, cache)))

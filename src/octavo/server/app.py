@@ -22,7 +22,7 @@ from octavo.server.http.body import BoundBodies
 from octavo.server.http.middleware import CountRequests, RequestIdHeaders, SetRootPath, route_path
 from octavo.server.http.sending import KeepStreamsAlive
 from octavo.server.page import static_file
-from octavo.server.protocols import operations
+from octavo.server.protocols import operations, training
 from octavo.server.protocols.anthropic.routes import count_tokens, create_message
 from octavo.server.protocols.endpoints import Handler, bind
 from octavo.server.protocols.errors import error_response
@@ -84,6 +84,7 @@ LORA_ROUTES = (
 DEV_ROUTES = (
     ("POST", "/reset_prefix_cache", operations.reset_prefix_cache),
     ("POST", "/reset_mm_cache", operations.reset_mm_cache),
+    *training.ROUTES,
 )
 TOKENIZER_ROUTES = (("GET", "/tokenizer_info", tokens.tokenizer_info),)
 SCHEMA_ROUTES = (("GET", "/openapi.json", operations.openapi),)

@@ -33,6 +33,8 @@ class Lifecycle:
     def check_admitting(self) -> None:
         if not self._is_admitting:
             raise unavailable(self._reason)
+        if reason := self._llm.why_closed:
+            raise unavailable(reason)
 
     def check_running(self) -> None:
         """For jobs that are admitted, which go on while the server drains."""

@@ -115,6 +115,10 @@ class GpuBackend:
         )
 
     def close(self) -> None:
+        self.release_cache()
+
+    def release_cache(self) -> None:
+        self.gpu.enter()  # The next back end opens the calling thread's card.
         self._drop_cache()
         self._steps = []  # They hold the model.
         self.gpu.release_memory()

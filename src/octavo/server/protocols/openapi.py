@@ -16,6 +16,7 @@ from starlette.routing import compile_path
 from octavo.core.version import __version__
 from octavo.server.http.access import is_open
 from octavo.server.http.json_writer import Json
+from octavo.server.protocols import training
 from octavo.server.protocols.endpoints import Handler, request_model
 from octavo.server.service import Service
 
@@ -211,6 +212,7 @@ REPLIES: dict[str, tuple[type[BaseModel] | str, ...]] = {
     "detokenize": (Detokenized,),
     "tokenizer_info": (AnyObject,),
     "reset_prefix_cache": (Success,),
+    **{handler.__name__: (AnyObject,) for _, _, handler in training.ROUTES},
     "health": (),
     "load": (Load,),
     "version": (Version,),
@@ -220,6 +222,11 @@ REPLIES: dict[str, tuple[type[BaseModel] | str, ...]] = {
 """By the handler's name: the model of its JSON, and its other media types. The page's files are left out."""
 _QUERIES = {
     "reset_prefix_cache": {"reset_running_requests": "boolean"},
+    "pause": {"mode": "string", "clear_cache": "boolean"},
+    "sleep": {"level": "integer", "mode": "string"},
+    "wake_up": {"tags": "string"},
+    "server_info": {"config_format": "string"},
+    "get_world_size": {"include_dp": "boolean"},
     "get_response": {"stream": "boolean", "starting_after": "integer"},
 }
 _REFERENCE = "#/components/schemas/{model}"

@@ -36,10 +36,15 @@ async def reset_prefix_cache(service: Service, request: Request) -> Response:
 
     There is no cache outside the engine, so `reset_external` has nothing to do.
     """
-    text = request.query_params.get("reset_running_requests", "false")
+    recomputes = query_switch(request, "reset_running_requests", False)
+    return json_response({"success": await service.llm.reset_prefix_cache(recomputes)})
+
+
+def query_switch(request: Request, name: str, default: bool) -> bool:
+    text = request.query_params.get(name, str(default))
     if text.lower() not in ("true", "1", "false", "0"):
-        raise wrong("reset_running_requests", "true or false", text)
-    return json_response({"success": await service.llm.reset_prefix_cache(text.lower() in ("true", "1"))})
+        raise wrong(name, "true or false", text)
+    return text.lower() in ("true", "1")
 
 
 async def reset_mm_cache(service: Service, request: Request) -> Response:

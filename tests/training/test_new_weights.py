@@ -1,0 +1,274 @@
+"""After an update an engine gives the bits of a fresh start on those weights, and after a refusal its old ones."""
+
+import asyncio
+import json
+import shutil
+import tempfile
+
+import numpy as np
+import pytest
+import torch
+
+from octavo import LLM, AsyncLLM, EngineArgs, LoRARequest, SamplingParams, UnsupportedError, ValidationError
+from tests.support import outliers
+from tests.support.families import cases
+from tests.support.new_weights import PROMPT, SETTINGS, bits, start, trained, write_like, write_pair
+from tests.support.oracle import from_pretrained
+from tests.support.speculation import make_drafts_free
+from tests.support.tiny_adapters import random_adapter, read_checkpoint
+from tests.support.tiny_poolers import assert_same_bits, texts, write_modules, write_pooler
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    return write_pair(tmp_path_factory.mktemp("pair"))
+
+
+@pytest.fixture
+def spool(tmp_path, monkeypatch):
+    """Lists the files that engines keep tensors in."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    return lambda: list(tmp_path.glob("octavo-weights-*/*"))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"enforce_eager": True},
+        {"dtype": "float32"},
+        {"backend": "portable"},
+        {"quantization": "int4", "kv_cache_dtype": "int8"},
+        {"quantization": "fp8"},
+        pytest.param({"tensor_parallel_size": 2, "pipeline_parallel_size": 2}, marks=pytest.mark.full),
+        pytest.param({"data_parallel_size": 2}, marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_updates_and_sleep_give_a_fresh_starts_bits(pair, settings):
+    old, new = pair
+    fresh = start(new, **{name: value for name, value in settings.items() if name != "data_parallel_size"})
+    expected = bits(fresh)
+    llm = start(old, enable_sleep_mode=True, **settings)
+
+    def on_each_replica():
+        first, second = bits(llm), bits(llm, PROMPT[::-1])
+        return first, second
+
+    before = on_each_replica()
+    after = expected, bits(fresh, PROMPT[::-1])
+    assert before[0] != after[0]
+    llm.reload_weights(new)
+    assert on_each_replica() == after
+    llm.load_weights(read_checkpoint(old))
+    assert on_each_replica() == before
+    with pytest.raises(ValidationError, match="NaN"):  # Only the last stage's second rank reads it.
+        broken = read_checkpoint(new)
+        broken[UP][-1, -1] = np.nan
+        llm.load_weights(broken)
+    for level in (0, 1, 2):
+        assert on_each_replica() == before
+        llm.sleep(level)
+        assert llm.wake_up()
+    assert on_each_replica() == before
+
+
+@pytest.mark.parametrize("family", cases(quick={"qwen2_moe", "qwen3_5_text"}))
+def test_a_family_takes_the_parameters_of_transformers_model(family, tmp_path):
+    """transformers has other names and layouts in memory than in its files, and lists no buffers."""
+    old, _ = write_pair(tmp_path, family)
+    model = from_pretrained(old)
+    torch.manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data *= 0.8 + 0.4 * torch.rand_like(parameter)
+    model.save_pretrained(tmp_path / "saved")
+    llm = start(old)
+    before = bits(llm)
+    llm.load_weights(model.named_parameters())
+    assert bits(llm) == bits(start(tmp_path / "saved")) != before
+    llm.reload_weights(tmp_path / "saved")
+    assert bits(llm) != before
+
+
+def test_the_factors_that_level_outliers_follow_the_weights(pair, tmp_path):
+    old, _ = pair
+    kinds = [outliers.norms, outliers.values, outliers.keys, outliers.mlps]
+    spiky = outliers.write_with_outliers(tmp_path / "spiky", old, kinds, 1024, outliers.one)
+    llm = start(old, kv_cache_dtype="int8")
+    before = bits(llm)
+    llm.load_weights(read_checkpoint(spiky))
+    assert bits(llm) == bits(start(spiky, kv_cache_dtype="int8")) != before
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
+def test_adapters_and_drafters_go_on_after_updates_and_sleep(family, tmp_path, monkeypatch):
+    make_drafts_free(monkeypatch)
+    old, new = write_pair(tmp_path, family)
+    draft = {"method": "draft_model", "model": str(new)} if family == "llama" else {"method": "mtp", "model": str(old)}
+    loras = [LoRARequest(f"a{n}", n, random_adapter(tmp_path / f"a{n}", old, seed=n)) for n in (1, 2)]
+    llm = start(old, enable_lora=True, enable_sleep_mode=True, speculative_config=draft)
+
+    def answers(llm):
+        return [bits(llm, lora_request=lora) for lora in (*loras, None)]
+
+    expected = answers(start(new, enable_lora=True))
+    assert answers(llm) != expected
+    for change in (lambda: llm.load_weights(read_checkpoint(new)), lambda: llm.reload_weights(new), llm.sleep):
+        change()
+        llm.wake_up()
+        drafted = llm.llm_engine.stats().draft_tokens
+        assert answers(llm) == expected
+        assert llm.llm_engine.stats().draft_tokens > drafted
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda tensors: tensors.pop(UP), "lacks tensor 'model.layers.1.mlp.up_proj.weight'"),
+        (lambda tensors: tensors.update({UP: tensors[UP][:-1]}), "up_proj.weight' has shape"),
+        (lambda tensors: tensors.update({UP: tensors[UP].astype(np.int32)}), "as int32"),
+        (lambda tensors: tensors.update({UP: tensors[UP] * np.inf}), "NaN or infinity"),
+        (lambda tensors: tensors.update({"value_head.weight": tensors[UP]}), "no use for .*value_head"),
+    ],
+)
+def test_a_bad_tensor_changes_nothing(pair, tmp_path, spool, change, cause):
+    old, new = pair
+    llm = start(old)
+    before = bits(llm)
+    change(tensors := read_checkpoint(new))
+    with pytest.raises(ValidationError, match=f"weights are unchanged.*{cause}"):
+        llm.load_weights(tensors)
+    with pytest.raises(ValidationError, match=f"weights are unchanged.*{cause}"):
+        llm.reload_weights(write_like(old, tmp_path / "bad", tensors))
+    assert bits(llm) == before
+    assert llm.llm_engine.stats().prefix_cache_hits == 64
+    assert spool() == []
+
+
+def test_other_bad_updates_change_nothing(pair, tmp_path, monkeypatch):
+    old, new = pair
+    llm = start(old)
+    before = bits(llm)
+    other = shutil.copytree(new, tmp_path / "other")
+    config = json.loads((other / "config.json").read_text())
+    (other / "config.json").write_text(json.dumps(config | {"rope_theta": 77.0}))
+    for cause, update in {
+        "its theta is 77.0": lambda: llm.reload_weights(other),
+        "no folder": lambda: llm.reload_weights(tmp_path / "absent"),
+        "weights_path must be": lambda: llm.reload_weights(3),
+        "no tensors": lambda: llm.load_weights({}),
+        "a numpy array or a torch tensor": lambda: llm.load_weights({UP: [1.0]}),
+        "pairs of a name": lambda: llm.load_weights([UP]),
+        "which no weight has": lambda: llm.load_weights({UP: np.array(["a"])}),
+        "is_checkpoint_format": lambda: llm.collective_rpc("reload_weights", kwargs={"is_checkpoint_format": False}),
+    }.items():
+        with pytest.raises(ValidationError, match=cause):
+            update()
+    with pytest.raises(UnsupportedError, match="any method but reload_weights"):
+        llm.collective_rpc(print)
+    monkeypatch.setattr("octavo.core.host.free_memory_bytes", lambda *_: 1000)
+    with pytest.raises(ValidationError, match="sleep at level 2 first"):
+        llm.reload_weights(new)
+    assert bits(llm) == before
+
+
+def test_a_checkpoint_may_be_overwritten_or_lack_its_config(pair, tmp_path):
+    old, new = pair
+    expected = bits(start(new, quantization="int8"))
+    llm = start(served := shutil.copytree(old, tmp_path / "served"), quantization="int8")
+    before = bits(llm)
+    shutil.copyfile(new / "model.safetensors", served / "model.safetensors")
+    llm.collective_rpc("reload_weights")
+    assert bits(llm) == expected
+    bare = shutil.copytree(old, tmp_path / "bare", ignore=shutil.ignore_patterns("*.json"))
+    assert llm.collective_rpc("reload_weights", kwargs={"weights_path": str(bare)}) == [None]
+    assert bits(llm) == before
+
+
+def test_partial_updates_add_up_and_keep_only_the_latest_tensors(pair, tmp_path, spool):
+    old, new = pair
+    llm = start(old)
+    tensors, later = read_checkpoint(old), read_checkpoint(new)
+    for seed, names in enumerate([[UP, "model.norm.weight"], ["model.embed_tokens.weight"], [UP]]):
+        update = trained({name: later[name] for name in names}, seed)
+        llm.load_weights({name: np.asfortranarray(tensor) for name, tensor in update.items()}, partial=True)
+        tensors |= update
+    assert bits(llm) == bits(start(write_like(old, tmp_path / "sum", tensors)))
+    assert len(spool()) == 3
+    llm.reload_weights()
+    assert (bits(llm), spool()) == (bits(start(old)), [])
+
+
+def test_a_tied_head_follows_its_embedding_until_it_differs(tmp_path):
+    old, new = write_pair(tmp_path, tie_word_embeddings=True)
+    llm = start(old)
+    before = bits(llm)
+    tensors = read_checkpoint(new)
+    embedding = tensors["model.embed_tokens.weight"]
+    llm.load_weights(tensors | {"lm_head.weight": embedding})
+    assert bits(llm) == bits(start(new))
+    llm.load_weights(read_checkpoint(old))
+    assert bits(llm) == before
+    llm.load_weights(untied := tensors | {"lm_head.weight": embedding[::-1].copy()})
+    assert bits(llm) == bits(start(write_like(old, tmp_path / "untied", untied)))
+
+
+def test_one_tensor_a_call_counts_as_one_update(pair):
+    old, new = pair
+    llm = start(old, load_format="dummy", distributed_executor_backend="external_launcher")
+    model = llm.llm_engine.model_executor.driver_worker.model_runner.model
+    for folder in pair:
+        for name, tensor in read_checkpoint(folder).items():
+            assert model.load_weights([(name, torch.from_numpy(tensor))]) == {name}
+        assert bits(llm) == bits(start(folder))
+    model.load_weights([(UP, read_checkpoint(old)[UP])])
+    with pytest.raises(ValidationError, match="lacks"):
+        llm.reset_prefix_cache()
+    assert bits(llm) == bits(start(new))
+
+
+def test_a_kept_request_goes_on_from_a_cache_that_the_new_weights_made(pair):
+    old, new = pair
+    engine = AsyncLLM(EngineArgs(str(old), **SETTINGS))
+    params = SamplingParams(temperature=0, max_tokens=180, logprobs=3, ignore_eos=True)
+    step = type(engine._replicas._engines[0]).step
+
+    async def main():
+        await engine.pause_generation(mode="keep")
+        outputs = engine.generate({"prompt_token_ids": PROMPT}, params, "kept")
+        first = asyncio.ensure_future(anext(outputs))
+        thread = engine._replicas._threads[0]
+
+        def step_and_freeze(self):
+            thread.pause(freeze=True)
+            return step(self)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("octavo.engine.engine.Engine.step", step_and_freeze)
+            await engine.resume_generation()
+            assert len((await first).outputs[0].token_ids) == 1
+        await engine.pause_generation(mode="keep", clear_cache=False)
+        await engine.reload_weights(new)
+        await engine.resume_generation()
+        return [output async for output in outputs][-1].outputs[0]
+
+    kept = asyncio.run(main())
+    [fresh] = bits(start(new), PROMPT + kept.token_ids[:1], 179)
+    assert list(kept.logprobs[:1]) == list(bits(start(old))[0].logprobs[:1])
+    assert list(kept.logprobs[1:]) == list(fresh.logprobs)
+
+
+def test_an_embedder_takes_new_weights(tmp_path):
+    model = write_pooler(old := tmp_path / "old", "bert")
+    write_modules(old, {"pooling_mode": "mean"})
+    for parameter in model.parameters():
+        parameter.data *= 1.1
+    model.save_pretrained(new := shutil.copytree(old, tmp_path / "new"))
+    llm = LLM(old, enable_sleep_mode=True)
+    expected = LLM(new).encode(texts(9), use_tqdm=False)
+    llm.sleep(2)
+    llm.load_weights(model.named_parameters())
+    llm.wake_up()
+    assert_same_bits(llm.encode(texts(9), use_tqdm=False), expected)
