@@ -19,7 +19,7 @@ from tests.support.speculation import make_drafts_free
 FAMILIES = [*cases(), "qwen2_windows"]
 BLOCK = 8
 CONTEXT = 96
-PLAIN = {"enable_prefix_caching": False, "enable_chunked_prefill": False}
+PLAIN = {"enable_prefix_caching": False, "enable_chunked_prefill": False, "speculation": False}
 CHUNKED = {"max_num_batched_tokens": 13}
 
 

@@ -1,7 +1,7 @@
 """The real engine over the fake model, with what it says written down and its books open to audit."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from octavo import EngineArgs
@@ -54,8 +54,12 @@ class Rig:
     def __init__(self, shape="full", **settings):
         self.states = (SHAPES | HYBRID_SHAPES)[shape]
         self.args = EngineArgs("fake", **{"block_size": 4, **settings})
-        method = self.args.speculation and self.args.speculation.method
+        method = self.args.drafting and self.args.drafting.method
+        self.args.speculation = method is not None
         self.executor = DraftingExecutor(self.states, method) if method in DRAFTER_STATES else FakeExecutor(self.states)
+        if method:  # A model that is large enough for drafts to pay.
+            sizes = {"num_parameters": 90_000_000, "num_active_parameters": 90_000_000, "weight_bytes": 400_000_000}
+            self.executor.model_info = replace(self.executor.model_info, **sizes)
         self.executor.max_steps_in_flight = 2 if self.args.async_scheduling else self.args.pipeline_parallel_size
         self.engine = build_engine(self.args, self.executor)
         self.scheduler = self.engine._scheduler

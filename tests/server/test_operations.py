@@ -104,7 +104,7 @@ def operated(tiny_model, tmp_path_factory, collector):
     flags = f"""--served-model-name owl --root-path /llm --allowed-origins ["{PAGE}"] --enable-request-id-headers
         --enable-server-load-tracking --middleware extras.stamp --middleware extras.Outer --stream-interval 4
         --max-num-queued-reqs 4 --max-num-queued-tokens 100 --max-num-seqs 2 --enable-prompt-tokens-details
-        --otlp-traces-endpoint http://127.0.0.1:{collector.server_port}"""
+        --no-speculation --otlp-traces-endpoint http://127.0.0.1:{collector.server_port}"""
     env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_SKIP_MODEL_NAME_VALIDATION": "1", "VLLM_LOG_STATS_INTERVAL": "0.1"}
     env |= {"VLLM_PLUGINS": "owl,broken,midway,absent", "VLLM_MAX_COMPLETION_PROMPTS": "3"}
     env |= {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf", "OTEL_BSP_SCHEDULE_DELAY": "50"}

@@ -25,6 +25,7 @@ PARAMS = [
     SamplingParams(temperature=0, **FEW | {"max_tokens": 2}),
 ]
 BASE = {"skip_tokenizer_init": True, "block_size": 4, "max_model_len": 64, "max_num_batched_tokens": 24}
+PLAIN = BASE | {"speculation": False}
 
 
 def answers(llm, prompts=PROMPTS, params=PARAMS, **options):
@@ -52,14 +53,14 @@ def test_with_adapters(narrow_model, tmp_path, name, config):
     adapter = LoRARequest("a", 1, str(random_adapter(tmp_path, model, 0)))
     loras = [adapter, None] * 3
     llm = LLM(model, speculative_config=config, **settings)
-    assert answers(llm, lora_request=loras) == answers(LLM(model, **settings), lora_request=loras)
+    assert answers(llm, lora_request=loras) == answers(LLM(model, speculation=False, **settings), lora_request=loras)
     assert_drafts_went_both_ways(llm)
 
 
 @pytest.mark.parametrize(("name", "config"), CASES, indirect=["config"])
 def test_on_tensor_ranks_and_stages(narrow_model, name, config):
     llm = split_llm(narrow_model(name), layout="tp2 pp2", speculative_config=config, **BASE)
-    assert answers(llm) == answers(split_llm(narrow_model(name), layout="tp2 pp2", **BASE))
+    assert answers(llm) == answers(split_llm(narrow_model(name), layout="tp2 pp2", **PLAIN))
     assert_drafts_went_both_ways(llm)
 
 
@@ -67,7 +68,7 @@ def test_on_tensor_ranks_and_stages(narrow_model, name, config):
 @pytest.mark.parametrize(("name", "config"), CASES[2:3], indirect=["config"])
 def test_with_steps_in_flight_between_processes(narrow_model, name, config):
     llm = LLM(narrow_model(name), pipeline_parallel_size=2, speculative_config=config, **BASE)
-    assert answers(llm) == answers(LLM(narrow_model(name), **BASE))
+    assert answers(llm) == answers(LLM(narrow_model(name), **PLAIN))
     assert_drafts_went_both_ways(llm)
 
 
@@ -78,14 +79,14 @@ def test_with_steps_in_flight_between_processes(narrow_model, name, config):
 def test_on_other_kernels(narrow_model, name, config, settings):
     llm = LLM(narrow_model(name), speculative_config=config, **BASE, **settings)
     requests = PROMPTS[2:4], PARAMS[2:4]
-    assert answers(llm, *requests) == answers(LLM(narrow_model(name), **BASE, **settings), *requests)
+    assert answers(llm, *requests) == answers(LLM(narrow_model(name), **PLAIN, **settings), *requests)
     assert_drafts_went_both_ways(llm)
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
 def test_with_grammars_and_text(tiny_model, method):
     model, common = tiny_model("llama"), {"temperature": 2.0, "seed": 1, "max_tokens": 40, "logprobs": 2}
-    plain = LLM(model, max_model_len=64)
+    plain = LLM(model, max_model_len=64, speculation=False)
     few = {"allowed_token_ids": [plain.get_tokenizer().encode(text)[0] for text in ("a", "b", ",")], **common}
     params = [
         SamplingParams(structured_outputs=StructuredOutputsParams(regex="([ab]{3},){7}"), **few),
@@ -111,7 +112,7 @@ def test_a_model_accepts_all_its_own_drafts_at_any_temperature(narrow_model, nam
     llm = LLM(model, spec_model=str(model), spec_tokens=3, num_gpu_blocks_override=blocks, **BASE)
     common = {"max_tokens": 30, "ignore_eos": True, "seed": 5, "frequency_penalty": 0.5}
     params = [SamplingParams(temperature=temperature, top_k=50, **common) for temperature in (0, 0.7, 2.0) * 2]
-    assert answers(llm, params=params) == answers(LLM(model, **BASE), params=params)
+    assert answers(llm, params=params) == answers(LLM(model, **PLAIN), params=params)
     stats = llm.llm_engine.stats()
     assert stats.accepted_tokens == stats.draft_tokens > 60
     assert stats.num_preemptions > 0 and stats.prefix_cache_hits > 0

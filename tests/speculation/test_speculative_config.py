@@ -35,7 +35,7 @@ from tests.support.tiny_deepseek import DEEPSEEK_CONFIGS, random_tensors
 )
 def test_spellings(line, expected):
     (args,) = (part for part in parse_args(["M", *line.split()]) if isinstance(part, EngineArgs))
-    assert args.speculation == expected
+    assert args.drafting == expected
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,10 @@ def test_the_plan_counts_what_the_engine_loads(narrow_model, capsys, method):
         assert main(["plan", model, "--json", *flags]) == 0
         return json.loads(capsys.readouterr().out)
 
-    plain, drafting = plan(), plan("--spec-method", method, *(["--spec-model", draft] if draft else []))
+    plain, drafting = (
+        plan("--no-speculation"),
+        plan("--spec-method", method, *(["--spec-model", draft] if draft else [])),
+    )
     info = LLM(model, spec_method=method, spec_model=draft, skip_tokenizer_init=True).llm_engine.info
     assert drafting["weight_bytes"] == plain["weight_bytes"] + drafting["drafter_bytes"] == info.model.weight_bytes
     assert plain["weight_bytes"] < info.loaded_weight_bytes <= drafting["weight_bytes"]
@@ -138,7 +141,7 @@ def test_what_a_server_shows(narrow_model, monkeypatch):
     )
     assert "Draft" not in format_stats(stats, stats, 1)
 
-    llm = AsyncLLM.from_engine_args(EngineArgs(str(narrow_model("llama")), skip_tokenizer_init=True))
+    llm = AsyncLLM.from_engine_args(EngineArgs(str(narrow_model("llama")), skip_tokenizer_init=True, speculation=False))
     assert b"spec_decode" not in generate_latest(Metrics("m", llm).registry)
     monkeypatch.setattr(llm, "replica_stats", lambda: [stats])
     lines = generate_latest(Metrics("m", llm).registry).decode().splitlines()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from octavo.core.default_speculation import Choice
 from octavo.core.engine_info import ModelInfo
 from octavo.core.memory import bytes_per_sequence, bytes_per_token, format_bytes, sequence_limit
 from octavo.core.slot_budget import slots_for
@@ -18,7 +19,10 @@ def describe(estimator: CapacityEstimator, model: ModelInfo, setup: Setup, refus
     lengths = [] if model.is_encoder else sorted({capacity.context, min(capacity.context, USUAL_CONTEXT)} - {0})
     rank_info = capacity.model
     replicas = setup.args.data_parallel_size
-    state_bytes = slots_for(setup.args, rank_info or model).slot_bytes
+    choice = capacity.speculation or Choice(setup.args, rank_info or model)
+    if choice.model.drafter is None:
+        model = model.without_drafter or model
+    state_bytes = slots_for(choice.args, choice.model).slot_bytes
     return {
         "model": setup.args.model,
         "family": model.family,
@@ -35,7 +39,7 @@ def describe(estimator: CapacityEstimator, model: ModelInfo, setup: Setup, refus
         "num_replicas": replicas,
         "weight_bytes": rank_info and rank_info.weight_bytes,
         "adapter_bytes": rank_info and rank_info.adapter_bytes,
-        "speculation": setup.args.speculation and setup.args.speculation.describe(model.drafter),
+        "speculation": choice.describe() or None,
         "drafter_bytes": model.drafter and model.drafter.weight_bytes,
         "cache_bytes_per_token": rank_info and bytes_per_token(rank_info.states),
         "cache_bytes_per_sequence": rank_info and bytes_per_sequence(rank_info.states) + state_bytes,

@@ -63,7 +63,7 @@ def format_summary(
         "Features": ", ".join(name for name, is_on in features.items() if is_on) or "none",
         **({"Tasks": model.pooling.describe()} if model.pooling else {"Parsers": formats}),
         **({"Adapters": _adapters(info, engine_args, args, loras)} if engine_args.enable_lora else {}),
-        **({"Drafts": speculation.describe(model.drafter)} if (speculation := engine_args.speculation) else {}),
+        "Drafts": info.speculation,
         "URL": f"{listener.url} ({reach})",
     }
     return f"Octavo {__version__} is ready.\n" + "".join(f"  {label:10}{text}\n" for label, text in rows.items())

@@ -131,8 +131,9 @@ class EngineArgs:
     lora_target_modules: list[str] | None = option(None, "The only modules that adapters may change, such as o_proj.")
     enable_mixed_moe_lora_format: bool = option(False, "Accepted for vLLM's sake: layouts of experts always mix.")
 
+    speculation: bool = option(True, "Guess tokens ahead wherever that pays. It changes no output.")
     speculative_config: dict[str, Any] = option(
-        {}, "Guess tokens ahead, with no change to any output: method (ngram, draft_model or mtp), model, and others."
+        {}, "How to guess, in place of the default: method (ngram, draft_model or mtp), model, and others."
     )
     spec_method: str | None = option(None, "Short for --speculative-config.method.")
     spec_model: str | None = option(None, "Short for --speculative-config.model.")
@@ -171,14 +172,15 @@ class EngineArgs:
         return self.num_ranks > 1 or self.distributed_executor_backend in ("mp", "ray")
 
     @property
-    def speculation(self) -> SpeculativeConfig | None:
+    def drafting(self) -> SpeculativeConfig | None:
+        """The speculation that was asked for. Without any, `default_speculation.py` chooses."""
         settings = merge_shorthands(self.speculative_config, self.spec_method, self.spec_model, self.spec_tokens)
         return SpeculativeConfig.read(settings, self.model)
 
     @property
     def draft_args(self) -> "EngineArgs | None":
         """The settings of the draft model, if there is one. It shares only those of loading and the device."""
-        if (speculation := self.speculation) is None or speculation.model is None:
+        if (speculation := self.drafting) is None or speculation.model is None:
             return None
         shared = (
             "download_dir",

@@ -18,6 +18,8 @@ class DrafterInfo:
     weight_bytes: int
     weight_dtype: str
     max_context: int
+    num_head_parameters: int = 0
+    """Of the model's head, if each guess reads that as well."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,10 @@ class ModelInfo:
     activation_bytes: int = field(default=0, kw_only=True)
     """A generous estimate of the memory that a step needs for each of its tokens."""
     drafter: DrafterInfo | None = field(default=None, kw_only=True)
+    without_drafter: "ModelInfo | None" = field(default=None, repr=False, kw_only=True)
+    """The model alone, if its MTP layer is there by default, and so has to yield where memory is short."""
+    why_no_mtp: str | None = field(default=None, kw_only=True)
+    """For a model with an MTP layer that the default leaves out."""
     pooling: PoolingInfo | None = field(default=None, kw_only=True)
     """None for a model that generates."""
     vision: VisionInfo | None = field(default=None, kw_only=True)
@@ -75,6 +81,7 @@ class DeviceInfo:
     """A rough rate of arithmetic, which sizes the default token budget."""
     bfloat16_bits: int = 16
     """What a bfloat16 weight takes once it is loaded."""
+    flops_per_core: float | None = None
 
     @property
     def is_gpu(self) -> bool:
@@ -98,6 +105,8 @@ class EngineInfo:
     enable_prefix_caching: bool
     enable_chunked_prefill: bool
     overlaps_planning: bool = False
+    speculation: str = ""
+    """For people: where drafts come from, or why there are none."""
     slots: SlotLayout = field(default_factory=SlotLayout)
 
 

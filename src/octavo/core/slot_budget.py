@@ -60,7 +60,7 @@ class SlotBudget:
 
 def slots_for(args: EngineArgs, model: ModelInfo, count: int = 0) -> SlotLayout:
     """A draft model has pending rows for the drafts that were just accepted, and for its next guesses too."""
-    speculation = args.speculation
+    speculation = args.drafting
     if speculation is None or not model.recurrent_states:
         return lay_out_slots(model.recurrent_states, 0, count)
     rounds = 2 if speculation.method == "draft_model" else 1

@@ -46,7 +46,8 @@ def check_settings(args: EngineArgs) -> None:
     StructuredOutputsConfig.read(args.structured_outputs_config)
     PoolerConfig.read(args.pooler_config)
     WeightTransferConfig.read(args.weight_transfer_config)
-    _ = args.speculation  # Reading it checks it.
+    if args.drafting and not args.speculation:  # Reading it checks it.
+        raise SettingError("--no-speculation and --speculative-config disagree; remove one of them.")
     share = args.gpu_memory_utilization
     if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
         _refuse("gpu_memory_utilization", share, "above 0 and at most 1")

@@ -5,8 +5,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
+from octavo.core.default_speculation import Choice, choose_speculation
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, ModelInfo
+from octavo.core.errors import StartupError
 from octavo.core.memory import MAX_COUNT, MemorySizes, format_bytes, size_memory
 from octavo.core.slot_budget import USUAL_SEATS
 from octavo.core.speculation import warn_of_ignored_keys
@@ -27,9 +29,24 @@ logger = logging.getLogger(__name__)
 def start_engines(args: EngineArgs) -> list[Engine]:
     """One for each data-parallel replica."""
     check_settings(args)
+    try:
+        return _start_engines(args)
+    except _MtpDeclinedError as declined:
+        choice = declined.instead
+    return _start_engines(choice.args, choice)
+
+
+class _MtpDeclinedError(Exception):
+    """The runners were made for an MTP layer that nobody asked for, and have to be made again without it."""
+
+    def __init__(self, instead: Choice) -> None:
+        self.instead = instead
+
+
+def _start_engines(args: EngineArgs, choice: Choice | None = None) -> list[Engine]:
     executors = _start_executors(args)
     try:
-        return build_engines(args, executors)
+        return build_engines(args, executors, choice)
     except BaseException:
         for executor in executors:
             executor.close()
@@ -57,7 +74,22 @@ def _start_executors(args: EngineArgs) -> Sequence[Executor]:
     return [InProcessExecutor(args)]
 
 
-def build_engines(args: EngineArgs, executors: Sequence[Executor]) -> list[Engine]:
+def build_engines(args: EngineArgs, executors: Sequence[Executor], choice: Choice | None = None) -> list[Engine]:
+    """Settle the speculation, and leave a default MTP layer out if it does not fit or does not load."""
+    model, device = executors[0].model_info, executors[0].device_info
+    choice = choice or choose_speculation(args, model, device, os.environ)
+    if model.without_drafter and choice.model is not model:
+        raise _MtpDeclinedError(choice)
+    try:
+        return _load_engines(choice.args, executors, choice.describe())
+    except StartupError as error:
+        if model.without_drafter is None:
+            raise
+        plain = replace(model.without_drafter, why_no_mtp=f"it did not load ({error})")
+        raise _MtpDeclinedError(choose_speculation(args, plain, device, os.environ)) from error
+
+
+def _load_engines(args: EngineArgs, executors: Sequence[Executor], speculation: str) -> list[Engine]:
     """Size the cache, have the executors load the model, and put a scheduler in front of each."""
     model = executors[0].model_info
     device = executors[0].device_info
@@ -83,6 +115,7 @@ def build_engines(args: EngineArgs, executors: Sequence[Executor]) -> list[Engin
         enable_prefix_caching=args.enable_prefix_caching and not model.is_encoder,
         enable_chunked_prefill=args.enable_chunked_prefill and not model.is_encoder,
         slots=sizes.layout.slots,
+        speculation=speculation,
         overlaps_planning=executors[0].max_steps_in_flight > args.pipeline_parallel_size and not model.pooling,
     )
     _log_idle_flags(args, info)
@@ -99,7 +132,7 @@ def build_scheduler(args: EngineArgs, sizes: MemorySizes, info: EngineInfo) -> S
         max_adapters=args.max_loras if args.enable_lora else 0,
         num_stages=args.pipeline_parallel_size,
     )
-    speculation = args.speculation
+    speculation = args.drafting
     lookahead = int(speculation is not None and speculation.method == "mtp")
     manager = SnapshottingCacheManager if sizes.layout.slots.count else CacheManager
     manager = NoCache if info.model.is_encoder else manager

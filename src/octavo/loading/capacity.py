@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from octavo.backends.cache_formats import CACHE_DTYPES
+from octavo.core.default_speculation import Choice, choose_speculation
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DeviceInfo, ModelInfo
 from octavo.core.errors import SettingError
@@ -41,6 +42,7 @@ class Capacity:
     sizes: MemorySizes | None
     """None if the engine would refuse to start."""
     refusal: str | None = None
+    speculation: Choice | None = None
 
     @property
     def context(self) -> int:
@@ -86,9 +88,10 @@ class CapacityEstimator:
             if not device.is_gpu:  # Ranks on a CPU share its memory.
                 total, free = device.total_memory_bytes // needed, device.free_memory_bytes // needed
                 device = replace(device, total_memory_bytes=total, free_memory_bytes=free)
-            return Capacity(model, size_memory(setup.args, model, device, self._environ))
+            choice = choose_speculation(setup.args, model, device, self._environ)
+            return Capacity(choice.model, size_memory(choice.args, choice.model, device, self._environ), None, choice)
         except SettingError as error:
-            return Capacity(model, None, str(error))
+            return Capacity(model and (model.without_drafter or model), None, str(error))
 
     def longest_context(self, setup: Setup) -> int:
         return self.capacity(_with_args(setup, max_model_len=None)).context

@@ -159,3 +159,9 @@ class Inventory:
     @property
     def num_active_parameters(self) -> int:
         return self.num_parameters - self.num_idle_parameters
+
+    @property
+    def table_sizes(self) -> list[int]:
+        """The parameters of each embedding or head."""
+        tables = (one for one in dict.fromkeys(self.products) if next(one.parts).role is Role.TABLE)
+        return [table.outputs * table.inputs for table in tables]

@@ -64,6 +64,8 @@ Reading: TypeAlias = tuple[Family[Any], FamilyConfig, Storage, range]
 
 
 class ModelSpec:
+    why_no_mtp: str | None = None
+
     def __init__(
         self, args: EngineArgs, rank: Rank = SOLE_RANK, source: ModelSource | GgufSource | None = None
     ) -> None:
@@ -148,6 +150,12 @@ class ModelSpec:
                 f"{path} has changed or gone since it was loaded, so reload the weights or send all of them."
             )
 
+    @property
+    def has_mtp_layer(self) -> bool:
+        """By its config."""
+        is_stated = self.family.has_mtp(self.config) if self.family.has_mtp else bool(self._mtp_layers)
+        return is_stated and self.family.build_with_mtp is not None
+
     def inventory(self, cache_dtype: np.dtype[Any]) -> Inventory:
         """Every tensor and cache state of the model."""
         return self._outline(cache_dtype)[0]
@@ -179,6 +187,7 @@ class ModelSpec:
             weight_dtype=sum(sizes, Counter[str]()).most_common(1)[0][0],
             cache_dtype=cache_name(inventory.cache_dtype),
             states=shares.states,
+            why_no_mtp=self.why_no_mtp,
             recurrent_states=shares.recurrent_states,
             adapter_targets=adapter_targets(inventory) if self._args.enable_lora else {},
             interleaves_experts=bool(self.family.conventions.interleaved),

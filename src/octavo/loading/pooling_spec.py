@@ -50,7 +50,7 @@ class PoolingSpec(ModelSpec):
     setup: PoolingSetup
 
     def __init__(self, args: EngineArgs, rank: Rank = SOLE_RANK, source: locate.Source | None = None) -> None:
-        if args.speculation:
+        if args.drafting:
             raise SettingError("A pooling model generates no tokens to guess; remove --speculative-config.")
         super().__init__(args, rank, source)
 

@@ -61,6 +61,7 @@ class CpuBackend:
             total_memory_bytes=host.total_memory_bytes(),
             free_memory_bytes=host.free_memory_bytes(),
             flops=variant.flops_per_core * threads,
+            flops_per_core=variant.flops_per_core,
             bfloat16_bits=12 if self._packer.integer_products else 16,
         )
 

@@ -44,10 +44,14 @@ class Odds:
 class Guesser:
     """Its guesses come from the runner's drafter, with each result, or else from a lookup."""
 
-    __slots__ = ("_guess", "_lookup", "_position", "_tables", "odds")
+    __slots__ = ("_guess", "_lookup", "_position", "_tables", "is_in_use", "odds", "streak")
 
     def __init__(self, odds: Odds, lookup: Lookup | None) -> None:
         self.odds = odds
+        self.is_in_use = False
+        """Whether its last step checked a draft."""
+        self.streak = 0
+        """How many of its latest guesses began right."""
         self._lookup = lookup
         self._guess = _NOTHING
         self._position = 0
@@ -71,11 +75,14 @@ class Guesser:
 
     def learn(self, token_ids: Sequence[int], chunk: Chunk, result: ChunkResult) -> None:
         """Compare the guess with the sequence, checked or not: so the odds recover even while nothing is drafted."""
-        if self._position == chunk.end:
+        if self._position == chunk.end < len(token_ids):
             for guessed, grade, actual in zip(
                 self._guess.token_ids, self._guess.grades, token_ids[chunk.end :], strict=False
             ):
                 self.odds.observe(grade, guessed == actual)
                 if guessed != actual:
                     break
+            if self._guess.token_ids:
+                self.streak = self.streak + 1 if self._guess.token_ids[0] == token_ids[chunk.end] else 0
+        self.is_in_use = bool(chunk.drafts)
         self._guess, self._position, self._tables = result.guess or _NOTHING, len(token_ids), chunk.block_tables

@@ -3,6 +3,8 @@
 A draft is worth its row if the chance of its being accepted, over the time that the row adds, beats the step's own
 tokens per second. So drafts shrink as the batch grows and as guesses fail. They never preempt or delay a sequence,
 and since an accepted draft is the token that the model drew, no choice made here can change an output.
+
+Guessing costs something too. A sequence whose guesses do not pay makes them only now and then, to see if that changes.
 """
 
 from collections.abc import Sequence
@@ -24,6 +26,10 @@ _DRAFTER_CHANCES = (0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 0.92, 0.97)
 _LEAST_CHANCE = 0.1
 """What a less likely token might gain is within the error of the costs."""
 _GAIN_MEMORY = 16
+_PROBING_SHARE = 0.01
+"""Of the time, what may go to guesses that are not expected to pay."""
+_STREAK, _STREAK_CHANCE = 2, 0.6
+"""After so many right guesses in a row, the next is given this chance, whatever the longer record says."""
 
 
 class Speculator:
@@ -38,15 +44,16 @@ class Speculator:
         self._odds = {is_greedy: Odds(chances) for is_greedy in (False, True)}
         self._gain = 1.0
         """How many times faster than plain steps the recent ones were expected to be."""
-        self._num_drafts = self._draft_tokens = 0
+        self._steps_since_probe = self._num_drafts = self._draft_tokens = 0
         self._accepted = [0] * config.num_speculative_tokens
 
     def add_drafts(self, sequences: Sequence[SequenceState], chunks: Sequence[Chunk], spare_tokens: int) -> None:
         sampling = [pair for pair in zip(sequences, chunks, strict=True) if pair[1].samples]
         if not sampling or not (longest := self._config.longest_draft(len(sampling))):
             return
-        offers = [self._offer(sequence, chunk, longest) for sequence, chunk in sampling]
         context = sum(chunk.end for chunk in chunks) / len(chunks)
+        is_probing = self._is_probing(len(sampling), context)
+        offers = [self._offer(sequence, chunk, longest, is_probing) for sequence, chunk in sampling]
         counts = self._choose([chances for _, chances in offers], chunks, context, spare_tokens)
         chosen = [
             (sequence, chunk, token_ids[:count])
@@ -60,7 +67,8 @@ class Speculator:
         if self._has_drafter:
             min_chance = self._min_chance(len(sampling), sum(counts), context)
             for sequence, chunk in sampling:
-                self._order(sequence, chunk, longest, min_chance)
+                if is_probing or self._hope(sequence) >= min_chance:
+                    self._order(sequence, chunk, longest, min_chance)
 
     def learn(self, sequence: SequenceState, chunk: Chunk, result: ChunkResult) -> None:
         """Call it once the sequence has absorbed the result."""
@@ -90,7 +98,23 @@ class Speculator:
         """The drafts that fit from `position` on. The last token of an output is only ever drawn."""
         return min(sequence.num_prompt_tokens + sequence.request.max_tokens, self._max_context) - 1 - position
 
-    def _offer(self, sequence: SequenceState, chunk: Chunk, longest: int) -> tuple[list[int], list[float]]:
+    def _is_probing(self, sequences: int, context: float) -> bool:
+        """Whether all are to guess in this step. They do it together, since a drafter's pass serves them all."""
+        costs = self._costs
+        period = costs.first_guesses(sequences, context) / costs.step(sequences, sequences, context) / _PROBING_SHARE
+        self._steps_since_probe = (self._steps_since_probe + 1) * (self._steps_since_probe + 1 < period)
+        return self._steps_since_probe == 0
+
+    def _hope(self, sequence: SequenceState) -> float:
+        """The chance that a drafter's next guess is right."""
+        guesser = self._guesser(sequence)
+        return max(guesser.odds.overall, _STREAK_CHANCE * (guesser.streak >= _STREAK))
+
+    def _offer(
+        self, sequence: SequenceState, chunk: Chunk, longest: int, is_probing: bool
+    ) -> tuple[list[int], list[float]]:
+        if not (is_probing or self._has_drafter or (sequence.guesser and sequence.guesser.is_in_use)):
+            return [], []
         count = min(longest, self._room(sequence, chunk.end))
         if count <= 0 or chunk.end == sequence.num_prompt_tokens:
             return [], []
