@@ -15,28 +15,66 @@ class Relay:
     """Has the fake model see each plan as it was when submitted, and take awaited tokens from its own last result."""
 
     def __init__(self, executor):
-        self.num_awaited, self._last = 0, None
+        self.num_awaited, self.num_void, self._last = 0, 0, None
         self._executor, self._submit, self._collect = executor, executor.submit, executor.collect
-        executor.submit, executor.collect = self.submit, self.collect
+        executor.submit, executor.collect, executor.supply_masks = self.submit, self.collect, self.supply_masks
 
     def submit(self, plan):
         assert all(min(chunk.token_ids) >= 0 for chunk in plan.chunks)
         self._submit(replace(plan, chunks=[replace(chunk, token_ids=list(chunk.token_ids)) for chunk in plan.chunks]))
 
+    def supply_masks(self, masks):
+        for place, mask in masks.items():
+            self._executor.plans[-1][0].chunks[place].mask = mask
+
     def collect(self):
-        for chunk in self._executor.plans[0][0].chunks:
+        plan = self._executor.plans[0][0]
+        for chunk in plan.chunks:
             if chunk.awaited is not None:
                 assert len(chunk.token_ids) == chunk.end - 1
                 chunk.token_ids.append(self._last.chunks[chunk.awaited].token_id)
                 self.num_awaited += 1
         self._last = self._collect()
+        for place, chunk in enumerate(plan.chunks):
+            if place in plan.late_masks and chunk.mask is None:
+                self._executor._erase(chunk, chunk.end - 1)
+                self._last.chunks[place].token_id = -1
+                self.num_void += 1
+            elif chunk.mask is not None:
+                assert chunk.mask == bytes(chunk.token_ids[chunk.num_prompt_tokens : chunk.end])
         return self._last
 
 
-def simulate(shape, seed, method):
+class EchoGuide:
+    """Its mask spells the output so far, and comes late by chance."""
+
+    def __init__(self, rng):
+        self._rng, self.mask = rng, b""
+
+    def look_ahead(self, token_ids):
+        return self
+
+    def advance(self, token_id):
+        self.mask += bytes([token_id])
+        return False
+
+    def wait_briefly(self):
+        return self._rng.random() < 0.8
+
+    def is_done(self):
+        return self._rng.random() < 0.5
+
+    def when_done(self, callback):
+        pass
+
+
+def simulate(shape, seed, method, *, guided=False):
     rng = random.Random(f"overlap {shape} {seed}")
     rig, aborted = random_rig(rng, shape, method, async_scheduling=True), set()
     relay, arrival_rate = Relay(rig.executor), rng.choice([0.1, 0.5, 0.9])
+    if guided:
+        add = rig.add
+        rig.add = lambda *given, **more: add(*given, make_guide=rng.choice([None, lambda: EchoGuide(rng)]), **more)
     for _ in range(20_000):
         while len(rig.requests) < NUM_REQUESTS and rng.random() < arrival_rate:
             add_random_request(rng, rig)
@@ -53,7 +91,7 @@ def simulate(shape, seed, method):
         rig.audit()
         if len(rig.requests) >= NUM_REQUESTS and not rig.engine.has_work:
             check_ending(rig, aborted)
-            return rig.engine.stats(), relay.num_awaited
+            return rig.engine.stats(), relay
     raise AssertionError("some sequence starved")
 
 
@@ -61,15 +99,41 @@ def simulate(shape, seed, method):
 @pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 100), marks=pytest.mark.full)], ids=str)
 def test_every_sequence_gets_its_solo_output(shape, seeds):
     runs = [simulate(shape, seed, None) for seed in seeds]
-    assert sum(num_awaited for _, num_awaited in runs) > sum(stats.generated_tokens for stats, _ in runs) / 2
+    assert sum(relay.num_awaited for _, relay in runs) > sum(stats.generated_tokens for stats, _ in runs) / 2
     assert any(stats.num_preemptions for stats, _ in runs) and any(stats.cached_prompt_tokens for stats, _ in runs)
 
 
+@pytest.mark.parametrize("shape", [*SHAPES, *HYBRID_SHAPES])
+def test_grammars_overlap_and_a_token_drawn_without_its_mask_is_dropped(shape):
+    runs = [simulate(shape, seed, None, guided=True) for seed in range(8)]
+    assert sum(relay.num_awaited for _, relay in runs) > sum(stats.generated_tokens for stats, _ in runs) / 3
+    assert any(relay.num_void for _, relay in runs)
+
+
 @pytest.mark.parametrize("method", ["ngram", "draft_model", "mtp"])
-def test_speculation_waits_for_its_tokens(method):
+def test_a_drafter_waits_for_its_tokens_and_a_lookup_need_not(method):
     runs = [simulate(shape, seed, method) for shape in (*SHAPES, "hybrid") for seed in range(3)]
     assert any(stats.accepted_tokens for stats, _ in runs)
-    assert not any(num_awaited for _, num_awaited in runs)
+    assert any(relay.num_awaited for _, relay in runs) == (method == "ngram")
+
+
+def test_one_sequence_that_drafts_and_one_grammar_leave_the_others_overlapped():
+    rig = Rig(async_scheduling=True, spec_method="ngram", spec_tokens=4, num_gpu_blocks_override=999)
+    Relay(rig.executor)
+    rig.add([0] * 30, max_tokens=40, rule=SamplingRule(top_k=1))
+    guide = EchoGuide(random.Random(0))
+    guide.wait_briefly = lambda: True
+    rig.add([1], max_tokens=12, make_guide=lambda: guide)
+    for _ in range(62):
+        rig.add([2], max_tokens=12)
+    in_flight = []
+    for _ in range(11):
+        rig.step()
+        in_flight.append(len(rig.executor.plans))
+    assert in_flight == [1] * 11
+    assert len(rig.outputs[0].token_ids) > 11 == len(rig.outputs[1].token_ids) == len(rig.outputs[2].token_ids)
+    rig.drain()
+    rig.check_outputs()
 
 
 def test_a_step_is_in_flight_until_the_last_token_and_none_is_wasted():

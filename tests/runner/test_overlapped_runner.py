@@ -172,7 +172,7 @@ def test_a_bad_word_sees_the_token_in_flight(plain, overlapped):
     assert answers(overlapped[0], styles) == expected
 
 
-@pytest.mark.parametrize("style", ["plain", "penalties", "logprobs"])
+@pytest.mark.parametrize("style", ["plain", "penalties", "logprobs", "grammar"])
 def test_the_next_pass_starts_before_any_wait(overlapped, style):
     llm, log = overlapped
     log.clear()

@@ -75,8 +75,11 @@ class Engine:
             raise
         if step is None:
             return []
-        self.last_step.num_tokens = sum(chunk.num_rows for chunk in step.plan.chunks)
-        return self._scheduler.update(step, result)
+        self.last_step.num_tokens = sum([chunk.end - chunk.start + len(chunk.drafts) for chunk in step.plan.chunks])
+        updates = self._scheduler.update(step, result)
+        if self._in_flight and (following := self._in_flight[0]) and following.plan.late_masks:
+            self._executor.supply_masks(self._scheduler.find_late_masks(following))
+        return updates
 
     def run_at_once(self, requests: Sequence[SequenceRequest]) -> list[SequenceUpdate] | None:
         """An idle encoder's step for checked sequences that need just one, or None if they are to be queued.

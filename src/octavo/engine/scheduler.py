@@ -69,6 +69,8 @@ class Step:
     """Worked out when the step first meets a prompt to score."""
     set_aside: dict[SequenceState, int] = field(default_factory=dict)
     """Tokens for the short prompts that pass a long one."""
+    void_places: set[int] = field(default_factory=set)
+    """Chunks that were drawn without their masks, and whose results are dropped (see overlap.py)."""
 
 
 @dataclass(slots=True)
@@ -142,6 +144,7 @@ class Scheduler:
         admitting, index, place = True, 0, 0  # The waiting before `place` were passed over.
         while True:
             candidate = waiting[place] if admitting and place < len(waiting) else None
+            index = self._advance_decoding(step, index, candidate)
             if candidate and (index == len(running) or candidate.precedence < running[index].precedence):
                 if candidate in self.held or (min_victims := self._turns.count_victims(candidate, running)) is None:
                     place += 1
@@ -159,7 +162,13 @@ class Scheduler:
 
     def update(self, step: Step, result: StepResult) -> list[SequenceUpdate]:
         results = list(zip(step.sequences, step.plan.chunks, result.chunks, strict=True))
+        if step.void_places:
+            results = [one for place, one in enumerate(results) if place not in step.void_places]
         return self._absorb(self.held.hold_back_slow(results))
+
+    def find_late_masks(self, step: Step) -> dict[int, bytes | None]:
+        """For a plan's `late_masks`, once the step before it has been updated. Only overlap.py plans any."""
+        return {}
 
     def update_held(self) -> list[SequenceUpdate]:
         """Take the results whose masks came after their step."""
@@ -168,7 +177,7 @@ class Scheduler:
     def discard_plans(self) -> None:
         """Recover from a plan that did not run to its end: blocks that it was to fill may have been published."""
         while self._running:
-            self._requeue_worst()
+            self._requeue(-1)
         for sequence in self._waiting:
             sequence.forget_planned_scores()
         self._cache.forget_keys()
@@ -291,6 +300,26 @@ class Scheduler:
                 insort(self._waiting, follower, key=_precedence)
         return True
 
+    def _advance_decoding(self, step: Step, index: int, candidate: SequenceState | None) -> int:
+        """The quick way of `_advance`, for those from `index` on that precede the candidate and need just one token.
+
+        Returns the index of the first that it has left alone.
+        """
+        running, extend, chunks = self._running, self._cache.extend, step.plan.chunks
+        if self._config.num_stages > 1:
+            return index
+        stop = len(running) if candidate is None else bisect_left(running, candidate.precedence, index, key=_precedence)
+        for place in range(index, stop):
+            sequence = running[place]
+            start = sequence.num_computed
+            end = len(sequence.token_ids) + sequence.num_pending_tokens
+            if end - start != 1 or not extend(sequence.lease, start, end):
+                stop = place
+                break
+            chunks.append(sequence.plan_chunk(end))
+        step.sequences += running[index:stop]
+        return stop
+
     def _advance(self, step: Step, sequence: SequenceState) -> bool:
         """Plan as much of a running sequence as the budget and the pool allow. Returns whether that is all of it."""
         end = num_tokens = sequence.num_tokens
@@ -341,12 +370,12 @@ class Scheduler:
     def _preempt_worst(self, step: Step) -> SequenceState:
         step.spare_tokens += (self._running[-1].gap == 1) + step.set_aside.pop(self._running[-1], 0)
         self._totals.num_preemptions += 1
-        victim = self._requeue_worst()
+        victim = self._requeue(-1)
         victim.preempted_in = self._round
         return victim
 
-    def _requeue_worst(self) -> SequenceState:
-        sequence = self._running.pop()
+    def _requeue(self, index: int) -> SequenceState:
+        sequence = self._running.pop(index)
         self._turns.stop(sequence)
         self._cache.release(sequence.lease)
         sequence.num_computed, sequence.num_uncached_tokens = 0, None
@@ -355,4 +384,4 @@ class Scheduler:
 
 
 def _count_single_tokens(sequences: list[SequenceState]) -> int:
-    return sum(sequence.gap == 1 for sequence in sequences)
+    return [len(one.token_ids) + one.num_pending_tokens - one.num_computed for one in sequences].count(1)

@@ -30,6 +30,8 @@ class SequenceState:
         "finished",
         "guesser",
         "guide",
+        "is_planned_ahead",
+        "last_position",
         "lease",
         "next_scored",
         "num_cached_tokens",
@@ -51,6 +53,9 @@ class SequenceState:
         self.lease = lease
         self.precedence = precedence
         self.num_prompt_tokens = len(token_ids)
+        self.last_position = len(token_ids) + request.max_tokens - 1
+        self.is_planned_ahead = True
+        """Whether a chunk may be planned while the token before it is in flight."""
         self.num_pending_tokens = 0
         """Drawn by a step in flight, and planned for although their values are unknown (see overlap.py)."""
         self.num_computed = 0
@@ -90,14 +95,14 @@ class SequenceState:
 
     def plan_chunk(self, end: int) -> Chunk:
         request, start = self.request, self.num_computed
-        samples = end == self.num_tokens and request.max_tokens > 0
+        samples = end == len(self.token_ids) + self.num_pending_tokens and request.max_tokens > 0
         chunk = Chunk(self.token_ids, self.num_prompt_tokens, start, end, self.lease.tables, request.rule, samples)
         chunk.adapter = request.adapter
         chunk.state_route = self.lease.state_route
         self.num_computed = end
         if samples and self.guide is not None:
             chunk.mask = self.guide.mask
-        if self.is_scoring and self.next_scored <= end:
+        if self.next_scored < self.num_prompt_tokens and self.next_scored <= end:
             chunk.scored = range(self.next_scored, min(end + 1, self.num_prompt_tokens))
             self.next_scored = chunk.scored.stop
         return chunk
@@ -107,7 +112,7 @@ class SequenceState:
 
     def absorb(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate | None:
         """Take a chunk's result. There is an update if it gave tokens or ended the sequence."""
-        if _has_nan(result.prompt_logprobs):
+        if result.prompt_logprobs and _has_nan(result.prompt_logprobs):
             return SequenceUpdate(self.request.sequence_id, finish_reason="error", stop_reason=NAN_IN_LOGITS)
         if self.prompt_logprobs is not None:
             self.prompt_logprobs.extend(result.prompt_logprobs)
@@ -118,30 +123,29 @@ class SequenceState:
         if not chunk.samples:
             update.finish_reason = "length"
             return update
-        for drawn in (result, *result.followers):
-            self._append(drawn, update)
-            if update.finish_reason is not None:
-                break
-        if result.followers and chunk.block_tables is self.lease.tables:  # Unless it has been preempted meanwhile.
-            self.num_computed = len(self.token_ids) - 1
+        self._append(result, update)
+        if result.followers:
+            for drawn in result.followers:
+                if update.finish_reason is None:
+                    self._append(drawn, update)
+            if chunk.block_tables is self.lease.tables:  # Unless it has been preempted meanwhile.
+                self.num_computed = len(self.token_ids) - 1
         return update
 
     def _append(self, result: ChunkResult, update: SequenceUpdate) -> None:
-        if result.token_id is None or _has_nan([result.logprobs]):
+        token_id, report = result.token_id, result.logprobs
+        if token_id is None or (report is not None and math.isnan(report.logprob)):
             update.finish_reason, update.stop_reason = "error", NAN_IN_LOGITS
             return
         try:
-            is_complete = self.guide is not None and self.guide.advance(result.token_id)
+            is_complete = self.guide is not None and self.guide.advance(token_id)
         except ValidationError as error:
             update.finish_reason, update.stop_reason = "error", f"The output cannot go on, as {error}"
             return
-        self.token_ids.append(result.token_id)
-        update.token_ids = [*update.token_ids, result.token_id]
-        if result.logprobs is not None:
-            update.logprobs = [*update.logprobs, result.logprobs]
-        self._check_stops(result.token_id, is_complete, update)
-
-    def _check_stops(self, token_id: int, is_complete: bool, update: SequenceUpdate) -> None:
+        self.token_ids.append(token_id)
+        update.token_ids = [*update.token_ids, token_id]
+        if report is not None:
+            update.logprobs = [*update.logprobs, report]
         request = self.request
         num_output = len(self.token_ids) - self.num_prompt_tokens
         stop_string = None if self.stop_matcher is None else self.stop_matcher.push(token_id)
@@ -161,5 +165,5 @@ class SequenceState:
         return self.num_prompt_tokens if self.prompt_logprobs is None else 1 + len(self.prompt_logprobs)
 
 
-def _has_nan(reports: Iterable[TokenLogprobs | None]) -> bool:
-    return any(report is not None and math.isnan(report.logprob) for report in reports)
+def _has_nan(reports: Iterable[TokenLogprobs]) -> bool:
+    return any(math.isnan(report.logprob) for report in reports)

@@ -1,5 +1,6 @@
 """The contract between the engine and whatever runs its plans."""
 
+from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 from octavo.core.cache_layout import CacheLayout
@@ -29,6 +30,9 @@ class Executor(Protocol):
 
     def submit(self, plan: StepPlan) -> None:
         """Queue a plan, without waiting for it."""
+
+    def supply_masks(self, masks: Mapping[int, bytes | None]) -> None:
+        """Before the next `submit`, for the latest plan's `late_masks`. A chunk that gets none is drawn without."""
 
     def collect(self) -> StepResult:
         """Wait for the result of the oldest plan not yet collected."""

@@ -4,7 +4,7 @@ import logging
 import pickle
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from octavo.core import environment, host
@@ -15,7 +15,7 @@ from octavo.core.errors import EngineDeadError, StartupError
 from octavo.core.plan import StepPlan, StepResult
 from octavo.core.version import __version__
 from octavo.executor.group import LOOPBACK, RankGroup, RankLostError, Seat
-from octavo.executor.plan_codec import PlanEncoder
+from octavo.executor.plan_codec import PlanEncoder, decode_result
 from octavo.executor.worker import Description, Failure, Reply
 
 logger = logging.getLogger(__name__)
@@ -45,6 +45,8 @@ class DistributedExecutor:
         self._answers: list[deque[Any]] = [deque() for _ in self._everyone]
         self._is_profiling = self._is_loading = False
         self._num_in_flight = 0
+        self._num_unasked = 0
+        """The latest plans in flight, whose results the ranks have not been told to read."""
         self._process_ids: dict[int, int] = {}
         self._error_type: type[StartupError | EngineDeadError] = StartupError
         self._slow_seconds = environment.number("VLLM_ENGINE_ITERATION_TIMEOUT_S")
@@ -96,18 +98,28 @@ class DistributedExecutor:
         return loaded_bytes
 
     def submit(self, plan: StepPlan) -> None:
-        self._order(self._everyone, "execute", self._plans.encode(plan))
+        """A rank waits for its card when it reads a result, so it is asked for one only once it has the next plan."""
+        is_read_later = self._is_queued_on_cards or bool(plan.late_masks)
+        self._order(self._everyone, "submit" if is_read_later else "execute", self._plans.encode(plan))
         self._num_in_flight += 1
+        self._num_unasked += is_read_later
+
+    def supply_masks(self, masks: Mapping[int, bytes | None]) -> None:
+        self._order(self._everyone, "supply_masks", masks)
+        if not self._is_queued_on_cards:
+            self._ask_for_result()
 
     def collect(self) -> StepResult:
+        if self._num_unasked == self._num_in_flight:
+            self._ask_for_result()
         self._await_progress({self._reporter: 1})
         self._num_in_flight -= 1
-        result: StepResult = self._answers[self._reporter].popleft()
-        return result
+        return decode_result(self._answers[self._reporter].popleft())
 
     def check(self) -> None:
         self._order(self._everyone, "check")
-        self._await_progress(dict.fromkeys(self._everyone, 1) | {self._reporter: self._num_in_flight + 1})
+        num_owed = self._num_in_flight - self._num_unasked
+        self._await_progress(dict.fromkeys(self._everyone, 1) | {self._reporter: num_owed + 1})
         for answers in self._answers:
             answers.pop()
 
@@ -117,6 +129,14 @@ class DistributedExecutor:
 
     def close(self) -> None:
         self._group.close()
+
+    @property
+    def _is_queued_on_cards(self) -> bool:
+        return self.device_info.is_gpu and self._args.overlaps(on_gpu=True)
+
+    def _ask_for_result(self) -> None:
+        self._order(self._everyone, "collect")
+        self._num_unasked -= 1
 
     def _order(self, indices: Sequence[int], method: str, *arguments: object) -> None:
         order = pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)

@@ -1,6 +1,7 @@
 """The executor for one device: a runner in this process, on the caller's thread."""
 
 from collections import deque
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -32,6 +33,9 @@ class InProcessExecutor:
             self._residence.runner.submit(plan)
         else:
             self._plans.append(plan)
+
+    def supply_masks(self, masks: Mapping[int, bytes | None]) -> None:
+        self._residence.runner.supply_masks(masks)
 
     def collect(self) -> StepResult:
         return (

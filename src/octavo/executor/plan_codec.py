@@ -12,16 +12,31 @@ from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from octavo.core.adapter import Adapter
-from octavo.core.plan import Chunk, SamplingRule, StepPlan
+from octavo.core.plan import Chunk, ChunkResult, SamplingRule, StepPlan, StepResult
 
-_SHARED = ("token_ids", "block_tables", "rule", "adapter")
-_PLAIN = tuple(field.name for field in fields(Chunk) if field.name not in _SHARED)
-_plain_values = attrgetter(*_PLAIN)
+_USUAL = ("token_ids", "block_tables", "rule", "adapter", "num_prompt_tokens", "start", "end", "samples", "awaited")
+_RARE = tuple(field.name for field in fields(Chunk) if field.name not in _USUAL)
+_rare_values = attrgetter(*_RARE)
+_NOTHING_RARE = _rare_values(Chunk((), 0, 0, 0, (), SamplingRule(), False))
+_beside_token = attrgetter(*(field.name for field in fields(ChunkResult) if field.name != "token_id"))
+_NOTHING_BESIDE = _beside_token(ChunkResult())
 
-_Tail: TypeAlias = tuple[int, Sequence[int]] | None
-"""How much of a list to keep, and what follows. None leaves it as it is."""
-_Row: TypeAlias = tuple[int, list[_Tail], SamplingRule | None, str | None, tuple[Any, ...]]
+_Tail: TypeAlias = tuple[int, int, Sequence[int]]
+"""Which of a sequence's lists has changed, how much of it to keep, and what follows."""
+_Row: TypeAlias = tuple[
+    int, list[_Tail], SamplingRule | None, str | None, int, int, int, bool, int | None, tuple[Any, ...] | None
+]
 """A sequence's key, the tails of its tokens and tables, its rule if that is new, its adapter's digest, and the rest."""
+EncodedResult: TypeAlias = list[ChunkResult | int | None]
+
+
+def encode_result(result: StepResult) -> EncodedResult:
+    """A result with nothing but a token travels as that token, which pickles ten times faster."""
+    return [one.token_id if _beside_token(one) == _NOTHING_BESIDE else one for one in result.chunks]
+
+
+def decode_result(encoded: EncodedResult) -> StepResult:
+    return StepResult([one if isinstance(one, ChunkResult) else ChunkResult(one) for one in encoded])
 
 
 class EncodedPlan(NamedTuple):
@@ -34,7 +49,7 @@ class EncodedPlan(NamedTuple):
 
 @dataclass(slots=True)
 class _Sent:
-    lists: list[Sequence[int]]
+    lists: list[Sequence[int] | None]
     """Held, so that no other list can get the `id` that serves as the key."""
     lengths: list[int]
     rule: SamplingRule | None = None
@@ -66,20 +81,20 @@ class PlanEncoder:
     def _row(self, chunk: Chunk) -> _Row:
         key = id(chunk.token_ids)
         lists = [chunk.token_ids, *chunk.block_tables]
-        if key not in self._recent:
-            self._recent[key] = self._older.pop(key, _Sent([()] * len(lists), [-1] * len(lists)))
-        sent = self._recent[key]
+        if (sent := self._recent.get(key)) is None:
+            sent = self._recent[key] = self._older.pop(key, None) or _Sent([None] * len(lists), [0] * len(lists))
         tails: list[_Tail] = []
-        for now, before, length in zip(lists, sent.lists, sent.lengths, strict=True):
-            if now is not before or length < 0:
-                tails.append((0, now))
-            else:
-                tails.append((length, now[length:]) if len(now) > length else None)
+        for index, now in enumerate(lists):
+            is_same = now is sent.lists[index]
+            if not is_same or len(now) > sent.lengths[index]:
+                kept = sent.lengths[index] if is_same else 0
+                tails.append((index, kept, now[kept:]))
+                sent.lists[index], sent.lengths[index] = now, len(now)
         rule = None if chunk.rule is sent.rule else chunk.rule
-        sent.lists = lists
-        sent.lengths = list(map(len, lists))
         sent.rule = chunk.rule
-        return key, tails, rule, chunk.adapter.digest if chunk.adapter else None, _plain_values(chunk)
+        digest, rare = chunk.adapter.digest if chunk.adapter else None, _rare_values(chunk)
+        usual = chunk.num_prompt_tokens, chunk.start, chunk.end, chunk.samples, chunk.awaited
+        return key, tails, rule, digest, *usual, None if rare == _NOTHING_RARE else rare
 
     def _turn_adapters(self, plan: StepPlan) -> tuple[list[Adapter], list[str]]:
         used = {chunk.adapter.digest: chunk.adapter for chunk in plan.chunks if chunk.adapter}
@@ -104,25 +119,25 @@ class PlanDecoder:
         for key in encoded.forgotten_keys:
             del self._lists[key], self._rules[key]
         plan = encoded.empty_plan
-        plan.chunks = [self._chunk(*row) for row in encoded.rows]
+        plan.chunks = list(map(self._chunk, encoded.rows))
         return plan
 
-    def _chunk(
-        self, key: int, tails: list[_Tail], rule: SamplingRule | None, digest: str | None, values: tuple[Any, ...]
-    ) -> Chunk:
+    def _chunk(self, row: _Row) -> Chunk:
+        key, tails, rule, digest, num_prompt_tokens, start, end, samples, awaited, rare = row
         if (lists := self._lists.get(key)) is None:
             lists = self._lists[key] = [[] for _ in tails]
-        for index, tail in enumerate(tails):
-            if tail is not None and tail[0]:
-                lists[index] += tail[1]
-            elif tail is not None:
-                lists[index] = list(tail[1])
+        for index, kept, values in tails:
+            if kept:
+                lists[index] += values
+            else:
+                lists[index] = list(values)
         if rule is not None:
             self._rules[key] = rule
-        return Chunk(
-            token_ids=lists[0],
-            block_tables=lists[1:],
-            rule=self._rules[key],
-            adapter=None if digest is None else self._adapters[digest],
-            **dict(zip(_PLAIN, values, strict=True)),
-        )
+        chunk = Chunk(lists[0], num_prompt_tokens, start, end, lists[1:], self._rules[key], samples)
+        chunk.awaited = awaited
+        if digest is not None:
+            chunk.adapter = self._adapters[digest]
+        if rare is not None:
+            for name, value in zip(_RARE, rare, strict=True):
+                setattr(chunk, name, value)
+        return chunk

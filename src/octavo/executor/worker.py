@@ -8,6 +8,7 @@ import logging
 import os
 import pickle
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -17,11 +18,10 @@ from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DeviceInfo, ModelInfo
 from octavo.core.errors import OctavoError, StartupError
 from octavo.core.host import bind_to, usable_cores
-from octavo.core.plan import StepResult
 from octavo.core.processors import binding_is_off, format_list, shares_of_machine
 from octavo.core.version import __version__
 from octavo.executor.group import Seat
-from octavo.executor.plan_codec import EncodedPlan, PlanDecoder
+from octavo.executor.plan_codec import EncodedPlan, EncodedResult, PlanDecoder, encode_result
 
 if TYPE_CHECKING:
     from octavo.executor.transport import Transport
@@ -121,13 +121,22 @@ class Worker:
 
     def load(self, layout: CacheLayout, limits: dict[str, int]) -> int:
         loaded_bytes = self._residence.load(layout, **limits)
-        gc.freeze()
-        gc.enable()
+        collect_garbage_rarely()
         return loaded_bytes
 
-    def execute(self, plan: EncodedPlan) -> StepResult | None:
-        result = self._residence.runner.execute(self._plans.decode(plan))
-        return result if self._seat.rank.reports else None
+    def submit(self, plan: EncodedPlan) -> None:
+        self._residence.runner.submit(self._plans.decode(plan))
+
+    def supply_masks(self, masks: Mapping[int, bytes | None]) -> None:
+        self._residence.runner.supply_masks(masks)
+
+    def collect(self) -> EncodedResult | None:
+        result = self._residence.runner.collect()
+        return encode_result(result) if self._seat.rank.reports else None
+
+    def execute(self, plan: EncodedPlan) -> EncodedResult | None:
+        self.submit(plan)
+        return self.collect()
 
     def call(self, method: str, arguments: tuple[object, ...]) -> list[Any]:
         """The result comes in a list, since None would be no answer."""
@@ -135,6 +144,13 @@ class Worker:
 
     def check(self) -> bool:
         return True
+
+
+def collect_garbage_rarely() -> None:
+    """For a process that only runs steps, once it has loaded. A step makes thousands of objects, and frees them all."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    gc.enable()
 
 
 def _take_processors(seat: Seat) -> str:

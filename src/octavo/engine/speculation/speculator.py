@@ -39,8 +39,8 @@ class Speculator:
         self._costs = costs
         self._cache = cache
         self._max_context = max_context
-        self._has_drafter = config.method != "ngram"
-        chances = _DRAFTER_CHANCES if self._has_drafter else lookup.USUAL_CHANCES
+        self.has_drafter = config.method != "ngram"
+        chances = _DRAFTER_CHANCES if self.has_drafter else lookup.USUAL_CHANCES
         self._odds = {is_greedy: Odds(chances) for is_greedy in (False, True)}
         self._gain = 1.0
         """How many times faster than plain steps the recent ones were expected to be."""
@@ -64,11 +64,17 @@ class Speculator:
         forks = [_Fork(sequence.guide, drafts) if sequence.guide else None for sequence, _, drafts in chosen]
         for (sequence, chunk, drafts), fork in zip(chosen, forks, strict=True):
             self._attach(sequence, chunk, drafts, fork)
-        if self._has_drafter:
+        if self.has_drafter:
             min_chance = self._min_chance(len(sampling), sum(counts), context)
             for sequence, chunk in sampling:
                 if is_probing or self._hope(sequence) >= min_chance:
                     self._order(sequence, chunk, longest, min_chance)
+
+    def expect_gain(self, sequence: SequenceState, chunk: Chunk, num_sequences: int) -> float:
+        """The tokens that looked-up drafts would add to the step after this chunk's, which is in flight."""
+        longest = self._config.longest_draft(num_sequences)
+        chances = self._offer(sequence, chunk, longest + 1)[1][1:] if longest else ()
+        return sum(chance for chance in chances if chance >= _LEAST_CHANCE)
 
     def learn(self, sequence: SequenceState, chunk: Chunk, result: ChunkResult) -> None:
         """Call it once the sequence has absorbed the result."""
@@ -89,7 +95,7 @@ class Speculator:
     def _guesser(self, sequence: SequenceState) -> Guesser:
         if sequence.guesser is None:
             config, finder = self._config, None
-            if not self._has_drafter:
+            if not self.has_drafter:
                 finder = lookup.Lookup(sequence.token_ids, config.prompt_lookup_min, config.prompt_lookup_max)
             sequence.guesser = Guesser(self._odds[sequence.request.rule.temperature == 0].branch(), finder)
         return sequence.guesser
@@ -116,7 +122,7 @@ class Speculator:
         if not (is_probing or self._has_drafter or (sequence.guesser and sequence.guesser.is_in_use)):
             return [], []
         count = min(longest, self._room(sequence, chunk.end))
-        if count <= 0 or chunk.end == sequence.num_prompt_tokens:
+        if count <= 0 or not sequence.num_prompt_tokens < chunk.end <= len(sequence.token_ids):
             return [], []
         return self._guesser(sequence).offer(chunk, count)
 
