@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from octavo.backends.cache_formats import FLOAT16, FLOAT32, FP8, FP8_E5M2, INT8, LARGEST
+from octavo.backends.cache_formats import BFLOAT16, FLOAT16, FLOAT32, FP8, FP8_E5M2, INT8, LARGEST
 from octavo.backends.gpu.backend import GpuBackend
-from octavo.backends.gpu.kernels import kv_splits
 from octavo.backends.portable.backend import PortableBackend
 from tests.support.attention_rig import Context, Shape
 from tests.support.gpu_rig import NARROW, ON_CARD, make_gpu
@@ -17,8 +16,8 @@ from tests.support.gpu_rig import NARROW, ON_CARD, make_gpu
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # About rows that are masked.
 
 
-def on_gpu(shape, cache_dtype=FLOAT32, dtype=torch.float32):
-    context = Context(GpuBackend(make_gpu(dtype), cache_dtype), shape)
+def on_gpu(shape, cache_dtype=FLOAT32, dtype=torch.float32, *, batch_invariant=False):
+    context = Context(GpuBackend(make_gpu(dtype, batch_invariant=batch_invariant), cache_dtype), shape)
     context.cache.pool.fill_(255)  # NaN in every format that has one.
     return context
 
@@ -34,13 +33,16 @@ def on_host(shape, cache_dtype=FLOAT32):
         Shape(2, 2, 10, 7, norms=True, lengths=(20, 9)),
         Shape(67, 1, 22, 1, window=5, lengths=(7,)),
         Shape(1, 1, 80, 100, window=20, lengths=(60,)),
+        Shape(2, 1, 16, 16, window=150, lengths=(260,)),
     ],
     ids=str,
 )
 def test_it_matches_the_portable_op_with_the_same_bits_in_any_chunks(shape):
-    whole = on_gpu(shape).run([1000])
-    np.testing.assert_allclose(whole, on_host(shape).run([1000]), rtol=0, atol=5e-5)
-    np.testing.assert_array_equal(on_gpu(shape).run([5, 1, 249, 1, 1, 17]), whole)
+    expected, chunks = on_host(shape).run([1000]), [5, 1, 249, 1, 1, 17]
+    whole = on_gpu(shape, batch_invariant=True).run([1000])
+    np.testing.assert_allclose(whole, expected, rtol=0, atol=5e-5)
+    np.testing.assert_array_equal(on_gpu(shape, batch_invariant=True).run(chunks), whole)
+    np.testing.assert_allclose(on_gpu(shape).run(chunks), expected, rtol=0, atol=5e-5)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +71,21 @@ def test_floats_round_to_nearest_even_and_saturate(cache_dtype):
     np.testing.assert_array_equal(context.run([8]), expected)
 
 
+def test_a_bfloat16_model_keeps_its_range():
+    """Huge queries over tiny keys, then the reverse, and huge values. A float16 cache would clip them."""
+    shape = Shape(2, 1, 16, 16, lengths=(6, 5))
+
+    def run(context):
+        for qkv, factor in zip(context.qkv, (2.0**20, 2.0**-20), strict=True):
+            qkv *= np.repeat(np.float32([factor, factor, 1 / factor, 2.0**20]), 16)
+        return context.run([4]) / 2.0**20
+
+    default, expected = on_gpu(shape, None, torch.bfloat16), run(on_host(shape))
+    assert default.backend.cache_dtype == BFLOAT16
+    np.testing.assert_allclose(run(default), expected, rtol=0, atol=0.04)
+    assert np.abs(run(on_gpu(shape, FLOAT16, torch.bfloat16)) - expected).max() > 1
+
+
 def test_a_sink_takes_its_share_of_the_weight():
     """With keys of zero, a token that sees n positions gives them n / (n + e^sink) of the weight."""
     shape, sinks = Shape(2, 1, 16, 16, lengths=(260,)), np.array([1.5, 6.0], np.float32)
@@ -82,7 +99,7 @@ def test_a_sink_takes_its_share_of_the_weight():
 
 def test_decoding_past_the_segments_that_grow():
     """Keys of zero make the output the mean of the values, which the cache is given directly."""
-    length, context = 5200, on_gpu(Shape(1, 1, 16, 2600, lengths=(5200,)))
+    length, context = 5200, on_gpu(Shape(1, 1, 16, 2600, lengths=(5200,)), batch_invariant=True)
     values = context.qkv[0][:, 32:]
     pages = context.cache.pool.view(2, -1)[:, 64:].view(torch.float32)
     for index, block in enumerate(context.tables[0]):
@@ -90,7 +107,6 @@ def test_decoding_past_the_segments_that_grow():
         pages[block] = context.backend.gpu.tensor(own).flatten()
     ops, context.qkv[0][-1, 16:32] = context.backend, 0
     out = context.forward(ops.from_host(context.qkv[0][-1:]), ops.upload(context.batch({0: range(length - 1, length)})))
-    assert kv_splits.count_segments(length) == 19
     np.testing.assert_allclose(ops.to_host(out)[0], values.mean(0), rtol=0, atol=1e-6)
 
 

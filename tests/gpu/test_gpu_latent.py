@@ -14,7 +14,7 @@ from octavo.backends.gpu.runtime.batch import BatchShape, send
 from octavo.backends.latent import Entries, LatentAttention, Rotation
 from octavo.backends.portable.backend import PortableBackend
 from octavo.core.cache_layout import LayerState, lay_out_cache
-from tests.support.gpu_rig import NARROW, make_gpu
+from tests.support.gpu_rig import NARROW, make_gpu, watch_plans
 from tests.support.latent_rig import SHAPES, LatentRig, Shape
 
 pytestmark = pytest.mark.full
@@ -77,18 +77,35 @@ def test_groups_longer_than_a_tile_are_pooled():
     np.testing.assert_allclose(*map(last, both()), rtol=0, atol=2e-5, equal_nan=False)
 
 
-def test_a_long_context_gives_the_same_bits_in_one_kv_split_as_in_many():
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_a_long_context_in_one_kv_split_and_in_many(batch_invariant, monkeypatch):
     on_gpu, portable = (
         spoilt_rig(backend, Shape(5, (18, 6), 18, (270,), window=250, sinks=True)) for backend in both()
     )
+    gpu, plans = on_gpu.backend.gpu, watch_plans(monkeypatch)
+    gpu.batch_invariant = batch_invariant
     for rig in on_gpu, portable:
         rig.step({0: range(269)}, read=False)
-    shared = on_gpu.step({0: range(269, 270)})
-    np.testing.assert_allclose(shared, portable.step({0: range(269, 270)}), rtol=0, atol=2e-5, equal_nan=False)
-    gpu = on_gpu.backend.gpu
-    assert gpu.count_splits(1, 3) == 3
+    shared, expected = (rig.step({0: range(269, 270)}) for rig in (on_gpu, portable))
     gpu.target = replace(gpu.target, num_units=0)
-    assert np.array_equal(on_gpu.step({0: range(269, 270)}), shared)
+    alone = on_gpu.step({0: range(269, 270)})
+    assert plans == [[3], [1]]
+    np.testing.assert_allclose([shared, alone], [expected] * 2, rtol=0, atol=2e-5, equal_nan=False)
+    assert np.array_equal(alone, shared) or not batch_invariant
+
+
+def test_a_bfloat16_model_keeps_its_range():
+    rng = np.random.default_rng(0)
+    values, queries = (rng.standard_normal(size, np.float32) for size in [(18, 24), (2, 3 * 24)])
+
+    def outputs(backend, factor):
+        entries, cache = cache_with(backend, values * factor)
+        layer, batch = LatentAttention(3, 16, 0.2, history=entries), backend.upload(one_sequence(18, 2))
+        return backend.to_host(backend.latent.attend([backend.from_host(queries / factor)], layer, cache, batch))
+
+    backend, expected = GpuBackend(make_gpu(torch.bfloat16)), outputs(PortableBackend(exact=True), 1)
+    for factor in (2.0**20, 2.0**-20):
+        np.testing.assert_allclose(outputs(backend, factor) / factor, expected, rtol=0, atol=0.03)
 
 
 @pytest.mark.parametrize("cache_dtype", [FP8, FP8_E5M2, INT8], ids=str)

@@ -37,9 +37,11 @@ def test_row_ops():
 @pytest.mark.parametrize("options", ATTENTION_OPTIONS, ids="+".join)
 def test_attention_options_with_the_same_bits_in_any_chunks(options):
     shape = Shape(4, 2, 22, 16, window=12, norms=True, lengths=(18, 3))
-    whole = OptionContext(GpuBackend(make_gpu()), shape, options).run([1000])
-    np.testing.assert_allclose(whole, OptionContext(PORTABLE, shape, options).run([1000]), rtol=0, atol=5e-5)
-    np.testing.assert_array_equal(OptionContext(GpuBackend(make_gpu()), shape, options).run([17]), whole)
+    invariant, usual = GpuBackend(make_gpu(batch_invariant=True)), GpuBackend(make_gpu())
+    whole, expected = (OptionContext(ops, shape, options).run([1000]) for ops in (invariant, PORTABLE))
+    np.testing.assert_allclose(whole, expected, rtol=0, atol=5e-5)
+    np.testing.assert_array_equal(OptionContext(invariant, shape, options).run([17]), whole)
+    np.testing.assert_allclose(OptionContext(usual, shape, options).run([1000]), expected, rtol=0, atol=5e-5)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """How the cache stores its values, and how many bytes they take. `portable/attention.py` spells out the rounding.
 
-A back end's `cache_dtype` names the format. Every type but float32 saturates, so that no outlier becomes infinite or
-NaN. In 8 bits a NaN may read back as any value. A back end orders a block's bytes as it likes, within these sizes.
+A back end's `cache_dtype` names the format. Every type with less range than float32 saturates, so that no outlier
+becomes infinite or NaN. In 8 bits a NaN may read back as any value. A back end orders a block's bytes as it likes,
+within these sizes.
 """
 
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ import numpy as np
 CacheDtype: TypeAlias = np.dtype[Any]
 
 FLOAT32, FLOAT16 = np.dtype(np.float32), np.dtype(np.float16)
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+"""Only the GPU kernels' own choice."""
 FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
 FP8_E5M2 = np.dtype(ml_dtypes.float8_e5m2)
 INT16, INT8 = np.dtype(np.int16), np.dtype(np.int8)
@@ -89,6 +92,12 @@ UNROTATED = LatentCoding()
 def default_cache_dtype(*, exact: bool, integer_products: bool = False) -> CacheDtype:
     """What `auto` means. A processor that multiplies int16 faster than floats keeps its keys and values so."""
     return FLOAT32 if exact else INT16 if integer_products else FLOAT16
+
+
+def gpu_activation_type(dtype_flag: str, checkpoint_dtype: str | None) -> CacheDtype:
+    """bfloat16, unless the flag or a float16 checkpoint says otherwise. It is what `auto` means for a GPU's cache."""
+    name = ("float16" if checkpoint_dtype == "float16" else "bfloat16") if dtype_flag == "auto" else dtype_flag
+    return FLOAT32 if name == "float" else np.dtype(name)
 
 
 def cache_name(dtype: CacheDtype) -> str:

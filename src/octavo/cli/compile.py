@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 USAGE = """usage: octavo compile MODEL --arch ARCH [ARCH ...] [FLAG ...]
 
 Build every GPU kernel that the model needs, from its config alone, and check that each fits the card's shared memory.
+It prints the registers that a thread uses and the bytes that it spills, which cost only speed.
 It also takes every flag of `octavo serve`. The exit status is 0 if all would run and 1 if not."""
 
 
@@ -41,6 +42,8 @@ class Outcome:
     kernel: str
     failure: str | None
     shared_bytes: int | None = None
+    registers: int | None = None
+    spilled_bytes: int | None = None
     multiplies_tiles: bool | None = None
     matrix_instructions: bool | None = None
 
@@ -84,16 +87,21 @@ def _build(kernel: "Specialisation", target: Target) -> Outcome:
     failure = None
     if binary.shared_bytes > target.shared_bytes:
         failure = f"it needs {_kib(binary.shared_bytes)} of shared memory, and the card has {_kib(target.shared_bytes)}"
-    return Outcome(kernel.describe(), failure, binary.shared_bytes, binary.has_products, binary.has_matrix_instructions)
+    usage = binary.shared_bytes, binary.registers, binary.spilled_bytes
+    return Outcome(kernel.describe(), failure, *usage, binary.has_products, binary.has_matrix_instructions)
 
 
 def _format(outcomes: Sequence[Outcome], target: Target, version: str) -> str:
     lines = [f"{target.arch}, with Triton {version} and {_kib(target.shared_bytes)} of shared memory:"]
+    row = "  {:5} {:>9} {:>7} {:>9} {:6}  {}".format
+    lines.append(row("", "registers", "spilled", "shared", "units", "kernel"))
     for outcome in outcomes:
-        shared = "" if outcome.shared_bytes is None else _kib(outcome.shared_bytes)
+        usage = ("", "", "")
+        if outcome.shared_bytes is not None:
+            usage = str(outcome.registers), f"{outcome.spilled_bytes} B", _kib(outcome.shared_bytes)
         verdict = "FAILS" if outcome.failure else "ok"
         units = "matrix" if outcome.matrix_instructions else ""
-        lines.append(f"  {verdict:5} {shared:>9} {units:6}  {outcome.kernel}")
+        lines.append(row(verdict, *usage, units, outcome.kernel))
     failures = [f"{outcome.kernel} would not run: {outcome.failure}" for outcome in outcomes if outcome.failure]
     return "\n".join(lines + (failures or [f"All {len(outcomes)} kernels compile and fit."]))
 

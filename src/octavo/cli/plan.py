@@ -66,7 +66,7 @@ def _print_plan(values: dict[str, Any]) -> int:
     check_settings(engine_args)
     elsewhere = _other_machine(args, engine_args)
 
-    from octavo.backends.cache_formats import default_cache_dtype
+    from octavo.backends.cache_formats import default_cache_dtype, gpu_activation_type
     from octavo.cli.plan_checks import check_as_serve_does
     from octavo.cli.plan_report import describe, format_report
     from octavo.loading.capacity import CapacityEstimator, Sharding
@@ -75,6 +75,8 @@ def _print_plan(values: dict[str, Any]) -> int:
     spec = open_spec(engine_args)
     setup = _setup(engine_args, elsewhere)
     cache_dtype = default_cache_dtype(exact=_is_exact(engine_args), integer_products=setup.device.bfloat16_bits < 16)
+    if setup.device.is_gpu:
+        cache_dtype = gpu_activation_type(engine_args.dtype, spec.activation_dtype)
     sharding = Sharding(spec, cache_dtype, setup.device.bfloat16_bits)
     refusals = _refusals(refused) + check_as_serve_does(engine_args, server_args, spec, sharding.whole)
     report = describe(CapacityEstimator(sharding, os.environ), sharding.whole, setup, refusals)

@@ -28,10 +28,10 @@ from octavo.backends.base import (
     Scores,
     StepLimits,
 )
-from octavo.backends.cache_formats import CACHE_DTYPES, FLOAT16, FLOAT32, CacheDtype
+from octavo.backends.cache_formats import CACHE_DTYPES, CacheDtype
 from octavo.backends.gpu.kernels import rows, sampling, weights
 from octavo.backends.gpu.kernels.attention import attention
-from octavo.backends.gpu.kernels.cache import GpuCache
+from octavo.backends.gpu.kernels.cache import GpuCache, type_name
 from octavo.backends.gpu.kernels.encoder_attention import encoder_attention
 from octavo.backends.gpu.kernels.hyper_connections import GpuHyperConnections
 from octavo.backends.gpu.kernels.latent import GpuLatent
@@ -80,7 +80,7 @@ class GpuBackend:
 
     def __init__(self, gpu: Gpu, cache_dtype: CacheDtype | None = None) -> None:
         self.gpu = gpu
-        self.cache_dtype = (FLOAT32 if gpu.dtype == torch.float32 else FLOAT16) if cache_dtype is None else cache_dtype
+        self.cache_dtype = np.dtype(type_name(gpu.dtype)) if cache_dtype is None else cache_dtype
         self.latent = GpuLatent(gpu, self.cache_dtype)
         self.recurrent = GpuRecurrent(gpu)
         self.routing = GpuRouting(gpu)
@@ -107,7 +107,7 @@ class GpuBackend:
         return DeviceInfo(
             backend="gpu",
             name=torch.cuda.get_device_name(gpu.device) if gpu.is_card else "Triton's interpreter",
-            kernels=f"Triton {triton.__version__} for {gpu.target.arch}, {str(gpu.dtype).removeprefix('torch.')}",
+            kernels=f"Triton {triton.__version__} for {gpu.target.arch}, {type_name(gpu.dtype)}",
             total_memory_bytes=self._total_bytes,
             free_memory_bytes=self._free_at_start,
             flops=gpu.target.num_units * ROUGH_FLOPS_PER_UNIT if gpu.device.type != "cpu" else INTERPRETER_FLOPS,

@@ -2,6 +2,7 @@
 
 import torch
 
+from octavo.backends.cache_formats import gpu_activation_type
 from octavo.backends.gpu.kernels.rows import rms_norm
 from octavo.backends.gpu.runtime.cards import INTERPRETED, Target, is_interpreted
 from octavo.backends.gpu.runtime.device import Gpu
@@ -34,9 +35,8 @@ def open_gpu(dtype: torch.dtype, *, batch_invariant: bool = False) -> Gpu:
 
 
 def activation_type(args: EngineArgs, checkpoint_dtype: str | None) -> torch.dtype:
-    """bfloat16, unless the flag or a float16 checkpoint says otherwise. The interpreter takes float32 in its place."""
-    name = ("float16" if checkpoint_dtype == "float16" else "bfloat16") if args.dtype == "auto" else args.dtype
-    dtype: torch.dtype = getattr(torch, name)
+    """The interpreter takes float32 in place of bfloat16."""
+    dtype: torch.dtype = getattr(torch, gpu_activation_type(args.dtype, checkpoint_dtype).name)
     return torch.float32 if dtype == torch.bfloat16 and is_interpreted() else dtype
 
 

@@ -1,10 +1,14 @@
-"""Paged grouped-query attention. One binary serves prompts and decoding, so the two give the same bits.
+"""Paged grouped-query attention, after `cache_write.py` has stored the step's keys and values.
 
-A tile has the (token, query head) pairs of one sequence that share a KV head. When tiles are too few to fill the card,
-several programs share each tile's context (see `kv_splits.py`), and a second kernel merges their results.
+A tile has (token, query head) pairs of one sequence that share a KV head. One kernel runs twice. Sequences with few
+pairs are bound by memory, and take small tiles. Prompts are bound by arithmetic: they take large ones, and mask only
+the keys at the edges of what a tile sees. Either kind may have its context split, as `kv_splits.py` says.
+
+Under --batch-invariant one binary serves both kinds, with one loop, so that prompts and decoding give the same bits.
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,25 +19,46 @@ from octavo.backends.base import AttentionLayer
 from octavo.backends.cache_formats import FP8, CacheDtype
 from octavo.backends.gpu.kernels.activations import tanh
 from octavo.backends.gpu.kernels.cache import GpuCache, key_offsets, page_arguments
+from octavo.backends.gpu.kernels.cache_write import write_cache
 from octavo.backends.gpu.kernels.kv_splits import (
-    count_segments,
-    merge_segments,
+    PLANNING_NUMBERS,
+    UNIT,
+    KvSplits,
+    count_items,
+    find_item,
     merge_softmax,
+    piece_of_span,
     segment_of,
     segment_start,
     start_softmax,
+    store_partial,
+    store_result,
+    weigh_scores,
+    write_plan,
 )
-from octavo.backends.gpu.kernels.primitives import absmax_scales, decode, encode, saturate
-from octavo.backends.gpu.kernels.rows import gate_heads, head_rope_arguments, head_rope_terms
+from octavo.backends.gpu.kernels.primitives import decode
+from octavo.backends.gpu.kernels.rows import gate_heads
 from octavo.backends.gpu.runtime.batch import GpuBatch
 from octavo.backends.gpu.runtime.cards import KIB
 from octavo.backends.gpu.runtime.device import Gpu
 from octavo.core.memory import MAX_COUNT
 
-MAX_SPLIT_ROWS = 256
-"""Larger batches get one KV split, which bounds the memory for the segments' results."""
-_TILE_BYTES = 16 * KIB
-_SEQUENCES = tl.constexpr(128)
+FEW_PAIRS = 64
+"""A sequence with up to this many for each KV head decodes, or checks drafts."""
+
+
+@dataclass(frozen=True)
+class _Tile:
+    pairs: int
+    keys: int
+    warps: int
+    stages: int
+    takes: range
+    """The sequences that it serves, by their number of pairs."""
+
+    @property
+    def is_for_prompts(self) -> bool:
+        return self.takes.start > 1
 
 
 def attention(
@@ -48,50 +73,108 @@ def attention(
     pages = page_arguments(layer, cache, cache_dtype, batch)
     queries = write_cache(gpu, qkv, layer, pages, mean_squares)
     out = gpu.empty(*queries.shape)
-    window = min(layer.window or MAX_COUNT, MAX_COUNT)
-    num_rows = len(qkv)
-    num_sequences = len(batch.row_starts) - 1
-    queries_per_kv = layer.num_heads // layer.num_kv_heads
-    tile, stages = choose_tile(gpu, pages["DIM"] * queries.element_size())
-    num_tiles = num_rows * queries_per_kv // tile + num_sequences
-    num_segments = count_segments(batch.max_context)
-    kv_splits = gpu.count_splits(num_tiles * layer.num_kv_heads, num_segments if num_rows <= MAX_SPLIT_ROWS else 1)
-    shape = (num_rows, layer.num_heads, num_segments) if kv_splits > 1 else (1, 1, 1)
-    acc = gpu.empty(*shape, layer.head_dim, dtype=torch.float32)
-    stats = gpu.empty(*shape, 2, dtype=torch.float32)
-    gpu.launch(
-        _attend,
-        (num_tiles, layer.num_kv_heads, kv_splits),
-        *(queries, layer.sinks, out, acc, stats, batch.row_starts),
-        *(num_sequences, num_segments, queries_per_kv, window, layer.scale * math.log2(math.e)),
-        soft_cap=None if layer.soft_cap is None else layer.soft_cap * math.log2(math.e),
-        **pages,
-        HAS_FP8=cache_dtype == FP8 and gpu.target.has_fp8,
-        TILE=tile,
-        num_stages=stages,
-    )
-    if kv_splits > 1:
-        merge_segments(gpu, acc, stats, layer.sinks, batch.positions, window, out)
+    pages["HAS_FP8"] = cache_dtype == FP8 and gpu.target.has_fp8
+    for tile in _choose_tiles(gpu, pages["DIM"], is_converted=pages["codes"].dtype != gpu.dtype):
+        _run_attend(gpu, queries, layer, pages, batch, tile, out)
     return gate_heads(gpu, out, qkv, layer.head_dim) if layer.output_gate else out
 
 
-def choose_tile(gpu: Gpu, head_bytes: int) -> tuple[int, int]:
-    """How many queries and keys a tile has, and how many tiles of keys and values are in flight."""
-    tile = min(max(_TILE_BYTES // head_bytes, 16), 64)
-    stages = 3 if gpu.target.shared_bytes > 128 * KIB else 2
-    return tile, stages if tile * head_bytes <= _TILE_BYTES else 1
+def _choose_tiles(gpu: Gpu, dim: int, *, is_converted: bool) -> list[_Tile]:
+    """The largest whose accumulators stay in registers, and whose keys and values in flight fit shared memory."""
+    target = gpu.target
+    head_bytes = dim * gpu.dtype.itemsize
+
+    def tile(pairs: int, keys: int, warps: int, takes: range) -> _Tile:
+        pairs, keys = max(pairs, 16), min(max(keys, 16), 64)
+        room = target.shared_bytes - 8 * KIB - (pairs + is_converted * keys) * head_bytes
+        return _Tile(pairs, keys, warps, target.paged_stages(room // (2 * keys * head_bytes)), takes)
+
+    keys = 16 * KIB // head_bytes
+    if gpu.batch_invariant:  # It has two accumulators.
+        return [tile(min(keys, 64), keys // 2, 4 if target.capability == 90 and keys >= 64 else 8, range(1, MAX_COUNT))]
+    pairs = min((32 if target.shared_bytes > 64 * KIB else 16) * KIB // head_bytes, 128)
+    return [
+        tile(16, keys, 4, range(1, FEW_PAIRS + 1)),
+        tile(pairs, keys // (1 + is_converted), 8, range(FEW_PAIRS + 1, MAX_COUNT)),
+    ]
 
 
-@triton.jit(do_not_specialize=["num_sequences", "num_segments", "queries_per_kv", "window"])
+def _run_attend(
+    gpu: Gpu,
+    queries: torch.Tensor,
+    layer: AttentionLayer,
+    pages: dict[str, Any],
+    batch: GpuBatch,
+    tile: _Tile,
+    out: torch.Tensor,
+) -> None:
+    queries_per_kv = layer.num_heads // layer.num_kv_heads
+    num_pairs = len(queries) * queries_per_kv
+    num_sequences = len(batch.row_starts) - 1
+    if num_pairs < tile.takes.start:
+        return
+    window = min(layer.window or MAX_COUNT, MAX_COUNT)
+    splits = KvSplits.allocate(gpu, num_sequences, layer.num_kv_heads, tile.pairs, layer.head_dim)
+    numbers = queries_per_kv, window, tile.takes.start, tile.takes.stop
+    gpu.launch(_plan_sequences, (1,), batch.row_starts, batch.positions, *numbers, **splits.planning_arguments(gpu))
+    most_items = num_pairs // tile.pairs + min(num_sequences, num_pairs // tile.takes.start) + splits.max_split_items
+    gpu.launch(
+        _attend,
+        (most_items * layer.num_kv_heads,),
+        *(queries, layer.sinks, out, batch.row_starts, num_sequences, queries_per_kv, window),
+        scale=layer.scale * math.log2(math.e),
+        soft_cap=None if layer.soft_cap is None else layer.soft_cap * math.log2(math.e),
+        **pages,
+        **splits.arguments(gpu),
+        TILE=tile.pairs,
+        KEYS=tile.keys,
+        SKIPS_MASKS=tile.is_for_prompts,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        enable_fp_fusion=not gpu.batch_invariant,
+    )
+    splits.merge(gpu, layer.sinks, layer.num_heads, out)
+
+
+@triton.jit
+def _span(origin: tl.tensor, num_rows: tl.tensor, window: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The keys that a sequence reads, for `write_plan`. `origin` is its first row's position."""
+    return tl.maximum(origin - window + 1, 0) // UNIT * UNIT, origin + num_rows
+
+
+@triton.jit(do_not_specialize=["queries_per_kv", "window", "fewest", "too_many", *PLANNING_NUMBERS])
+def _plan_sequences(
+    row_starts: tl.tensor,
+    positions: tl.tensor,
+    queries_per_kv: tl.tensor,
+    window: tl.tensor,
+    fewest: tl.tensor,
+    too_many: tl.tensor,
+    plan: tl.tensor,
+    num_units: tl.tensor,
+    tile: tl.tensor,
+    max_split_items: tl.tensor,
+    num_slots: tl.tensor,
+    UNITS: tl.constexpr,
+    SEGMENTED: tl.constexpr,
+) -> None:
+    """A unit is a sequence, which counts only if its number of pairs is in the range. Grid: (1,)."""
+    sequences = tl.arange(0, UNITS)
+    first_rows = tl.load(row_starts + sequences, mask=sequences < num_units, other=0)
+    num_rows = tl.load(row_starts + sequences + 1, mask=sequences < num_units, other=0) - first_rows
+    num_pairs = num_rows * queries_per_kv
+    num_pairs = tl.where((num_pairs >= fewest) & (num_pairs < too_many), num_pairs, 0)
+    lows, highs = _span(tl.load(positions + first_rows, mask=num_pairs > 0, other=0), num_rows, window)
+    write_plan(num_pairs, lows, highs, plan, num_units, tile, max_split_items, num_slots, SEGMENTED)
+
+
+@triton.jit(do_not_specialize=["num_sequences", "queries_per_kv", "window", "groups"])
 def _attend(
     queries: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
-    segment_acc: tl.tensor,
-    segment_stats: tl.tensor,
     row_starts: tl.tensor,
     num_sequences: tl.tensor,
-    num_segments: tl.tensor,
     queries_per_kv: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
@@ -102,6 +185,11 @@ def _attend(
     positions: tl.tensor,
     table_starts: tl.tensor,
     block_tables: tl.tensor,
+    plan: tl.tensor,
+    slot_acc: tl.tensor,
+    slot_stats: tl.tensor,
+    slot_links: tl.tensor,
+    groups: tl.tensor,
     BLOCK: tl.constexpr,
     WIDTH: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -109,83 +197,132 @@ def _attend(
     FORMAT: tl.constexpr,
     HAS_FP8: tl.constexpr,
     TILE: tl.constexpr,
+    KEYS: tl.constexpr,
+    SKIPS_MASKS: tl.constexpr,
+    SEGMENTED: tl.constexpr,
 ) -> None:
-    """queries [rows, heads, HEAD_DIM] over the cache to `out`, of the same shape. Grid: (tiles, kv_heads, kv_splits).
+    """queries [rows, heads, HEAD_DIM] over the cache to `out`, of the same shape, or to slots.
 
-    With several KV splits it fills `segment_acc` and `segment_stats` for `merge_segments` instead.
+    Grid: (items * kv_heads,). A row sees the keys from its `firsts` to its `lasts`.
     """
-    kv_head = tl.program_id(1)
-    kv_splits = tl.num_programs(2)
-    first_row, first_pair, num_pairs = find_tile(row_starts, num_sequences, queries_per_kv, TILE)
-    if first_pair >= num_pairs:
+    item = tl.program_id(0) // groups
+    kv_head = tl.program_id(0) % groups
+    if item >= count_items(plan):
         return
-    pair_indices = first_pair + tl.arange(0, TILE)
-    is_pair = pair_indices < num_pairs
-    pair_indices = tl.minimum(pair_indices, num_pairs - 1)
-    heads = kv_head * queries_per_kv + pair_indices % queries_per_kv
-    dims = tl.arange(0, DIM)[None, :]
-    pairs = (first_row + pair_indices // queries_per_kv).to(tl.int64) * tl.num_programs(1) * queries_per_kv + heads
-    inside = is_pair[:, None] & (dims < HEAD_DIM)
-    query = tl.load(queries + pairs[:, None] * HEAD_DIM + dims, mask=inside, other=0)
+    sequence, number, num_items, first_slot = find_item(plan, item, item * 0, num_sequences)
+    first_row = tl.load(row_starts + sequence)
+    num_rows = tl.load(row_starts + sequence + 1) - first_row
     origin = tl.load(positions + first_row)
     table = block_tables + tl.load(table_starts + first_row)
-    query_positions = origin + pair_indices // queries_per_kv
-    low = tl.maximum(origin + first_pair // queries_per_kv - window + 1, 0)
-    high = origin + (tl.minimum(first_pair + TILE, num_pairs) - 1) // queries_per_kv + 1
+    num_pairs = num_rows * queries_per_kv
+    num_tiles = tl.cdiv(num_pairs, TILE)
+    num_pieces = num_items // num_tiles
+    piece = number % num_pieces
 
-    all_max, all_exp_sum, all_acc = start_softmax(sinks, heads, DIM)
-    for segment in range(segment_of(low) + tl.program_id(2), segment_of(high - 1) + 1, kv_splits):
-        row_max, exp_sum, acc = start_softmax(None, heads, DIM)
-        begin = tl.maximum(segment_start(segment), low // TILE * TILE)
-        end = segment_start(segment + 1)
-        for start in range(begin, tl.minimum(end, high), TILE):
-            key_positions = start + tl.arange(0, TILE)
-            is_visible = (key_positions >= low) & (key_positions < high)
-            code_at, scale_at = key_offsets(table, key_positions, is_visible, kv_head, page_stride, BLOCK, WIDTH)
-            sources = codes + code_at[:, None] + dims
-            is_code = is_visible[:, None] & (dims < HEAD_DIM)
-            keys = _load(sources, is_code, scales, scale_at, is_visible, FORMAT, HAS_FP8).to(query.dtype)
-            scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * scale
-            if soft_cap is not None:
-                scores = soft_cap * tanh(scores / soft_cap)
-            distances = query_positions[:, None] - key_positions[None, :]
-            scores = tl.where((distances >= 0) & (distances < window), scores, -float("inf"))
-            next_max = tl.maximum(row_max, tl.max(scores, 1))
-            weights = tl.exp2(scores - next_max[:, None])
-            decay = tl.exp2(row_max - next_max)
-            row_max = next_max
-            exp_sum = exp_sum * decay + tl.sum(weights, 1)
-            values = _load(sources + BLOCK * WIDTH, is_code, scales, scale_at + BLOCK, is_visible, FORMAT, HAS_FP8)
-            acc = tl.dot(weights.to(query.dtype), values.to(query.dtype), acc * decay[:, None], input_precision="ieee")
-        if kv_splits > 1:
-            places = pairs * num_segments + segment
-            tl.store(segment_stats + 2 * places, row_max, mask=is_pair)
-            tl.store(segment_stats + 2 * places + 1, exp_sum, mask=is_pair)
-            tl.store(segment_acc + places[:, None] * HEAD_DIM + dims, acc, mask=inside)
-        else:
-            all_max, all_exp_sum, all_acc = merge_softmax(all_max, all_exp_sum, all_acc, row_max, exp_sum, acc)
-    if kv_splits == 1:
-        tl.store(out + pairs[:, None] * HEAD_DIM + dims, all_acc / all_exp_sum[:, None], mask=inside)
+    # A prompt's last tiles have the most to do, so they start first.
+    indices = (num_tiles - 1 - number // num_pieces) * TILE + tl.arange(0, TILE)
+    tokens = tl.minimum(indices, num_pairs - 1) // queries_per_kv
+    pairs = ((first_row + tokens) * groups + kv_head) * queries_per_kv + indices % queries_per_kv
+    dims = tl.arange(0, DIM)[None, :]
+    query = tl.load(queries + pairs.to(tl.int64)[:, None] * HEAD_DIM + dims, mask=dims < HEAD_DIM, other=0)
+    firsts = tl.maximum(origin + tokens - window + 1, 0)
+    lasts = origin + tokens
+    low, high = tl.min(firsts), tl.max(lasts) + 1
+    span_low, span_high = _span(origin, num_rows, window)
+    pairs = tl.where(indices < num_pairs, pairs, -1)
+
+    row_max, exp_sum, acc = start_softmax(None, pairs, DIM)
+    if SEGMENTED:
+        first = segment_of(tl.where(num_pieces > 1, span_low, low))
+        count = segment_of(tl.where(num_pieces > 1, span_high, high) - 1) + 1 - first
+        for index in range(piece, count, num_pieces):
+            own_max, own_sum, own_acc = start_softmax(None, pairs, DIM)
+            begin = tl.maximum(segment_start(first + index), low // KEYS * KEYS)
+            for start in range(begin, tl.minimum(segment_start(first + index + 1), high), KEYS):
+                own_max, own_sum, own_acc = _take_keys(
+                    own_max, own_sum, own_acc, query, start, firsts, lasts, low, high, scale, soft_cap,
+                    codes, scales, table, kv_head, page_stride, BLOCK, WIDTH, HEAD_DIM, FORMAT, HAS_FP8, KEYS,
+                )  # fmt: skip
+            if num_pieces > 1:
+                store_partial(
+                    own_max, own_sum, own_acc, pairs, first_slot + indices, num_pairs, index, count, kv_head, groups,
+                    slot_acc, slot_stats, slot_links, HEAD_DIM,
+                )  # fmt: skip
+            else:
+                row_max, exp_sum, acc = merge_softmax(row_max, exp_sum, acc, own_max, own_sum, own_acc)
+    else:
+        begin, end = piece_of_span(plan, span_low, span_high, piece, num_pieces)
+        begin, end = tl.maximum(begin, low // KEYS * KEYS), tl.minimum(end, high)
+        # Every row sees all of the `clear` keys from `clear_begin` on. The second loop steps over them.
+        clear_begin, clear = begin, begin * 0
+        if SKIPS_MASKS:
+            clear_begin = tl.maximum(begin, tl.cdiv(tl.max(firsts), KEYS) * KEYS)
+            clear = tl.maximum(tl.minimum(end, tl.min(lasts) + 1) // KEYS * KEYS - clear_begin, 0)
+            for start in range(clear_begin, clear_begin + clear, KEYS):
+                row_max, exp_sum, acc = _take_keys(
+                    row_max, exp_sum, acc, query, start, None, None, low, high, scale, soft_cap,
+                    codes, scales, table, kv_head, page_stride, BLOCK, WIDTH, HEAD_DIM, FORMAT, HAS_FP8, KEYS,
+                )  # fmt: skip
+        for edge in range(begin, end - clear, KEYS):
+            start = tl.where(edge < clear_begin, edge, edge + clear)
+            row_max, exp_sum, acc = _take_keys(
+                row_max, exp_sum, acc, query, start, firsts, lasts, low, high, scale, soft_cap,
+                codes, scales, table, kv_head, page_stride, BLOCK, WIDTH, HEAD_DIM, FORMAT, HAS_FP8, KEYS,
+            )  # fmt: skip
+        if num_pieces > 1:
+            store_partial(
+                row_max, exp_sum, acc, pairs, first_slot + indices, num_pairs, piece, num_pieces, kv_head, groups,
+                slot_acc, slot_stats, slot_links, HEAD_DIM,
+            )  # fmt: skip
+    if num_pieces == 1:
+        store_result(row_max, exp_sum, acc, pairs, groups * queries_per_kv, sinks, out, HEAD_DIM)
 
 
 @triton.jit
-def find_tile(
-    row_starts: tl.tensor, num_sequences: tl.tensor, queries_per_kv: tl.tensor, TILE: tl.constexpr
+def _take_keys(
+    row_max: tl.tensor,
+    exp_sum: tl.tensor,
+    acc: tl.tensor,
+    query: tl.tensor,
+    start: tl.tensor,
+    firsts: tl.tensor,
+    lasts: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
+    scale: tl.tensor,
+    soft_cap: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    table: tl.tensor,
+    kv_head: tl.tensor,
+    page_stride: tl.tensor,
+    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    FORMAT: tl.constexpr,
+    HAS_FP8: tl.constexpr,
+    KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's sequence, as its first row; the tile's first pair in it; and the sequence's number of pairs.
-
-    Sequence s begins at tile `row_starts[s] * queries_per_kv // TILE + s`, which wastes a few but needs no table.
-    """
-    tile = tl.program_id(0)
-    sequence = tl.full([], -1, tl.int32)
-    for start in range(0, num_sequences, _SEQUENCES):
-        numbers = start + tl.arange(0, _SEQUENCES)
-        first_rows = tl.load(row_starts + numbers, mask=numbers < num_sequences, other=0)
-        first_tiles = first_rows * queries_per_kv // TILE + numbers
-        sequence += tl.sum(((numbers < num_sequences) & (first_tiles <= tile)).to(tl.int32))
-    first_row = tl.load(row_starts + sequence)
-    num_pairs = (tl.load(row_starts + sequence + 1) - first_row) * queries_per_kv
-    return first_row, (tile - first_row * queries_per_kv // TILE - sequence) * TILE, num_pairs
+    """Adds KEYS keys from `start` on to the softmaxes. Without `firsts` and `lasts`, every row sees them all."""
+    key_positions = start + tl.arange(0, KEYS)
+    read = key_positions
+    if lasts is not None:  # What lies outside may be unwritten or freed, so a key from inside stands in for it.
+        read = tl.minimum(tl.maximum(key_positions, low), high - 1)
+    code_at, scale_at = key_offsets(table, read, True, kv_head, page_stride, BLOCK, WIDTH)
+    dims = tl.arange(0, query.shape[1])[None, :]
+    sources = codes + code_at[:, None] + dims
+    keys = _load(sources, dims < HEAD_DIM, scales, scale_at, FORMAT, HAS_FP8).to(query.dtype)
+    scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+    if soft_cap is not None:
+        scores = tanh(scores * (scale / soft_cap))
+        scale = soft_cap
+    if lasts is not None:
+        is_seen = (key_positions[None, :] >= firsts[:, None]) & (key_positions[None, :] <= lasts[:, None])
+        scores = tl.where(is_seen, scores, -float("inf"))
+    weights, decay, row_max, exp_sum = weigh_scores(scores, scale, row_max, exp_sum)
+    values = _load(sources + BLOCK * WIDTH, dims < HEAD_DIM, scales, scale_at + BLOCK, FORMAT, HAS_FP8)
+    acc = tl.dot(weights.to(query.dtype), values.to(query.dtype), acc * decay[:, None], input_precision="ieee")
+    return row_max, exp_sum, acc
 
 
 @triton.jit
@@ -194,166 +331,11 @@ def _load(
     is_code: tl.tensor,
     scales: tl.tensor,
     scale_at: tl.tensor,
-    is_kept: tl.tensor,
     FORMAT: tl.constexpr,
     HAS_FP8: tl.constexpr,
 ) -> tl.tensor:
-    """[TILE, DIM] keys or values, dequantised."""
+    """[KEYS, DIM] keys or values, dequantised."""
     heads = decode(tl.load(sources, mask=is_code, other=0), FORMAT, HAS_FP8)
     if scales is not None:
-        heads = heads.to(tl.float32) * tl.load(scales + scale_at, mask=is_kept, other=0)[:, None]
+        heads = heads.to(tl.float32) * tl.load(scales + scale_at)[:, None]
     return heads
-
-
-# What comes first, in one kernel: the heads' norms, rope, and the write to the cache
-
-_ROWS = 8
-
-
-def write_cache(
-    gpu: Gpu, qkv: torch.Tensor, layer: AttentionLayer, pages: dict[str, Any], mean_squares: torch.Tensor | None
-) -> torch.Tensor:
-    """Returns the normalised and rotated queries, in the type that attention multiplies in."""
-    dtype = torch.float32 if gpu.dtype == torch.float32 else torch.float16
-    queries = gpu.empty(len(qkv), layer.num_heads * layer.head_dim, dtype=dtype)
-    num_tiles = triton.cdiv(len(qkv), _ROWS)
-    num_kv_heads = 0 if layer.shares_state else layer.num_kv_heads
-    hadamard_size = layer.head_dim & -layer.head_dim
-    gpu.launch(
-        _write_cache,
-        (num_tiles, gpu.count_splits(num_tiles, layer.num_heads + num_kv_heads)),
-        qkv,
-        queries,
-        layer.query_norm,
-        layer.query_norm if layer.shares_state else layer.key_norm,
-        mean_squares,
-        float(layer.norm_eps),
-        len(qkv),
-        qkv.stride(0),
-        layer.num_heads,
-        num_kv_heads,
-        **pages,
-        **head_rope_arguments(layer.rope),
-        ADJACENT=layer.adjacent_pairs,
-        HAS_GATES=layer.output_gate,
-        NORMALISES_VALUES=layer.normalises_values,
-        HADAMARD_LEVELS=hadamard_size.bit_length() - 1 if pages["scales"] is not None else 0,
-        ROWS=_ROWS,
-    )
-    return queries
-
-
-@triton.jit(do_not_specialize=["num_rows", "num_heads", "num_kv_heads"])
-def _write_cache(
-    qkv: tl.tensor,
-    queries: tl.tensor,
-    query_norm: tl.tensor,
-    key_norm: tl.tensor,
-    mean_squares: tl.tensor,
-    eps: tl.tensor,
-    num_rows: tl.tensor,
-    qkv_stride: tl.tensor,
-    num_heads: tl.tensor,
-    num_kv_heads: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    page_stride: tl.tensor,
-    positions: tl.tensor,
-    table_starts: tl.tensor,
-    block_tables: tl.tensor,
-    BLOCK: tl.constexpr,
-    WIDTH: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIM: tl.constexpr,
-    FORMAT: tl.constexpr,
-    frequencies: tl.tensor,
-    magnitude: tl.tensor,
-    PAIRS: tl.constexpr,
-    ADJACENT: tl.constexpr,
-    HAS_GATES: tl.constexpr,
-    NORMALISES_VALUES: tl.constexpr,
-    HADAMARD_LEVELS: tl.constexpr,
-    ROWS: tl.constexpr,
-) -> None:
-    """qkv [rows, heads + 2 kv_heads, HEAD_DIM] to queries [rows, heads, HEAD_DIM] and the cache.
-
-    Grid: (row tiles, n). Of the query and key heads, program (r, i) takes i, i + n, and so on, for ROWS rows. It writes
-    each key's value with it.
-    """
-    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    position = tl.load(positions + rows, mask=rows < num_rows, other=-1)
-    table = block_tables + tl.load(table_starts + rows, mask=position >= 0, other=0)
-    dims = tl.arange(0, DIM)[None, :]
-    inside = (position >= 0)[:, None] & (dims < HEAD_DIM)
-    partners, cos, sin = head_rope_terms(dims, position[:, None], frequencies, magnitude, PAIRS, ADJACENT)
-
-    for head in range(tl.program_id(1), num_heads + num_kv_heads, tl.num_programs(1)):
-        source = qkv + rows[:, None] * qkv_stride + head * HEAD_DIM
-        if HAS_GATES:
-            source += tl.minimum(head, num_heads) * HEAD_DIM
-        own = tl.load(source + dims, mask=inside, other=0).to(tl.float32)
-        other = tl.load(source + partners, mask=inside, other=0).to(tl.float32)
-        if query_norm is not None:
-            is_query = head < num_heads
-            if mean_squares is None:
-                first_weight = 0
-                squares = tl.sum(own * own, 1) / HEAD_DIM
-            else:
-                first_weight = tl.where(is_query, head, head - num_heads) * HEAD_DIM
-                squares = tl.load(mean_squares + 2 * rows + tl.where(is_query, 0, 1), mask=position >= 0, other=1)
-            factors = tl.rsqrt(squares + eps)[:, None]
-            own = own * factors * norm_weights(query_norm, key_norm, first_weight + dims % HEAD_DIM, is_query)
-            other = other * factors * norm_weights(query_norm, key_norm, first_weight + partners % HEAD_DIM, is_query)
-        rotated = _hadamard(own * cos + other * sin, HADAMARD_LEVELS)
-        if head < num_heads:
-            if queries.dtype.element_ty == tl.float16:
-                rotated = saturate(rotated, 65504.0)
-            tl.store(queries + (rows[:, None] * num_heads + head) * HEAD_DIM + dims, rotated, mask=inside)
-        else:
-            values = tl.load(source + num_kv_heads * HEAD_DIM + dims, mask=inside, other=0).to(tl.float32)
-            if NORMALISES_VALUES:
-                values *= tl.rsqrt(tl.sum(values * values, 1) / HEAD_DIM + eps)[:, None]
-            code_at, scale_at = key_offsets(table, position, position >= 0, head - num_heads, page_stride, BLOCK, WIDTH)
-            _store(rotated, codes + code_at[:, None] + dims, scales, scale_at, position >= 0, inside, FORMAT)
-            code_at += BLOCK * WIDTH
-            _store(values, codes + code_at[:, None] + dims, scales, scale_at + BLOCK, position >= 0, inside, FORMAT)
-
-
-@triton.jit
-def norm_weights(query_norm: tl.tensor, key_norm: tl.tensor, dims: tl.tensor, is_query: tl.tensor) -> tl.tensor:
-    """The two norms may differ in length."""
-    for_query = tl.load(query_norm + tl.where(is_query, dims, 0))
-    return tl.where(is_query, for_query, tl.load(key_norm + tl.where(is_query, 0, dims)))
-
-
-@triton.jit
-def _hadamard(heads: tl.tensor, LEVELS: tl.constexpr) -> tl.tensor:
-    """The Walsh-Hadamard transform of each 2**LEVELS columns of [ROWS, DIM]."""
-    if LEVELS > 0:
-        heads *= (1 << LEVELS) ** -0.5
-        is_low = tl.arange(0, 2)[None, :, None] == 0
-        for level in tl.static_range(LEVELS):
-            pairs = tl.reshape(heads, [heads.shape[0] * heads.shape[1] // (2 << level), 2, 1 << level])
-            low = tl.sum(tl.where(is_low, pairs, 0.0), 1)[:, None, :]
-            high = tl.sum(tl.where(is_low, 0.0, pairs), 1)[:, None, :]
-            heads = tl.reshape(tl.where(is_low, low + high, low - high), heads.shape)
-    return heads
-
-
-@triton.jit
-def _store(
-    heads: tl.tensor,
-    targets: tl.tensor,
-    scales: tl.tensor,
-    scale_at: tl.tensor,
-    is_row: tl.tensor,
-    inside: tl.tensor,
-    FORMAT: tl.constexpr,
-) -> None:
-    """Quantises [ROWS, DIM] keys or values, with a scale for each row if the format has scales."""
-    if scales is not None:
-        heads = saturate(heads, 65504.0)
-        factors = absmax_scales(heads, 127.0)
-        tl.store(scales + scale_at, factors, mask=is_row)
-        heads = tl.div_rn(heads, tl.broadcast_to(factors[:, None], heads.shape))
-    tl.store(targets, encode(heads, FORMAT), mask=inside)

@@ -53,6 +53,11 @@ def page_offsets(table: tl.tensor, places: tl.tensor, is_wanted: tl.tensor, page
     return tl.load(table + places, mask=is_wanted, other=0).to(tl.int64) * page_stride
 
 
+def type_name(dtype: torch.dtype) -> str:
+    """As numpy and a kernel's FORMAT have it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def storage_type(dtype: CacheDtype) -> torch.dtype:
     """The type of the tensor through which kernels see a cache of this format."""
     return torch.uint8 if dtype.name.startswith("float8") else getattr(torch, dtype.name)
@@ -141,9 +146,9 @@ def coding_arguments(entries: Entries, dtype: CacheDtype) -> dict[str, Any]:
 
 
 def reading_arguments(gpu: Gpu, entries: Entries, dtype: CacheDtype) -> dict[str, Any]:
-    """Entries are multiplied as float16, unless the activations or the cache are float32."""
-    is_exact = 4 in (gpu.dtype.itemsize, dtype.itemsize)
-    return coding_arguments(entries, dtype) | {"HAS_FP8": dtype == FP8 and gpu.target.has_fp8, "EXACT": is_exact}
+    """Entries are multiplied in the activations' type, unless the cache is float32."""
+    operand = "float32" if dtype.itemsize == 4 else type_name(gpu.dtype)
+    return coding_arguments(entries, dtype) | {"HAS_FP8": dtype == FP8 and gpu.target.has_fp8, "OPERAND": operand}
 
 
 def writing_arguments(entries: Entries, dtype: CacheDtype) -> dict[str, Any]:
@@ -188,8 +193,9 @@ def write_entry(
     if FORMAT == "float32":
         tl.store(pool.to(tl.pointer_type(tl.float32)) + body // 4 + columns, values, mask=columns < WIDTH)
     else:
-        halves = pool.to(tl.pointer_type(tl.float16)) + body // 2 + (BODY // 2 - WIDTH)
-        tl.store(halves + columns, encode(values, "float16"), mask=(columns >= CODED) & (columns < WIDTH))
+        halves = _as_halves(pool, FORMAT) + body // 2 + (BODY // 2 - WIDTH)
+        rounded = encode(values, "bfloat16" if FORMAT == "bfloat16" else "float16")
+        tl.store(halves + columns, rounded, mask=(columns >= CODED) & (columns < WIDTH))
     if CODED > 0:
         runs = tl.reshape(tl.where(columns < CODED, saturate(values, 65504.0), 0), DIM // GROUP, GROUP)
         scales = absmax_scales(runs, LARGEST)
@@ -220,7 +226,7 @@ def read_entries(
     BYTE_SCALES: tl.constexpr,
     BODY: tl.constexpr,
     HAS_FP8: tl.constexpr,
-    EXACT: tl.constexpr,
+    OPERAND: tl.constexpr,
 ) -> tl.tensor:
     """[entries, COLUMNS] values from column FIRST on, a multiple of COLUMNS. What is not wanted or not there is 0."""
     COUNT: tl.constexpr = bodies.shape[0]
@@ -230,7 +236,7 @@ def read_entries(
     half_starts = bodies // 2
     if BODY % 16 == 0:  # Triton 3.3 loses the alignment in a division, and would load value by value.
         half_starts = tl.multiple_of(half_starts, 8)
-    halves = pool.to(tl.pointer_type(tl.float16)) + (half_starts + (BODY // 2 - WIDTH))[:, None]
+    halves = _as_halves(pool, FORMAT) + (half_starts + (BODY // 2 - WIDTH))[:, None]
     if FORMAT == "float32":
         values = tl.load(floats + (bodies // 4)[:, None] + columns, mask=wanted & (columns < WIDTH), other=0)
     elif FIRST >= CODED:
@@ -247,19 +253,24 @@ def read_entries(
         else:
             scales = tl.load(floats + (scale_places // 4)[:, None] + firsts // GROUP, mask=has_scale, other=0)
         scales = tl.broadcast_to(scales[:, :, None], COUNT, COLUMNS // SPAN, SPAN).reshape(COUNT, COLUMNS)
-        values = as_operand(decode(codes, FORMAT, HAS_FP8).to(tl.float32) * scales, EXACT)
+        values = as_operand(decode(codes, FORMAT, HAS_FP8).to(tl.float32) * scales, OPERAND)
         if (CODED < WIDTH) & (CODED < FIRST + COLUMNS):
             # The rotated values are few. They are read once, and repeated so that each lands on its own column.
             RUN: tl.constexpr = 64 if (COLUMNS >= 64) & (WIDTH - CODED <= 64) & (CODED % 64 == 0) else COLUMNS
             own = ((CODED if RUN < COLUMNS else FIRST) + tl.arange(0, RUN))[None, :]
             rotated = tl.load(halves + own, mask=wanted & (own >= CODED) & (own < WIDTH), other=0)
             rotated = tl.broadcast_to(rotated[:, None, :], COUNT, COLUMNS // RUN, RUN).reshape(COUNT, COLUMNS)
-            values = tl.where((columns >= CODED) & (columns < WIDTH), rotated.to(values.dtype), values)
-    if EXACT:
-        values = values.to(tl.float32)
-    return values
+            values = tl.where((columns >= CODED) & (columns < WIDTH), as_operand(rotated, OPERAND), values)
+    return as_operand(values, OPERAND)
 
 
 @triton.jit
-def as_operand(values: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
-    return encode(values.to(tl.float32), "float32" if EXACT else "float16")
+def _as_halves(pool: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    return pool.to(tl.pointer_type(tl.bfloat16 if FORMAT == "bfloat16" else tl.float16))
+
+
+@triton.jit
+def as_operand(values: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
+    if values.dtype != (tl.float16 if OPERAND == "float16" else tl.bfloat16) or OPERAND == "float32":
+        values = encode(values.to(tl.float32), OPERAND)
+    return values

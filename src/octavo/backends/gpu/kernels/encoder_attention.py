@@ -10,14 +10,17 @@ import triton
 import triton.language as tl
 
 from octavo.backends.base import EncoderAttention
-from octavo.backends.gpu.kernels.attention import choose_tile, find_tile, norm_weights
+from octavo.backends.gpu.kernels.cache_write import norm_weights
 from octavo.backends.gpu.kernels.kv_splits import start_softmax
 from octavo.backends.gpu.kernels.rows import head_rope_arguments, head_rope_terms
 from octavo.backends.gpu.runtime.batch import GpuBatch
+from octavo.backends.gpu.runtime.cards import KIB
 from octavo.backends.gpu.runtime.device import Gpu
 
 _ROWS = 8
 _ANY_REACH = 2**30
+_TILE_BYTES = 16 * KIB
+_SEQUENCES = tl.constexpr(128)
 
 
 def encoder_attention(gpu: Gpu, qkv: torch.Tensor, layer: EncoderAttention, batch: GpuBatch) -> torch.Tensor:
@@ -36,7 +39,7 @@ def encoder_attention(gpu: Gpu, qkv: torch.Tensor, layer: EncoderAttention, batc
             ROWS=_ROWS,
         )
     out = gpu.empty(len(qkv), layer.num_heads * layer.head_dim)
-    tile, stages = choose_tile(gpu, sizes["DIM"] * out.element_size())
+    tile, stages = _choose_tile(gpu, sizes["DIM"] * out.element_size())
     num_sequences = len(batch.row_starts) - 1
     reach = _ANY_REACH if layer.reach is None else min(layer.reach, _ANY_REACH)
     bias = layer.relative_bias
@@ -55,6 +58,13 @@ def encoder_attention(gpu: Gpu, qkv: torch.Tensor, layer: EncoderAttention, batc
         num_stages=stages,
     )
     return out
+
+
+def _choose_tile(gpu: Gpu, head_bytes: int) -> tuple[int, int]:
+    """How many queries and keys a tile has, and how many tiles of keys and values are in flight."""
+    tile = min(max(_TILE_BYTES // head_bytes, 16), 64)
+    stages = 3 if gpu.target.shared_bytes > 128 * KIB else 2
+    return tile, stages if tile * head_bytes <= _TILE_BYTES else 1
 
 
 @triton.jit(do_not_specialize=["num_rows", "num_heads"])
@@ -118,7 +128,7 @@ def _attend_both_ways(
     Grid: (tiles, heads).
     """
     head, num_heads = tl.program_id(1), tl.num_programs(1)
-    first_row, first_query, length = find_tile(row_starts, num_sequences, 1, TILE)
+    first_row, first_query, length = _find_tile(row_starts, num_sequences, TILE)
     if first_query >= length:
         return
     operand = out.dtype.element_ty
@@ -149,3 +159,21 @@ def _attend_both_ways(
         values = tl.load(all_values + key_rows * value_stride + columns, mask=is_key, other=0)
         acc = tl.dot(weights.to(operand), values.to(operand), acc * decay[:, None], input_precision="ieee")
     tl.store(out + (rows * num_heads + head) * HEAD_DIM + dims, acc / exp_sum[:, None], mask=inside)
+
+
+@triton.jit
+def _find_tile(
+    row_starts: tl.tensor, num_sequences: tl.tensor, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's sequence, as its first row; the tile's first token in it; and the sequence's length.
+
+    Sequence s begins at tile `row_starts[s] // TILE + s`, which wastes a few but needs no table.
+    """
+    tile = tl.program_id(0)
+    sequence = tl.full([], -1, tl.int32)
+    for start in range(0, num_sequences, _SEQUENCES):
+        numbers = start + tl.arange(0, _SEQUENCES)
+        first_rows = tl.load(row_starts + numbers, mask=numbers < num_sequences, other=0)
+        sequence += tl.sum(((numbers < num_sequences) & (first_rows // TILE + numbers <= tile)).to(tl.int32))
+    first_row = tl.load(row_starts + sequence)
+    return first_row, (tile - first_row // TILE - sequence) * TILE, tl.load(row_starts + sequence + 1) - first_row

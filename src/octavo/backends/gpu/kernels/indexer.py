@@ -80,7 +80,7 @@ def _score_keys(
     BODY: tl.constexpr,
     SCALES: tl.constexpr,
     HAS_FP8: tl.constexpr,
-    EXACT: tl.constexpr,
+    OPERAND: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
@@ -94,7 +94,7 @@ def _score_keys(
     visible = (tl.load(positions + row) + 1) // ratio
     if (visible <= count) | (tl.program_id(1) * KEYS >= visible):
         return
-    query = as_operand(load_columns(queries, row * NUM_HEADS + heads, heads < NUM_HEADS, WIDTH, 0, DIM), EXACT)
+    query = as_operand(load_columns(queries, row * NUM_HEADS + heads, heads < NUM_HEADS, WIDTH, 0, DIM), OPERAND)
     factors = tl.load(weights + row * NUM_HEADS + heads, mask=heads < NUM_HEADS, other=0).to(tl.float32)[None, :]
     table = block_tables + tl.load(table_starts + row)
     scores = scores + (row - first_row) * score_stride
@@ -103,7 +103,7 @@ def _score_keys(
         bodies, scales = locate(indices, indices < visible, table, offset, page_bytes, PER_BLOCK, BODY, SCALES)
         keys = read_entries(
             pool, bodies, scales, indices < visible, 0, DIM,
-            FORMAT, WIDTH, CODED, GROUP, BYTE_SCALES, BODY, HAS_FP8, EXACT,
+            FORMAT, WIDTH, CODED, GROUP, BYTE_SCALES, BODY, HAS_FP8, OPERAND,
         )  # fmt: skip
         products = tl.dot(keys, tl.trans(query), input_precision="ieee")
         totals = tl.sum(tl.where((products < 0) | (heads >= NUM_HEADS)[None, :], 0, products) * factors, 1)

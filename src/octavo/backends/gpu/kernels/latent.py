@@ -1,7 +1,6 @@
 """Latent attention: the heads of one token over one list of entries, the window's and then the history's.
 
-The list is cut into the segments of `kv_splits.py`, so prompts and decoding give the same bits. Entries are the first
-operand of both products and heads the second: under tensor parallelism there may be only 16 heads, too few for a first.
+This is the absorbed form, which reads each entry once for a tile of heads. A long list is split as `kv_splits.py` says.
 """
 
 import math
@@ -25,16 +24,23 @@ from octavo.backends.gpu.kernels.cache import (
     writing_arguments,
 )
 from octavo.backends.gpu.kernels.kv_splits import (
-    count_segments,
-    merge_segments,
+    PLANNING_NUMBERS,
+    KvSplits,
+    count_items,
+    find_item,
     merge_softmax,
+    piece_of_span,
     segment_of,
     segment_start,
     start_softmax,
+    store_partial,
+    store_result,
+    weigh_scores,
+    write_plan,
 )
 from octavo.backends.gpu.kernels.rows import rope_terms, rotation_arguments
 from octavo.backends.gpu.runtime.batch import GpuBatch
-from octavo.backends.gpu.runtime.cards import KIB, Target
+from octavo.backends.gpu.runtime.cards import KIB
 from octavo.backends.gpu.runtime.device import Gpu
 from octavo.backends.latent import Compressor, Entries, LatentAttention, Rotation, carry_size
 from octavo.core.memory import MAX_COUNT
@@ -94,57 +100,84 @@ def attend(
     ratio = history.tokens_per_entry if history else 1
     reach = min(window.window or MAX_COUNT, MAX_COUNT) if window else 0
     limit = 0 if history is None else MAX_COUNT if selection is None else selection.shape[1]
-    num_segments = count_segments(min(reach, batch.max_context) + min(limit, batch.max_context // ratio))
 
     keywords = pool_arguments(cache, batch) | reading_arguments(gpu, entries, dtype)
     keywords |= state_arguments(window, cache, batch, "window_") | state_arguments(history, cache, batch)
-    keywords |= _choose_tile(gpu.target, layer, entries.width, dtype, is_exact=keywords["EXACT"])
+    keywords |= _choose_tile(gpu, layer, entries.width, dtype, is_exact=keywords["OPERAND"] == "float32")
     keywords |= {"FIRST_WIDTH": queries[0].shape[1] // num_heads, "VALUE_DIM": layer.value_dim}
-    head_tiles = triton.cdiv(num_heads, keywords["HEADS"])
-    kv_splits = gpu.count_splits(num_rows * head_tiles, num_segments)
-    shape = (num_rows, num_heads, num_segments) if kv_splits > 1 else (1, 1, 1)
-    acc = gpu.empty(*shape, layer.value_dim, dtype=torch.float32)
-    stats = gpu.empty(*shape, 2, dtype=torch.float32)
+    tile = keywords["HEADS"]
+    splits = KvSplits.allocate(gpu, num_rows, 1, tile, layer.value_dim)
     out = gpu.empty(num_rows, num_heads * layer.value_dim)
-    lasts = gpu.empty(num_rows, dtype=torch.int32)
     first = queries[0].contiguous()
     second = queries[1].contiguous() if len(queries) > 1 else None
-    arrays = first, second, selection, layer.sinks, out, acc, stats, lasts
-    numbers = num_heads, num_segments, reach, ratio, limit, layer.scale * math.log2(math.e)
-    gpu.launch(_attend_latent, (num_rows * head_tiles, kv_splits), *arrays, *numbers, **keywords)
-    if kv_splits > 1:
-        merge_segments(gpu, acc, stats, layer.sinks, lasts, MAX_COUNT, out)
+    numbers = num_heads, reach, ratio, limit
+    gpu.launch(_plan_tokens, (1,), batch.positions, *numbers, **splits.planning_arguments(gpu))
+    gpu.launch(
+        _attend_latent,
+        (num_rows * triton.cdiv(num_heads, tile) + splits.max_split_items,),
+        *(first, second, selection, layer.sinks, out, num_rows, splits.max_split_items, *numbers),
+        scale=layer.scale * math.log2(math.e),
+        **keywords,
+        **splits.arguments(gpu),
+        enable_fp_fusion=not gpu.batch_invariant,
+    )
+    splits.merge(gpu, layer.sinks, num_heads, out)
     return out
 
 
-def _choose_tile(
-    target: Target, layer: LatentAttention, width: int, dtype: CacheDtype, is_exact: bool
-) -> dict[str, int]:
+def _choose_tile(gpu: Gpu, layer: LatentAttention, width: int, dtype: CacheDtype, is_exact: bool) -> dict[str, int]:
     """An entry is read as a FRONT, which holds the value, and a BACK. Nothing here depends on the batch."""
     front = max(triton.next_power_of_2(layer.value_dim), triton.next_power_of_2(width) // 2, 16)
     back = max(triton.next_power_of_2(width - front), 16) if width > front else 0
     row_bytes = (front + back) * (4 if is_exact else 2)
-    room = target.shared_bytes - 12 * KIB
-    heads = 32 if layer.num_heads > 16 and 160 * row_bytes <= room else 16
+    room = gpu.target.shared_bytes - 12 * KIB
     copies = 2 if dtype.itemsize == 1 else 1  # Codes are held dequantised as well.
-    count = next((count for count in (64, 32) if (heads + 2 * copies * count) * row_bytes <= room), 16)
-    stages = 2 if (heads + 2 * count) * row_bytes <= room else 1
-    warps = 8 if max(2 * heads, copies * count) * front > 16384 else 4
+    # More heads would spill, as would a second accumulator for 32.
+    heads = 32 if layer.num_heads > 16 and 128 * row_bytes <= room and not gpu.batch_invariant else 16
+    count = 32 if (heads + 2 * copies * 32) * row_bytes <= room else 16
+    stages = gpu.target.paged_stages(room // (count * row_bytes) - triton.cdiv(heads, count) - copies + 1)
+    warps = 8 if front >= 256 else 4
     return {"FRONT": front, "BACK": back, "HEADS": heads, "COUNT": count, "num_warps": warps, "num_stages": stages}
 
 
-@triton.jit(do_not_specialize=["num_heads", "num_segments", "reach", "ratio", "limit"])
+@triton.jit
+def _list_length(end: tl.tensor, reach: tl.tensor, ratio: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    """Of the token at position `end` - 1."""
+    return tl.minimum(end, reach) + tl.minimum(end // ratio, limit)
+
+
+@triton.jit(do_not_specialize=["num_heads", "reach", "ratio", "limit", *PLANNING_NUMBERS])
+def _plan_tokens(
+    positions: tl.tensor,
+    num_heads: tl.tensor,
+    reach: tl.tensor,
+    ratio: tl.tensor,
+    limit: tl.tensor,
+    plan: tl.tensor,
+    num_units: tl.tensor,
+    tile: tl.tensor,
+    max_split_items: tl.tensor,
+    num_slots: tl.tensor,
+    UNITS: tl.constexpr,
+    SEGMENTED: tl.constexpr,
+) -> None:
+    """A unit is a row, padding included. Grid: (1,)."""
+    units = tl.arange(0, UNITS)
+    lengths = _list_length(tl.load(positions + units, mask=units < num_units, other=-1) + 1, reach, ratio, limit)
+    num_pairs = tl.where(units < num_units, num_heads, 0)
+    write_plan(num_pairs, units * 0, lengths, plan, num_units, tile, max_split_items, num_slots, SEGMENTED)
+
+
+@triton.jit(do_not_specialize=["num_rows", "max_split_items", "num_heads", "reach", "ratio", "limit"])
 def _attend_latent(
     first: tl.tensor,
     second: tl.tensor,
     selection: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
-    segment_acc: tl.tensor,
-    segment_stats: tl.tensor,
-    lasts: tl.tensor,
+    num_rows: tl.tensor,
+    max_split_items: tl.tensor,
     num_heads: tl.tensor,
-    num_segments: tl.tensor,
     reach: tl.tensor,
     ratio: tl.tensor,
     limit: tl.tensor,
@@ -157,6 +190,11 @@ def _attend_latent(
     window_offset: tl.tensor,
     table_starts: tl.tensor,
     offset: tl.tensor,
+    plan: tl.tensor,
+    slot_acc: tl.tensor,
+    slot_stats: tl.tensor,
+    slot_links: tl.tensor,
+    groups: tl.tensor,
     WINDOW_PER_BLOCK: tl.constexpr,
     PER_BLOCK: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -167,90 +205,107 @@ def _attend_latent(
     BODY: tl.constexpr,
     SCALES: tl.constexpr,
     HAS_FP8: tl.constexpr,
-    EXACT: tl.constexpr,
+    OPERAND: tl.constexpr,
     FIRST_WIDTH: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     FRONT: tl.constexpr,
     BACK: tl.constexpr,
     HEADS: tl.constexpr,
     COUNT: tl.constexpr,
+    SEGMENTED: tl.constexpr,
 ) -> None:
-    """Queries [rows, heads, WIDTH], as `first` and `second`, over the cache to out [rows, heads, VALUE_DIM].
+    """Queries [rows, heads, WIDTH], as `first` and `second`, over the cache to out [rows, heads, VALUE_DIM] or slots.
 
-    Grid: (rows * head tiles, kv_splits). With several KV splits it fills `segment_acc`, `segment_stats` and `lasts`
-    [rows], the last place in each list, for `merge_segments` instead. A `selection` is [rows, limit].
+    Grid: (items,). A `selection` is [rows, limit].
     """
-    # Neighbouring programs take the heads of one token, so that they find its entries in the L2 cache.
-    head_tiles = (num_heads + (HEADS - 1)) // HEADS
-    kv_split = tl.program_id(1)
-    kv_splits = tl.num_programs(1)
-    row = (tl.program_id(0) // head_tiles).to(tl.int64)
-    head_tile = tl.program_id(0) % head_tiles
-    heads = head_tile * HEADS + tl.arange(0, HEADS)
-    dims = tl.arange(0, FRONT)[None, :]
-    pairs = row * num_heads + heads
-    is_head = heads < num_heads
-    end = tl.load(positions + row) + 1
-    num_recent = tl.minimum(end, reach)
-    length = num_recent + tl.minimum(end // ratio, limit)
-    last_segment = segment_of(tl.maximum(length - 1, 0))
-    tl.store(lasts + row, length - 1, mask=(kv_split == 0) & (head_tile == 0))
-    if kv_split > last_segment:
+    item = tl.program_id(0)
+    if item >= count_items(plan):
         return
-    query_rows = pairs[:, None]
-    is_row = is_head[:, None]
-    front_query = as_operand(_load_joined(first, second, query_rows, is_row, dims, FIRST_WIDTH, WIDTH), EXACT)
+    # Every row has at least `tiles` items, so only a few rows can hold this one.
+    tiles = (num_heads + (HEADS - 1)) // HEADS
+    earliest = tl.maximum(item - max_split_items, 0) // tiles
+    row, number, num_items, first_slot = find_item(plan, item, earliest, tl.minimum(item // tiles + 1, num_rows))
+    # Neighbouring programs take the heads of one piece, so that they find its entries in the L2 cache.
+    piece, num_pieces = number // tiles, num_items // tiles
+    heads = number % tiles * HEADS + tl.arange(0, HEADS)
+    pairs = tl.where(heads < num_heads, row * num_heads + heads, -1)
+    end = tl.load(positions + row) + 1
+    length = _list_length(end, reach, ratio, limit)
+    query_rows, is_row = pairs.to(tl.int64)[:, None], (pairs >= 0)[:, None]
+    front_query = _load_queries(first, second, query_rows, is_row, 0, FRONT, FIRST_WIDTH, WIDTH, OPERAND)
     if BACK > 0:
-        back_dims = FRONT + tl.arange(0, BACK)[None, :]
-        back_query = as_operand(_load_joined(first, second, query_rows, is_row, back_dims, FIRST_WIDTH, WIDTH), EXACT)
+        back_query = _load_queries(first, second, query_rows, is_row, FRONT, BACK, FIRST_WIDTH, WIDTH, OPERAND)
 
-    all_max, all_exp_sum, all_acc = start_softmax(sinks, tl.minimum(heads, num_heads - 1), FRONT)
-    for segment in range(kv_split, last_segment + 1, kv_splits):
-        row_max, exp_sum, _ = start_softmax(None, heads, FRONT)
-        acc = tl.zeros([FRONT, HEADS], tl.float32)
-        for start in range(segment_start(segment), tl.minimum(segment_start(segment + 1), length), COUNT):
+    count = segment_of(tl.maximum(length - 1, 0)) + 1 if SEGMENTED else num_pieces
+    all_max, all_exp_sum, all_acc = start_softmax(None, heads, FRONT)
+    for index in range(piece if SEGMENTED else 0, count if SEGMENTED else 1, num_pieces if SEGMENTED else 1):
+        if SEGMENTED:
+            begin, stop = segment_start(index), tl.minimum(segment_start(index + 1), length)
+        else:
+            begin, stop = piece_of_span(plan, 0, length, piece, num_pieces)
+        row_max, exp_sum, acc = start_softmax(None, heads, FRONT)
+        for start in range(begin, stop, COUNT):
             places = start + tl.arange(0, COUNT)
             bodies, scales = _locate_places(
-                places, row, end, num_recent, length, selection, limit, block_tables, page_bytes,
-                window_table_starts, window_offset, table_starts, offset, WINDOW_PER_BLOCK, PER_BLOCK, BODY, SCALES,
+                start, row.to(tl.int64), end, tl.minimum(end, reach), length, selection, limit, block_tables,
+                page_bytes, window_table_starts, window_offset, table_starts, offset,
+                WINDOW_PER_BLOCK, PER_BLOCK, BODY, SCALES, COUNT,
             )  # fmt: skip
             front = read_entries(
                 pool, bodies, scales, places < length, 0, FRONT,
-                FORMAT, WIDTH, CODED, GROUP, BYTE_SCALES, BODY, HAS_FP8, EXACT,
+                FORMAT, WIDTH, CODED, GROUP, BYTE_SCALES, BODY, HAS_FP8, OPERAND,
             )  # fmt: skip
-            scores = tl.dot(front, tl.trans(front_query), input_precision="ieee")
+            scores = tl.dot(front_query, tl.trans(front), input_precision="ieee")
             if BACK > 0:
                 back = read_entries(
                     pool, bodies, scales, places < length, FRONT, BACK,
-                    FORMAT, WIDTH, CODED, GROUP, BYTE_SCALES, BODY, HAS_FP8, EXACT,
+                    FORMAT, WIDTH, CODED, GROUP, BYTE_SCALES, BODY, HAS_FP8, OPERAND,
                 )  # fmt: skip
-                scores = tl.dot(back, tl.trans(back_query), scores, input_precision="ieee")
-            # Transposed and back: for sm_90, Triton 3.3 fails to pass so narrow a result straight to a product.
-            logits = tl.where((places < length)[None, :], tl.trans(scores) * scale, float("-inf"))
-            next_max = tl.maximum(row_max, tl.max(logits, 1))
-            decay = tl.exp2(row_max - next_max)
-            weights = tl.exp2(logits - next_max[:, None])
-            row_max = next_max
-            exp_sum = exp_sum * decay + tl.sum(weights, 1)
-            operand = tl.trans(weights.to(front.dtype))
-            acc = tl.dot(tl.trans(front), operand, acc * decay[None, :], input_precision="ieee")
-        if kv_splits > 1:
-            at = pairs * num_segments + segment
-            tl.store(segment_stats + 2 * at, row_max, mask=is_head)
-            tl.store(segment_stats + 2 * at + 1, exp_sum, mask=is_head)
-            tl.store(segment_acc + at[:, None] * VALUE_DIM + dims, tl.trans(acc), mask=is_row & (dims < VALUE_DIM))
+                scores = tl.dot(back_query, tl.trans(back), scores, input_precision="ieee")
+            scores = tl.where((places < length)[None, :], scores, float("-inf"))
+            weights, decay, row_max, exp_sum = weigh_scores(scores, scale, row_max, exp_sum)
+            acc = tl.dot(weights.to(front.dtype), front, acc * decay[:, None], input_precision="ieee")
+        if num_pieces > 1:
+            store_partial(
+                row_max, exp_sum, acc, pairs, first_slot + heads, num_heads, index if SEGMENTED else piece,
+                count, 0, groups, slot_acc, slot_stats, slot_links, VALUE_DIM,
+            )  # fmt: skip
+        elif SEGMENTED:
+            all_max, all_exp_sum, all_acc = merge_softmax(all_max, all_exp_sum, all_acc, row_max, exp_sum, acc)
         else:
-            all_max, all_exp_sum, all_acc = merge_softmax(
-                all_max, all_exp_sum, all_acc, row_max, exp_sum, tl.trans(acc)
-            )
-    if (kv_splits == 1) | (length == 0):
-        result = tl.where(length > 0, all_acc / all_exp_sum[:, None], 0)
-        tl.store(out + query_rows * VALUE_DIM + dims, result, mask=is_row & (dims < VALUE_DIM))
+            store_result(row_max, exp_sum, acc, pairs, num_heads, sinks, out, VALUE_DIM)
+    if SEGMENTED:  # noqa: SIM102 (only the first is known when compiling)
+        if num_pieces == 1:
+            store_result(all_max, all_exp_sum, all_acc, pairs, num_heads, sinks, out, VALUE_DIM)
+
+
+@triton.jit
+def _load_queries(
+    first: tl.tensor,
+    second: tl.tensor,
+    pairs: tl.tensor,
+    is_pair: tl.tensor,
+    START: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FIRST_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> tl.tensor:
+    """[pairs, COLUMNS] from column START on. What one load gives can stay in shared memory, and takes no registers."""
+    columns = START + tl.arange(0, COLUMNS)[None, :]
+    if START + COLUMNS <= FIRST_WIDTH:
+        values = tl.load(first + pairs * FIRST_WIDTH + columns, mask=is_pair, other=0)
+    elif START >= FIRST_WIDTH:
+        places = pairs * (WIDTH - FIRST_WIDTH) + (columns - FIRST_WIDTH)
+        values = tl.load(second + places, mask=is_pair & (columns < WIDTH), other=0)
+    else:
+        values = _load_joined(first, second, pairs, is_pair, columns, FIRST_WIDTH, WIDTH)
+    return as_operand(values, OPERAND)
 
 
 @triton.jit
 def _locate_places(
-    places: tl.tensor,
+    start: tl.tensor,
     row: tl.tensor,
     end: tl.tensor,
     num_recent: tl.tensor,
@@ -267,12 +322,19 @@ def _locate_places(
     PER_BLOCK: tl.constexpr,
     BODY: tl.constexpr,
     SCALES: tl.constexpr,
+    COUNT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`locate` for some places in a token's list."""
+    """`locate` for COUNT places from `start` on in a token's list."""
+    places = start + tl.arange(0, COUNT)
     is_recent = places < num_recent
     bodies = tl.zeros(places.shape, tl.int64)
     scales = tl.zeros(places.shape, tl.int64)
-    if table_starts is not None:
+    if selection is None and window_table_starts is None and PER_BLOCK % COUNT == 0:  # All in one block.
+        table = block_tables + tl.load(table_starts + row)
+        body, scale = locate(start, True, table, offset, page_bytes, PER_BLOCK, BODY, SCALES)
+        steps = tl.arange(0, COUNT)
+        bodies, scales = body + steps * BODY, scale + steps * SCALES
+    elif table_starts is not None:
         indices = places - num_recent
         is_old = ~is_recent & (places < length)
         if selection is not None:

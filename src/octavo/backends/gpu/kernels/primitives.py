@@ -40,6 +40,8 @@ def encode(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """From float32: saturating, to nearest, and ties to even."""
     if FORMAT == "float16":
         codes = saturate(values, 65504.0).to(tl.float16)
+    elif FORMAT == "bfloat16":
+        codes = values.to(tl.bfloat16)
     elif FORMAT == "float8_e4m3fn":
         codes = _round_to_fp8(saturate(values, 448.0), 3, 7)
     elif FORMAT == "float8_e5m2":
@@ -53,7 +55,7 @@ def encode(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode(codes: tl.tensor, FORMAT: tl.constexpr, HAS_FP8: tl.constexpr) -> tl.tensor:
-    """Exactly: to float16, unless the format is float32."""
+    """Exactly: 8-bit codes to float16. Wider formats stay as they are."""
     if FORMAT == "float8_e4m3fn":
         if HAS_FP8:
             values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)

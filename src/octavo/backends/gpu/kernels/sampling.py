@@ -1,7 +1,4 @@
-"""Sampling and logprobs, as `Draw` and `Scores` specify them. One program takes a row of logits, and nothing is sorted.
-
-The winner of an exponential race is the token drawn, which is the Gumbel-max trick without its second logarithm.
-"""
+"""The host's side of sampling and logprobs, and the edits of logits. `selection.py` has the kernels that choose."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,108 +10,9 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from octavo.backends.base import Draw, Floats, Ints, LogitEdits, Scores
+from octavo.backends.gpu.kernels.selection import draw_tokens, score_rows
 from octavo.backends.gpu.runtime.batch import Download, send
 from octavo.backends.gpu.runtime.device import Gpu
-
-# Passes over one row of [vocab_size] float32 logits, in which NaN counts as -inf
-
-_WARPS = 16
-_TILE = tl.constexpr(8192)
-_SEARCH_TILE = tl.constexpr(2048)
-
-
-@triton.jit
-def _load_logits(logits: tl.tensor, tokens: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
-    values = tl.load(logits + tokens, mask=tokens < vocab_size, other=-float("inf"))
-    return tl.where(values == values, values, -float("inf"))
-
-
-@triton.jit
-def _has_nan(logits: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
-    found = tl.zeros([_TILE], tl.int32)
-    for start in range(0, vocab_size, _TILE):
-        tokens = start + tl.arange(0, _TILE)
-        values = tl.load(logits + tokens, mask=tokens < vocab_size, other=0.0)
-        found |= (values != values).to(tl.int32)
-    return tl.max(found) > 0
-
-
-@triton.jit
-def _weigh(values: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
-    return tl.where(values == peak, 1.0, tl.exp((values - peak) / temperature))
-
-
-@triton.jit
-def _first_best(values: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    best = tl.max(values)
-    return best, tl.min(tl.where(values == best, tokens, 0x7FFFFFFF))
-
-
-@triton.jit
-def _argmax(logits: tl.tensor, vocab_size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The largest logit, and the first token that has it."""
-    peaks = tl.full([_TILE], -float("inf"), tl.float32)
-    holders = tl.arange(0, _TILE)
-    for start in range(0, vocab_size, _TILE):
-        tokens = start + tl.arange(0, _TILE)
-        values = _load_logits(logits, tokens, vocab_size)
-        higher = tl.maximum(peaks, values)
-        holders = tl.where(values > peaks, tokens, holders)
-        peaks = higher
-    peak, token = _first_best(peaks, holders)
-    return peak, token
-
-
-@triton.jit
-def _total_weight(
-    logits: tl.tensor,
-    vocab_size: tl.tensor,
-    peak: tl.tensor,
-    temperature: tl.tensor,
-    least_logit: tl.tensor,
-    least_weight: tl.tensor,
-) -> tl.tensor:
-    totals = tl.zeros([_TILE], tl.float32)
-    for start in range(0, vocab_size, _TILE):
-        values = _load_logits(logits, start + tl.arange(0, _TILE), vocab_size)
-        weights = _weigh(values, peak, temperature)
-        totals += tl.where((values >= least_logit) & (weights >= least_weight), weights, 0.0)
-    return tl.sum(totals)
-
-
-@triton.jit
-def _threshold(
-    logits: tl.tensor, vocab_size: tl.tensor, wanted: tl.tensor, peak: tl.tensor, temperature: tl.tensor
-) -> tl.tensor:
-    """The cut of top-p: the largest logit that, with all above it, holds `wanted` weight.
-
-    With no `peak` each token weighs 1, which gives the cut of top-k. It is a radix search, four bits a pass.
-    """
-    place = tl.full([], -(2**31), tl.int32)
-    for digit in range(8):
-        step = tl.full([], 1 << 28, tl.int32) >> 4 * digit
-        cuts = _float_at(place + tl.arange(0, 16) * step)[:, None]
-        held = tl.zeros([16, _SEARCH_TILE], tl.float32)
-        for start in range(0, vocab_size, _SEARCH_TILE):
-            values = _load_logits(logits, start + tl.arange(0, _SEARCH_TILE), vocab_size)[None, :]
-            if peak is None:
-                held += tl.where(values >= cuts, 1.0, 0.0)
-            else:
-                held += tl.where(values >= cuts, _weigh(values, peak, temperature), 0.0)
-        place += tl.max(tl.where(tl.sum(held, 1) >= wanted, tl.arange(0, 16), 0)) * step
-    return _float_at(place)
-
-
-@triton.jit
-def _float_at(places: tl.tensor) -> tl.tensor:
-    """The floats that int32 keys stand for, in the same order. Keys below -inf's would be NaN, and give -inf."""
-    places = tl.maximum(places, -0x7F800001)
-    return tl.where(places < 0, places ^ 0x7FFFFFFF, places).to(tl.float32, bitcast=True)
-
-
-# Sampling
-
-_RACE_TILE = tl.constexpr(2048)
 
 
 def sample(gpu: Gpu, logits: torch.Tensor, draws: Sequence[Draw], *, keep_processed: bool) -> torch.Tensor:
@@ -139,80 +37,8 @@ def draw(
     numbers [draws, 4] has the row, top_k, seed and position, and filters [draws, 3] the temperature, top_p and min_p.
     """
     widen(logits)
-    vocab_size = logits.shape[1]
-    token_ids = gpu.empty(len(numbers), dtype=torch.int32)
-    arrays = logits, send(gpu, numbers.view(np.int64)), send(gpu, filters), token_ids
-    gpu.launch(_sample, (len(numbers),), *arrays, vocab_size, int(keep_processed), num_warps=_WARPS)
-    return token_ids
-
-
-@triton.jit(do_not_specialize=["keep_processed"])
-def _sample(
-    logits: tl.tensor,
-    numbers: tl.tensor,
-    filters: tl.tensor,
-    token_ids: tl.tensor,
-    vocab_size: tl.tensor,
-    keep_processed: tl.tensor,
-) -> None:
-    """logits [rows, vocab_size] to token_ids [draws]. Grid: (draws,).
-
-    numbers [draws, 4] has the row, top_k, seed and position, and filters [draws, 3] the temperature, top_p and min_p.
-    """
-    numbers += 4 * tl.program_id(0)
-    filters += 3 * tl.program_id(0)
-    logits += tl.load(numbers) * vocab_size
-    top_k = tl.load(numbers + 1)
-    temperature = tl.load(filters)
-    top_p = tl.load(filters + 1)
-    min_p = tl.load(filters + 2)
-    peak, token_id = _argmax(logits, vocab_size)
-    token_id = tl.where(_has_nan(logits, vocab_size), -1, token_id)
-    if (token_id >= 0) & (temperature > 0) & (tl.abs(peak) < float("inf")):
-        least = tl.full([], -3.4028234663852886e38, tl.float32)
-        if (top_k > 0) & (top_k < vocab_size):
-            least = tl.maximum(least, _threshold(logits, vocab_size, top_k.to(tl.float32), None, None))
-        if top_p < 1:
-            nucleus = tl.maximum(top_p * _total_weight(logits, vocab_size, peak, temperature, least, min_p), 1e-30)
-            least = tl.maximum(least, _threshold(logits, vocab_size, nucleus, peak, temperature))
-        key = _mix(_mix(tl.load(numbers + 2).to(tl.uint64)) + tl.load(numbers + 3).to(tl.uint64))
-        speeds = tl.full([_RACE_TILE], -1, tl.float32)
-        winners = tl.arange(0, _RACE_TILE)
-        for start in range(0, vocab_size, _RACE_TILE):
-            tokens = start + tl.arange(0, _RACE_TILE)
-            values = _load_logits(logits, tokens, vocab_size)
-            weights = _weigh(values, peak, temperature)
-            is_kept = (values >= least) & (weights >= min_p)
-            speed = tl.where(is_kept, weights / _exponential_noise(key, tokens), -1.0)
-            faster = tl.maximum(speeds, speed)
-            winners = tl.where(speed > speeds, tokens, winners)
-            speeds = faster
-            if keep_processed:
-                scaled = tl.div_rn(values, tl.zeros_like(values) + temperature)
-                tl.store(logits + tokens, tl.where(is_kept, scaled, -float("inf")), mask=tokens < vocab_size)
-        _, token_id = _first_best(speeds, winners)
-    elif keep_processed:
-        for first in range(0, vocab_size, _TILE):
-            run = first + tl.arange(0, _TILE)
-            tl.store(logits + run, _load_logits(logits, run, vocab_size), mask=run < vocab_size)
-    tl.store(token_ids + tl.program_id(0), token_id)
-
-
-@triton.jit
-def _exponential_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """-log1p(-u) to float32's precision, for any u: most cards are slow in float64."""
-    steps = (_mix(key + tokens.to(tl.uint64) * 0x9E3779B97F4A7C15) >> 11).to(tl.int64)
-    u = (steps.to(tl.float32) + 0.5) * 2.0**-53
-    rest = ((2**53 - 1 - steps).to(tl.float32) + 0.5) * 2.0**-53
-    # `rest` is 1 - u, rounded. The factor u / (1 - rest) corrects the logarithm for that rounding.
-    return tl.where(rest == 1, u, -tl.log(rest) * u / (1 - rest))
-
-
-@triton.jit
-def _mix(bits: tl.tensor) -> tl.tensor:
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB
-    return bits ^ bits >> 31
+    arrays = send(gpu, numbers.view(np.int64)), send(gpu, filters)
+    return draw_tokens(gpu, logits, *arrays, keep_processed=keep_processed)
 
 
 # `LogitEdits`, applied in place
@@ -278,8 +104,6 @@ def _penalise(
 
 # Logprobs. The device finds each row's best tokens, and the host orders those few.
 
-_SCORE_TILE = tl.constexpr(2048)
-
 
 def score(gpu: Gpu, logits: torch.Tensor, rows: Ints, token_ids: Ints, count: int, *, normalise: bool) -> Scores:
     return queue_score(gpu, logits, rows, send(gpu, token_ids), count, normalise=normalise).wait()
@@ -289,11 +113,8 @@ def queue_score(
     gpu: Gpu, logits: torch.Tensor, rows: Ints, token_ids: torch.Tensor, count: int, *, normalise: bool
 ) -> "PendingScores":
     """`score`, without waiting, for tokens on the device. Token -1, which a failed draw gives, is read as 0."""
-    logits = logits.float().contiguous()
-    floats = gpu.empty(len(rows), 3 + count, dtype=torch.float32)
-    ints = gpu.empty(len(rows), 1 + count, dtype=torch.int32)
     asked = torch.stack([send(gpu, rows), token_ids.clamp(min=0)], dim=1)
-    gpu.launch(_score, (len(rows),), logits, asked, floats, ints, logits.shape[1], count, num_warps=_WARPS)
+    floats, ints = score_rows(gpu, logits.float().contiguous(), asked, count)
     return PendingScores(Download(gpu, floats), Download(gpu, ints), normalise)
 
 
@@ -313,46 +134,3 @@ class PendingScores:
                 values = shifted - np.log(np.maximum(totals, 1))
         top_token_ids, top_values = (np.take_along_axis(part, order, axis=1) for part in (best, values[:, 1:]))
         return Scores(values[:, 0], token_ranks[:, 0], top_token_ids, top_values)
-
-
-@triton.jit(do_not_specialize=["num_best"])
-def _score(
-    logits: tl.tensor, asked: tl.tensor, floats: tl.tensor, ints: tl.tensor, vocab_size: tl.tensor, num_best: tl.tensor
-) -> None:
-    """logits [rows, vocab_size] and asked [n, 2], each a row and a token, to `floats` and `ints`. Grid: (n,).
-
-    floats [n, 3 + num_best] gets the peak, the total weight, the token's logit and the best logits. ints
-    [n, 1 + num_best] gets the token's rank and the best tokens, in the order of their ids.
-    """
-    index = tl.program_id(0).to(tl.int64)
-    logits += tl.load(asked + 2 * index).to(tl.int64) * vocab_size
-    floats += index * (3 + num_best)
-    ints += index * (1 + num_best)
-    own = _load_logits(logits, tl.load(asked + 2 * index + 1), vocab_size)
-    peak, _ = _argmax(logits, vocab_size)
-    tl.store(floats, peak)
-    tl.store(floats + 1, _total_weight(logits, vocab_size, peak, 1.0, -3.4028234663852886e38, 0.0))
-    tl.store(floats + 2, tl.where(_has_nan(logits, vocab_size), float("nan"), own))
-    tl.store(ints, 1 + _count_above(logits, vocab_size, own))
-    if num_best > 0:
-        least = _threshold(logits, vocab_size, num_best.to(tl.float32), None, None)
-        ties_left = num_best - _count_above(logits, vocab_size, least)
-        num_found = tl.full([], 0, tl.int32)
-        for start in range(0, vocab_size, _SCORE_TILE):
-            tokens = start + tl.arange(0, _SCORE_TILE)
-            values = _load_logits(logits, tokens, vocab_size)
-            ties = (values == least).to(tl.int32)
-            is_best = (values > least) | ((values == least) & (tl.cumsum(ties, 0) <= ties_left))
-            places = num_found + tl.cumsum(is_best.to(tl.int32), 0)
-            tl.store(floats + 2 + places, values, mask=is_best)
-            tl.store(ints + places, tokens, mask=is_best)
-            ties_left -= tl.sum(ties)
-            num_found = tl.max(places)
-
-
-@triton.jit
-def _count_above(logits: tl.tensor, vocab_size: tl.tensor, bound: tl.tensor) -> tl.tensor:
-    above = tl.zeros([_SCORE_TILE], tl.int32)
-    for start in range(0, vocab_size, _SCORE_TILE):
-        above += (_load_logits(logits, start + tl.arange(0, _SCORE_TILE), vocab_size) > bound).to(tl.int32)
-    return tl.sum(above)

@@ -47,6 +47,15 @@ class Target:
         """Whether it converts and multiplies E4M3 as checkpoints store it. gfx942's FP8 is another format."""
         return self.capability >= 89 or self.arch == "gfx950"
 
+    def paged_stages(self, num_buffers: int) -> int:
+        """Triton's `num_stages` for a loop that loads through a block table, if so many tiles fit shared memory.
+
+        Half of the stages go to the table's own load, and Hopper's instructions hold on to one more buffer.
+        """
+        if self.is_amd:
+            return 2 if num_buffers >= 2 else 1
+        return 2 * min(max(num_buffers - (self.capability in (90, 100)), 0), 2) + 1
+
     @property
     def warp_size(self) -> int:
         return 64 if self.arch.startswith("gfx9") else 32

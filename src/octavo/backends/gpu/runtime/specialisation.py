@@ -1,8 +1,12 @@
 """One binary's worth of a kernel: what Triton would compile for a launch, worked out from the arguments alone."""
 
+import os
 import re
+import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,6 +45,10 @@ class Parameter:
 @dataclass(frozen=True)
 class Binary:
     shared_bytes: int
+    registers: int
+    """For each thread."""
+    spilled_bytes: int
+    """For each thread: what did not fit in its registers, and goes through memory."""
     has_products: bool
     """Whether the source multiplies tiles of a type that matrix instructions take."""
     has_matrix_instructions: bool
@@ -61,8 +69,8 @@ class Specialisation:
         listed = ", ".join(f"{one.name}={one.constant}" for one in constants)
         return f"{self.name}({listed})"
 
-    def compile(self, target: Target) -> Binary:
-        """Needs no card. The binary lands in Triton's cache."""
+    def build(self, target: Target) -> Any:
+        """Triton's compiled kernel. It needs no card, and lands in Triton's cache."""
         source = ASTSource(
             self.kernel,
             {one.name: one.type for one in self.parameters},
@@ -70,13 +78,34 @@ class Specialisation:
             {(at,): [["tt.divisibility", _ALIGNMENT]] for at, one in enumerate(self.parameters) if one.is_aligned},
         )
         maker, arch = ("hip", target.arch) if target.is_amd else ("cuda", target.capability)
-        built = triton.compile(source, GPUTarget(maker, arch, target.warp_size), dict(self.options))
+        return triton.compile(source, GPUTarget(maker, arch, target.warp_size), dict(self.options))
+
+    def compile(self, target: Target) -> Binary:
+        built = self.build(target)
+        if target.is_amd:
+            usage, names = built.asm["amdgcn"], (r"\.vgpr_count", r"\.private_segment_fixed_size")
+        else:
+            usage, names = dump_cubin(built, "--dump-resource-usage"), ("REG", "STACK")
+        registers, spilled_bytes = (int(re.findall(rf"{name}: *(\d+)", usage)[0]) for name in names)
         products = re.findall(r"tt\.dot .*: tensor<\w+x(\w+)> \*", built.asm["ttir"])
         return Binary(
             shared_bytes=built.metadata.shared,
+            registers=registers,
+            spilled_bytes=spilled_bytes,
             has_products=any(kind != "f32" for kind in products),
             has_matrix_instructions=bool(_MATRIX_INSTRUCTION.search(built.asm["amdgcn" if target.is_amd else "ptx"])),
         )
+
+
+def dump_cubin(built: Any, option: str) -> str:
+    """What the cuobjdump that comes with Triton says of a kernel."""
+    tools = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(built.asm["cubin"])
+        file.flush()
+        environment = os.environ | {"NVDISASM_PATH": str(tools)}
+        command = [str(tools / "cuobjdump"), option, file.name]
+        return subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
 
 
 def specialise(kernel: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Specialisation:
