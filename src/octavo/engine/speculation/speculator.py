@@ -73,7 +73,7 @@ class Speculator:
     def expect_gain(self, sequence: SequenceState, chunk: Chunk, num_sequences: int) -> float:
         """The tokens that looked-up drafts would add to the step after this chunk's, which is in flight."""
         longest = self._config.longest_draft(num_sequences)
-        chances = self._offer(sequence, chunk, longest + 1)[1][1:] if longest else ()
+        chances = self._offer(sequence, chunk, longest + 1, self._steps_since_probe == 0)[1][1:] if longest else ()
         return sum(chance for chance in chances if chance >= _LEAST_CHANCE)
 
     def learn(self, sequence: SequenceState, chunk: Chunk, result: ChunkResult) -> None:
@@ -119,7 +119,7 @@ class Speculator:
     def _offer(
         self, sequence: SequenceState, chunk: Chunk, longest: int, is_probing: bool
     ) -> tuple[list[int], list[float]]:
-        if not (is_probing or self._has_drafter or (sequence.guesser and sequence.guesser.is_in_use)):
+        if not (is_probing or self.has_drafter or (sequence.guesser and sequence.guesser.is_in_use)):
             return [], []
         count = min(longest, self._room(sequence, chunk.end))
         if count <= 0 or not sequence.num_prompt_tokens < chunk.end <= len(sequence.token_ids):
