@@ -42,13 +42,13 @@ def read_events(response):
 class ServerProcess:
     """Starts at once; `ready()` waits for the summary. `prelude` is Python that runs first, to inject a fault.
 
-    `module` is run with `python -m` in place of `octavo serve`, and gets the model as --model.
+    `module` is run with `python -m` in place of `octavo serve`, and gets the model as --model. `others` follow it.
     """
 
-    def __init__(self, model, *flags, key=None, port=0, env=None, prelude="", module=None):
+    def __init__(self, model, *flags, key=None, port=0, env=None, prelude="", module=None, others=()):
         script = f"{prelude}\nfrom octavo.cli.main import main\nraise SystemExit(main())"
         program = ["-m", module, "--model"] if module else ["-c", script, "serve"]
-        command = [sys.executable, *program, model, "--port", port, *flags]
+        command = [sys.executable, *program, model, *others, "--port", port, *flags]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith("VLLM_")}
         self.process = subprocess.Popen(
             list(map(str, command)),

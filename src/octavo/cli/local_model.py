@@ -11,6 +11,7 @@ from octavo.cli import serve
 from octavo.cli.http_client import RequestError, error_message
 from octavo.core.errors import ValidationError
 from octavo.engine.settings import check_settings
+from octavo.server.args import SET_FLAGS
 
 if TYPE_CHECKING:
     from octavo.server.service import Service
@@ -21,7 +22,7 @@ class LocalModel:
 
     def __init__(self, values: dict[str, Any]) -> None:
         for key in values:
-            if key in ("host", "port", "uds", "allowed_hosts") or key.startswith("ssl_"):
+            if key in ("host", "port", "uds", "allowed_hosts", *SET_FLAGS) or key.startswith("ssl_"):
                 raise ValidationError(f"--{key.replace('_', '-')} is for `octavo serve`; this command opens no port.")
         self.engine_args, self._args = serve.settings_from(values, listens=False)
         check_settings(self.engine_args)

@@ -1,7 +1,6 @@
 """`octavo plan`: whether a model fits, before any weight is downloaded."""
 
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -9,7 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from octavo.cli.doctor import read_paste
-from octavo.cli.serve import read_values, settings_from
+from octavo.cli.model_list import own_values
+from octavo.cli.serve import model_settings, read_values
 from octavo.compat.command_line import wants_help
 from octavo.compat.verdicts import is_refused, reconcile
 from octavo.core.engine_args import EngineArgs, option
@@ -22,11 +22,13 @@ from octavo.doctor.paste import Paste
 from octavo.doctor.reading import read_environment
 from octavo.doctor.tables import identify_gpu
 from octavo.engine.settings import check_settings
+from octavo.server.args import ModelSettings
 
 if TYPE_CHECKING:
+    from octavo.cli.plan_set import Subject
     from octavo.loading.capacity import Setup
 
-USAGE = """usage: octavo plan MODEL [FLAG ...] [--gpu NAME | --report FILE]
+USAGE = """usage: octavo plan MODEL [MODEL ...] [FLAG ...] [--gpu NAME | --report FILE]
 
 Work out from config.json whether a model fits, with what context and for how many users. It also takes every flag of
 `octavo serve`. The exit status is 0 if it fits, 1 if not, and 2 if a flag is wrong."""
@@ -56,32 +58,42 @@ def run(argv: Sequence[str]) -> int:
     if wants_help(argv):
         print(format_help(USAGE, {"flags": flags}))
         return 0
-    return _print_plan(read_values(argv, flags))
+    return _print_plan(read_values(argv, flags, several=True))
 
 
 def _print_plan(values: dict[str, Any]) -> int:
     args = build(PlanArgs, values)
-    refused = {key: value for key, value in values.items() if key not in UNPLANNED and is_refused(key, value)}
-    engine_args, server_args = settings_from({key: values[key] for key in values if key not in refused})
+    models = own_values(values)
+    refused = [{k: v for k, v in one.items() if k not in UNPLANNED and is_refused(k, v)} for one in models]
+    listed = model_settings(
+        [{k: one[k] for k in one if k not in out} for one, out in zip(models, refused, strict=True)]
+    )
+    subjects = [_subject(args, settings, out) for settings, out in zip(listed, refused, strict=True)]
+
+    from octavo.cli.plan_report import format_report
+    from octavo.cli.plan_set import describe_set, format_set_report
+
+    is_set = len(listed) > 1 or listed[0].args.loads_on_demand
+    report = describe_set(subjects, values.get("gpu_memory_utilization")) if is_set else subjects[0].report()
+    print(json.dumps(report, indent=2) if args.json else (format_set_report if is_set else format_report)(report))
+    return int(not report["fits"])
+
+
+def _subject(args: PlanArgs, settings: ModelSettings, refused: Mapping[str, Any]) -> "Subject":
+    engine_args = settings.engine_args
     check_settings(engine_args)
     elsewhere = _other_machine(args, engine_args)
 
-    from octavo.backends.cache_formats import default_cache_dtype, gpu_activation_type
     from octavo.cli.plan_checks import check_as_serve_does
-    from octavo.cli.plan_report import describe, format_report
-    from octavo.loading.capacity import CapacityEstimator, Sharding
+    from octavo.cli.plan_set import Subject
+    from octavo.loading.capacity import Sharding
     from octavo.loading.draft_specs import open_spec
 
     spec = open_spec(engine_args)
     setup = _setup(engine_args, elsewhere)
-    cache_dtype = default_cache_dtype(exact=_is_exact(engine_args), integer_products=setup.device.bfloat16_bits < 16)
-    if setup.device.is_gpu:
-        cache_dtype = gpu_activation_type(engine_args.dtype, spec.activation_dtype)
-    sharding = Sharding(spec, cache_dtype, setup.device.bfloat16_bits)
-    refusals = _refusals(refused) + check_as_serve_does(engine_args, server_args, spec, sharding.whole)
-    report = describe(CapacityEstimator(sharding, os.environ), sharding.whole, setup, refusals)
-    print(json.dumps(report, indent=2) if args.json else format_report(report))
-    return int(not report["fits"])
+    sharding = Sharding.on(setup.device, engine_args, spec)
+    refusals = _refusals(refused) + check_as_serve_does(engine_args, settings.args, spec, sharding.whole)
+    return Subject(settings, setup, sharding, refusals)
 
 
 def _setup(engine_args: EngineArgs, elsewhere: tuple[DeviceInfo, int | None] | None) -> "Setup":

@@ -7,34 +7,39 @@ import logging
 import os
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from octavo.cli.summary import format_summary
+from octavo.cli.model_list import check_names, own_values
+from octavo.cli.summary import format_set_summary, format_summary
 from octavo.compat.arg_utils import engine_flags
 from octavo.compat.command_line import parse, read_config, wants_help
 from octavo.compat.verdicts import reconcile, with_vllm_flags
+from octavo.core.background import in_background
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import EngineDeadError, OctavoError, StartupError, ValidationError
 from octavo.core.flags import Flag, build, flags_of, format_help
 from octavo.core.log import set_log_level
 from octavo.core.lora_request import LoRARequest
-from octavo.server.args import ServerArgs, check_api_key
+from octavo.server.args import ModelSettings, ServerArgs, check_api_key, served_names
 from octavo.server.http.listener import Listener, listen
 
 if TYPE_CHECKING:
-    from octavo.server.service import Service
+    from starlette.types import ASGIApp
+
+    from octavo.server.service import Served, Service
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
-USAGE = "usage: octavo serve MODEL [FLAG ...]\n\nServe a model from the Hugging Face hub or a folder. Flags are vLLM's."
+USAGE = """usage: octavo serve MODEL [MODEL ...] [FLAG ...]
+
+Serve a model from the Hugging Face hub or a folder. Flags are vLLM's. Several models share the port, and each is loaded
+when a request names it."""
 CONFIG_FLAG = Flag("--config", placeholder="FILE", help="A YAML file of flags, which the command line beats.")
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 LAST_STEP_SECONDS = 2.0
@@ -47,11 +52,14 @@ def run(argv: Sequence[str]) -> int:
         return 0
     for number in STOP_SIGNALS:
         signal.signal(number, _abandon_start)
-    engine_args, args = parse_args(argv)
-    loras = parse_lora_modules(args.lora_modules, engine_args)
-    listener = listen(args)
+    values = read_values(argv, several=True)
+    listed = model_settings(own_values(values))
+    listener = listen(listed[0].args)
     try:
-        _serve(engine_args, args, loras, listener)
+        if len(listed) > 1 or listed[0].args.loads_on_demand:
+            _serve_set(listed, values.get("gpu_memory_utilization"), listener)
+        else:
+            _serve(listed[0].engine_args, listed[0].args, listed[0].loras, listener)
     except Exception as error:
         if findings := _examine(error):
             raise StartupError(findings) from error
@@ -61,6 +69,13 @@ def run(argv: Sequence[str]) -> int:
 
 def parse_args(argv: Sequence[str]) -> tuple[EngineArgs, ServerArgs]:
     return settings_from(read_values(argv))
+
+
+def model_settings(models: Sequence[dict[str, Any]]) -> list[ModelSettings]:
+    pairs = map(settings_from, models)
+    listed = [ModelSettings(engine, args, parse_lora_modules(args.lora_modules, engine)) for engine, args in pairs]
+    check_names(listed)
+    return listed
 
 
 def settings_from(values: dict[str, Any], *, listens: bool = True) -> tuple[EngineArgs, ServerArgs]:
@@ -75,10 +90,13 @@ def settings_from(values: dict[str, Any], *, listens: bool = True) -> tuple[Engi
     return build(EngineArgs, values), build(ServerArgs, values)
 
 
-def read_values(argv: Sequence[str], other_flags: Sequence[Flag] = (), *, lenient: bool = False) -> dict[str, Any]:
+def read_values(
+    argv: Sequence[str], other_flags: Sequence[Flag] = (), *, lenient: bool = False, several: bool = False
+) -> dict[str, Any]:
     """What the command line and its --config file set. `other_flags` add to serve's, and replace those so named.
 
-    `lenient` lets the model be missing, or come as --model.
+    `lenient` lets the model be missing, or come as --model. With `several`, "models" may take the place of "model",
+    and lists each one's own values.
     """
     flags = [*with_vllm_flags([flag for section in _sections().values() for flag in section]), *other_flags]
     values, models = parse(argv, flags)
@@ -86,13 +104,23 @@ def read_values(argv: Sequence[str], other_flags: Sequence[Flag] = (), *, lenien
         if not lenient:
             logger.warning("--model still works, but the model belongs first: octavo serve MODEL.")
         models.append(values["model"])
-    if len(set(models)) > 1:
-        raise ValidationError(f"Name one model, not {' and '.join(map(repr, models))}; a switch takes no value.")
+    # Only words before the first flag can be several models, or `--enable-lora true` would serve one called true.
+    if len(set(models)) > 1 and not (several and list(argv[: len(models)]) == models):
+        how = "; several go together before the flags, and" if several else ";"
+        raise ValidationError(f"Name one model, not {' and '.join(map(repr, models))}{how} a switch takes no value.")
     if "config" in values:
         in_file = read_config(Path(values["config"]).expanduser(), flags)
         if "config" in in_file:
             raise ValidationError("A --config file cannot name another.")
         values = in_file | values
+    if "models" in values:
+        if not several:
+            raise ValidationError("This command takes one model, so its --config file cannot list models.")
+        if models or "model" in values:
+            raise ValidationError("The --config file lists models, so name none outside that list.")
+        return values
+    if len(set(models)) > 1:
+        return values | {"models": [{"model": name} for name in dict.fromkeys(models)]}
     if models:
         values["model"] = models[0]
     if not values.get("model") and not lenient:
@@ -108,8 +136,7 @@ def parse_lora_modules(texts: list[str], args: EngineArgs) -> list[LoRARequest]:
     requests = [_parse_lora(text, number) for number, text in enumerate(filter(None, texts), 1)]
     if requests and not args.enable_lora:
         raise ValidationError("--lora-modules needs --enable-lora; add it.")
-    names = args.served_model_name or args.model
-    taken = {names} if isinstance(names, str) else set(names)
+    taken = set(served_names(args))
     for request in requests:
         if request.name in taken:
             raise ValidationError(f"--lora-modules gives the name {request.name!r} to a second model; choose another.")
@@ -151,9 +178,7 @@ def check_named_files(engine_args: EngineArgs, args: ServerArgs, loras: Sequence
 
 
 def load_service(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRARequest]) -> "Service":
-    if engine_args.backend != "portable":
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin beside the kernels'.
-    gc.disable()  # Start-up makes objects that last, so collecting among them is wasted time.
+    _prepare_process(engine_args)
     import asyncio
 
     from octavo.api.async_llm import AsyncLLM
@@ -164,7 +189,8 @@ def load_service(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRA
     # each tensor, and would wait 5 ms for it each time.
     usual_switch_seconds = sys.getswitchinterval()
     sys.setswitchinterval(LOADING_SWITCH_SECONDS)
-    loading = _in_background(lambda: AsyncLLM.from_engine_args(engine_args))
+    loading = in_background(lambda: AsyncLLM.from_engine_args(engine_args))
+    importlib.import_module("octavo.server.app")
     importlib.import_module("octavo.server.serving")
     from octavo.server.service import Service
 
@@ -175,22 +201,51 @@ def load_service(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRA
     return Service(llm, engine_args, args, [asyncio.run(llm.prepare_lora(lora)) for lora in loras])
 
 
+def _prepare_process(engine_args: EngineArgs) -> None:
+    if engine_args.backend != "portable":
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin beside the kernels'.
+    gc.disable()  # Start-up makes objects that last, so collecting among them is wasted time.
+
+
 def _serve(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRARequest], listener: Listener) -> None:
     service = load_service(engine_args, args, loras)
     llm = service.llm
+    from octavo.server.app import build_app
+
+    _run(build_app, service, listener, format_summary(llm.info, engine_args, args, loras, service.parsers, listener))
+    _finish([llm.shutdown, service.close], failed=llm.errored or service.lifecycle.froze)
+
+
+def _serve_set(listed: Sequence[ModelSettings], memory_share: float | None, listener: Listener) -> None:
+    _prepare_process(listed[0].engine_args)
+    listed = [replace(one, args=check_named_files(one.engine_args, one.args, one.loras)) for one in listed]
+    from octavo.server.model_set.models import ModelSet
+    from octavo.server.model_set.routes import build_app
+
+    models = ModelSet(listed, memory_share)
+    gc.enable()
+    _run(build_app, models, listener, format_set_summary(models, listener))
+    if models.is_loading:
+        os._exit(int(models.failed))  # A load cannot be interrupted, and leaves nothing that a later one would trust.
+    _finish([models.close], failed=models.failed)
+
+
+def _run(build_app: Callable[..., "ASGIApp"], served: "Served", listener: Listener, summary: str) -> None:
+    from octavo.server.http.access import allowed_hosts
     from octavo.server.serving import serve
 
     def on_ready() -> None:
         gc.freeze()
-        summary = format_summary(llm.info, engine_args, args, loras, service.parsers, listener)
         print(summary, end="", file=sys.stderr, flush=True)
 
-    serve(service, listener, on_ready)
+    serve(build_app(served, allowed_hosts(served.args, listener)), served, listener, on_ready)
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     listener.close()
-    failed = llm.errored or service.lifecycle.froze
-    if wait([_in_background(llm.shutdown), _in_background(service.close)], LAST_STEP_SECONDS).not_done:
+
+
+def _finish(closers: Sequence[Callable[[], None]], *, failed: bool) -> None:
+    if wait([in_background(close) for close in closers], LAST_STEP_SECONDS).not_done:
         os._exit(int(failed))  # Nobody waits for that step's tokens any more, nor for a collector that is away.
     if failed:
         raise EngineDeadError("The engine failed, so the server has stopped; the log above has the cause.")
@@ -209,19 +264,6 @@ def _examine(error: Exception) -> str | None:
     if not is_ours:
         traceback.print_exception(error)
     return f"{error if is_ours else 'The server cannot run in this environment.'}\n\n{findings}"
-
-
-def _in_background(function: Callable[[], T]) -> Future[T]:
-    future: Future[T] = Future()
-
-    def call() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=call, daemon=True).start()
-    return future
 
 
 def _abandon_start(number: int, frame: FrameType | None) -> NoReturn:

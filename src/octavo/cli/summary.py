@@ -1,6 +1,7 @@
 """The lines that end a start-up."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo
@@ -10,6 +11,9 @@ from octavo.core.version import __version__
 from octavo.server.args import ServerArgs
 from octavo.server.http.listener import Listener
 from octavo.text.parsing.choice import Parsers
+
+if TYPE_CHECKING:
+    from octavo.server.model_set.models import ModelSet
 
 
 def format_summary(
@@ -35,12 +39,6 @@ def format_summary(
         "CORS": bool(args.allowed_origins),
         "API key": bool(args.api_key),
     }
-    if args.uds:
-        reach = "a Unix socket"
-    elif listener.is_loopback:
-        reach = "loopback only; pass --host 0.0.0.0 to let other machines connect"
-    else:
-        reach = "open to other machines" + ("" if args.api_key else ", with no --api-key")
     parameters = _count(model.num_parameters)
     slots = info.slots
     states = f"{slots.count} of {format_bytes(slots.slot_bytes)} beside it: one a sequence, and the rest snapshots"
@@ -64,9 +62,41 @@ def format_summary(
         **({"Tasks": model.pooling.describe()} if model.pooling else {"Parsers": formats}),
         **({"Adapters": _adapters(info, engine_args, args, loras)} if engine_args.enable_lora else {}),
         "Drafts": info.speculation,
-        "URL": f"{listener.url} ({reach})",
+        "URL": _url(args, listener),
     }
-    return f"Octavo {__version__} is ready.\n" + "".join(f"  {label:10}{text}\n" for label, text in rows.items())
+    return _table(rows.items())
+
+
+def format_set_summary(models: "ModelSet", listener: Listener) -> str:
+    rows = []
+    for member in models.members:
+        text = f"cannot be loaded: {member.error}"
+        if known := member.footprint:
+            text = f"{', '.join(known.model.tasks)}; {known.context} tokens; up to {format_bytes(member.num_bytes)}"
+        rows.append(("" if rows else "Models", f"{', '.join([*member.names, *member.adapters])} ({text})"))
+    policy, device, idle_seconds = models.policy, models.device, models.args.idle_unload_seconds
+    limits = f"on demand, up to {policy.max_loaded} at once within {format_bytes(policy.budget_bytes)}"
+    rows += {
+        "Loading": limits + (f"; unloaded after {idle_seconds:g} idle seconds" if idle_seconds is not None else ""),
+        "Device": f"{device.name} ({device.backend} back end)",
+        "Kernels": device.kernels,
+        "URL": _url(models.args, listener),
+    }.items()
+    return _table(rows)
+
+
+def _table(rows: Iterable[tuple[str, str]]) -> str:
+    return f"Octavo {__version__} is ready.\n" + "".join(f"  {label:10}{text}\n" for label, text in rows)
+
+
+def _url(args: ServerArgs, listener: Listener) -> str:
+    if args.uds:
+        reach = "a Unix socket"
+    elif listener.is_loopback:
+        reach = "loopback only; pass --host 0.0.0.0 to let other machines connect"
+    else:
+        reach = "open to other machines" + ("" if args.api_key else ", with no --api-key")
+    return f"{listener.url} ({reach})"
 
 
 def _ranks(args: EngineArgs) -> str:

@@ -171,15 +171,35 @@ def _dotted_value(text: str) -> Any:
 
 
 def read_config(path: Path, flags: Sequence[Flag]) -> dict[str, Any]:
-    """The file's values by field name, as `parse` gives a command line's."""
+    """The file's values by field name, as `parse` gives a command line's. Under "models" is a list of such."""
     typed, verbatim = load_config(path)
+    try:
+        listed = {"models": _read_models(typed.pop("models"), verbatim["models"], flags)} if "models" in typed else {}
+        return _read_mapping(typed, verbatim, flags) | listed
+    except ValidationError as error:
+        raise ValidationError(f"In {path}: {error}") from None
+
+
+def _read_mapping(typed: dict[Any, Any], verbatim: dict[Any, Any], flags: Sequence[Flag]) -> dict[str, Any]:
     settings = Settings(flags)
     for key, value in typed.items():
-        try:
-            _assign(settings, f"--{str(key).lstrip('-')}", value, verbatim.get(key, value))
-        except ValidationError as error:
-            raise ValidationError(f"In {path}: {error}") from None
+        _assign(settings, f"--{str(key).lstrip('-')}", value, verbatim.get(key, value))
     return settings.values
+
+
+def _read_models(typed: Any, verbatim: Any, flags: Sequence[Flag]) -> list[dict[str, Any]]:
+    if not (isinstance(typed, list) and typed):
+        raise ValidationError("models must be a list, with a line such as `- model: NAME` for each.")
+    models = []
+    for number, (entry, text) in enumerate(zip(typed, verbatim, strict=True), 1):
+        try:
+            values = _read_mapping(entry, text, flags) if isinstance(entry, dict) else {"model": text}
+        except ValidationError as error:
+            raise ValidationError(f"in entry {number} of models: {error}") from None
+        if entry is None or not (isinstance(values.get("model"), str) and values["model"]):
+            raise ValidationError(f"entry {number} of models names no model; give it a key `model`.")
+        models.append(values)
+    return models
 
 
 def load_config(path: Path) -> tuple[dict[Any, Any], dict[Any, Any]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from octavo.backends.cache_formats import CACHE_DTYPES
+from octavo.backends.cache_formats import CACHE_DTYPES, default_cache_dtype, gpu_activation_type
 from octavo.core.default_speculation import Choice, choose_speculation
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DeviceInfo, ModelInfo
@@ -62,6 +62,14 @@ class Sharding:
         self._default_cache_dtype = default_cache_dtype
         self._describe = cache(lambda dtype, parallel: spec.describe(dtype, bfloat16_bits, parallel))
         self.whole = self.rank_info(Parallelism())
+
+    @classmethod
+    def on(cls, device: DeviceInfo, args: EngineArgs, spec: ModelSpec) -> "Sharding":
+        is_exact = args.dtype in ("float", "float32")
+        cache_dtype = default_cache_dtype(exact=is_exact, integer_products=device.bfloat16_bits < 16)
+        if device.is_gpu:
+            cache_dtype = gpu_activation_type(args.dtype, spec.activation_dtype)
+        return cls(spec, cache_dtype, device.bfloat16_bits)
 
     @property
     def has_experts(self) -> bool:

@@ -209,6 +209,11 @@ class ModelSpec:
             inventory, is_spare = self._outline(FLOAT32)
             self._open(files, inventory).check(inventory.weights, is_spare)
 
+    def download(self) -> None:
+        """Fetch the files that `load` will read, and refuse what it would refuse on their headers."""
+        self._untie_own_head(download=True)
+        self._checked_tensors(*self._outline(FLOAT32))
+
     def load(self, backend: Backend, last_in: CacheLayout | None = None) -> tuple[Model, WeightMap]:
         """The rank's part of the model, and its weights. A draft model's states are the last in their layout."""
         if isinstance(backend, Accelerator) and not backend.takes_values:

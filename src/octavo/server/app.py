@@ -15,6 +15,7 @@ from octavo.compat.refusals import TASK_OF_ROUTE, WHY_ABSENT
 from octavo.core import environment
 from octavo.core.errors import OctavoError
 from octavo.core.pooling import PoolingInfo
+from octavo.server.args import ServerArgs
 from octavo.server.errors import ApiError, as_api_error
 from octavo.server.extensions import load_middleware
 from octavo.server.http.access import RequireApiKey, RequireKnownHost
@@ -38,7 +39,7 @@ from octavo.server.protocols.responses.routes import (
     get_response,
 )
 from octavo.server.protocols.responses.store import ResponseStore
-from octavo.server.service import Service
+from octavo.server.service import Served
 from octavo.server.telemetry.metrics import HttpMetrics
 
 Routes = tuple[tuple[str, str, Handler], ...]
@@ -64,6 +65,7 @@ SCORING_ROUTES: Routes = (
 )
 CLASSIFYING_ROUTES: Routes = (("POST", "/classify", pooling.classify),)
 POOLING_ROUTES: Routes = (("POST", "/pooling", pooling.create_pooling),)
+TASK_ROUTES = GENERATION_ROUTES + EMBEDDING_ROUTES + SCORING_ROUTES + CLASSIFYING_ROUTES + POOLING_ROUTES
 COMMON_ROUTES: Routes = (
     ("GET", "/v1/models", operations.list_models),
     ("POST", "/tokenize", tokens.tokenize),
@@ -90,16 +92,11 @@ TOKENIZER_ROUTES = (("GET", "/tokenizer_info", tokens.tokenizer_info),)
 SCHEMA_ROUTES = (("GET", "/openapi.json", operations.openapi),)
 
 
-def build_app(service: Service, hosts: Sequence[str] | None = None) -> Starlette:
-    """With `hosts`, it answers only to those names and to loopback's."""
-    args = service.args
+def build_app(service: Served, hosts: Sequence[str] | None = None, routes: Routes | None = None) -> Starlette:
+    """With `hosts`, it answers only to those names and to loopback's. A set of models brings its own `routes`."""
     app = Starlette()
     app.state.response_store = ResponseStore() if environment.is_on("VLLM_ENABLE_RESPONSES_API_STORE") else None
-    routes = _task_routes(service.pooling) + COMMON_ROUTES + (LORA_ROUTES if args.allows_lora_updates else ())
-    routes += DEV_ROUTES if environment.is_on("VLLM_SERVER_DEV_MODE") else ()
-    routes += TOKENIZER_ROUTES if args.enable_tokenizer_info_endpoint else ()
-    routes += () if args.disable_fastapi_docs else SCHEMA_ROUTES
-    app.state.routes = routes
+    routes = app.state.routes = routes or task_routes(service.pooling) + other_routes(service.args)
     for method, path, handler in routes:
         app.add_route(path, bind(handler, service), [method], name=handler.__name__)
     app.router.default = partial(_explain_absence, service)
@@ -110,7 +107,7 @@ def build_app(service: Service, hosts: Sequence[str] | None = None) -> Starlette
     return app
 
 
-def _task_routes(model: PoolingInfo | None) -> Routes:
+def task_routes(model: PoolingInfo | None) -> Routes:
     """Those that this kind of model can answer."""
     if model is None:
         return GENERATION_ROUTES
@@ -118,7 +115,22 @@ def _task_routes(model: PoolingInfo | None) -> Routes:
     return routes + CLASSIFYING_ROUTES * ("classify" in model.tasks) + POOLING_ROUTES
 
 
-def _add_middleware(app: Starlette, service: Service, hosts: Sequence[str] | None, paths: set[str]) -> None:
+def other_routes(args: ServerArgs) -> Routes:
+    routes = COMMON_ROUTES + (LORA_ROUTES if args.allows_lora_updates else ())
+    routes += DEV_ROUTES if environment.is_on("VLLM_SERVER_DEV_MODE") else ()
+    routes += TOKENIZER_ROUTES if args.enable_tokenizer_info_endpoint else ()
+    return routes + (() if args.disable_fastapi_docs else SCHEMA_ROUTES)
+
+
+def unsupported(path: str, name: str, model: PoolingInfo | None) -> ApiError:
+    """A request that the model cannot serve is a 400: clients would retry a 501, and take a 404 for a wrong URL."""
+    task = TASK_OF_ROUTE.get(path, "generating text")
+    first_paths = {handler: path for _, path, handler in reversed(task_routes(model))}
+    does = f"it answers on {', '.join(reversed(first_paths.values()))}" if model else "it only generates text"
+    return ApiError(400, "BadRequestError", f"The model {name} does not support {task}; {does}.")
+
+
+def _add_middleware(app: Starlette, service: Served, hosts: Sequence[str] | None, paths: set[str]) -> None:
     """From the innermost out: CORS is outside the keys, as a preflight has none and a 401 needs CORS headers."""
     args = service.args
     app.add_middleware(BoundBodies, max_queued_tokens=args.max_num_queued_tokens)
@@ -148,18 +160,11 @@ def _add_middleware(app: Starlette, service: Service, hosts: Sequence[str] | Non
         app.add_middleware(SetRootPath, root_path=args.root_path)
 
 
-async def _explain_absence(service: Service, scope: Scope, receive: Receive, send: Send) -> None:
-    """A request that the model cannot serve is a 400: clients would retry a 501, and take a 404 for a wrong URL."""
+async def _explain_absence(service: Served, scope: Scope, receive: Receive, send: Send) -> None:
     path = route_path(scope).rstrip("/")
     generates = any(path.startswith(route) for _, route, _ in GENERATION_ROUTES) and service.pooling is not None
-    if task := TASK_OF_ROUTE.get(path) or ("generating text" if generates else None):
-        first_paths = {handler: path for _, path, handler in reversed(_task_routes(service.pooling))}
-        does = (
-            f"it answers on {', '.join(reversed(first_paths.values()))}"
-            if service.pooling
-            else "it only generates text"
-        )
-        raise ApiError(400, "BadRequestError", f"The model {service.model_names[0]} does not support {task}; {does}.")
+    if path in TASK_OF_ROUTE or generates:
+        raise unsupported(path, service.model_names[0], service.pooling)
     if reason := WHY_ABSENT.get(path):
         raise ApiError(404, "Not Found", f"There is no route {path}: {reason}.")
     raise ApiError(404, "Not Found", f"There is no route {reprlib.repr(path)}; OpenAI's and Anthropic's are under /v1.")

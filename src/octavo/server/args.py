@@ -2,15 +2,19 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from octavo.core import environment
-from octavo.core.engine_args import option
+from octavo.core.engine_args import EngineArgs, option
 from octavo.core.errors import ValidationError
+from octavo.core.lora_request import LoRARequest
 from octavo.text.parsing.choice import check_parser_names
 
 _HOST_NAME = re.compile(r"\*|(\*\.)?[\w.-]+|\[?[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*\]?", re.ASCII)
+
+SET_FLAGS = ("max_loaded_models", "idle_unload_seconds", "memory_budget")
 
 
 @dataclass
@@ -42,6 +46,14 @@ class ServerArgs:
         64 << 20, "The most that one request may cost, in tokens of output; more gets a 400.", size=True
     )
     shutdown_timeout: float = option(0.0, "The seconds that open requests get to finish after SIGTERM or Ctrl-C.")
+
+    max_loaded_models: int | None = option(
+        None, "The most models in memory at once; the one used longest ago makes room."
+    )
+    idle_unload_seconds: float | None = option(None, "Unload a model that has had no request for so many seconds.")
+    memory_budget: int | None = option(
+        None, "The memory for all loaded models and their caches; by default, what is free at the start.", size=True
+    )
 
     sse_keep_alive_interval: float = option(
         0.0, "Send a comment in a stream that has been idle so many seconds; 0 never."
@@ -92,6 +104,11 @@ class ServerArgs:
         return environment.is_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING")
 
     @property
+    def loads_on_demand(self) -> bool:
+        """Whether the flags ask for that even of a sole model."""
+        return any(getattr(self, name) is not None for name in SET_FLAGS)
+
+    @property
     def unlogged_paths(self) -> list[str]:
         return [path.strip() for path in self.disable_access_log_for_endpoints.split(",") if path.strip()]
 
@@ -100,12 +117,14 @@ class ServerArgs:
             raise ValidationError(f"--port must be from 0 to 65535, not {self.port}.", "port")
         if self.max_log_len is not None and self.max_log_len < 0:
             raise ValidationError(f"--max-log-len must be 0 or more, not {self.max_log_len}.", "max_log_len")
-        for name in ("max_num_queued_reqs", "max_num_queued_tokens", "max_request_cost"):
-            if getattr(self, name) < 1:
+        for name in ("max_num_queued_reqs", "max_num_queued_tokens", "max_request_cost", "max_loaded_models"):
+            if getattr(self, name) is not None and getattr(self, name) < 1:
                 raise ValidationError(f"--{name.replace('_', '-')} must be 1 or more, not {getattr(self, name)}.", name)
-        for name in ("shutdown_timeout", "sse_keep_alive_interval"):
-            if not 0 <= (seconds := getattr(self, name)) < math.inf:
+        for name in ("shutdown_timeout", "sse_keep_alive_interval", "idle_unload_seconds"):
+            if not 0 <= (seconds := getattr(self, name) or 0) < math.inf:
                 raise ValidationError(f"--{name.replace('_', '-')} must be 0 or more seconds, not {seconds}.", name)
+        if self.memory_budget is not None and self.memory_budget < 1 << 20:
+            raise ValidationError(f"--memory-budget is {self.memory_budget} bytes; give a size such as 8G.")
         if not all(path.startswith("/") for path in self.unlogged_paths):
             raise ValidationError("--disable-access-log-for-endpoints takes paths that begin with /, between commas.")
         check_parser_names(self.tool_call_parser, self.reasoning_parser, self.tool_parser_plugin)
@@ -117,6 +136,24 @@ class ServerArgs:
             if not _HOST_NAME.fullmatch(name):
                 expected = "bare names, with no port, as in: --allowed-hosts llm.example 10.0.0.5"
                 raise ValidationError(f"--allowed-hosts cannot take {name!r}; give {expected}", "allowed_hosts")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """All that the flags say of one served model."""
+
+    engine_args: EngineArgs
+    args: ServerArgs
+    loras: Sequence[LoRARequest]
+
+    @property
+    def names(self) -> list[str]:
+        return served_names(self.engine_args)
+
+
+def served_names(args: EngineArgs) -> list[str]:
+    names = args.served_model_name or args.model
+    return [names] if isinstance(names, str) else names
 
 
 def check_api_key(source: str, key: str) -> str:

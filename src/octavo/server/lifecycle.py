@@ -44,6 +44,10 @@ class Lifecycle:
     def ask_to_stop(self) -> None:
         (self._asked_again if self._asked.is_set() else self._asked).set()
 
+    def end(self) -> None:
+        """Stop without draining."""
+        self._asked_again.set()
+
     async def run(self, *companions: Coroutine[Any, Any, None]) -> None:
         """Return when it is time to end the open jobs. The companions run until then."""
         endings = (self._drain(), self._asked_again.wait(), self._llm.wait_until_stopped(), self._watch_steps())

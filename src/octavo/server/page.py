@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from octavo.server.service import Service
+from octavo.server.service import Served
 
 _MEDIA_TYPES = {
     "index.html": "text/html",
@@ -29,7 +29,7 @@ _HEADERS = {
 }
 
 
-async def static_file(service: Service, request: Request) -> Response:
+async def static_file(service: Served, request: Request) -> Response:
     name = request.path_params.get("name", "pooling.html" if service.pooling else "index.html")
     if name not in _MEDIA_TYPES:
         raise HTTPException(404)

@@ -6,11 +6,11 @@ import logging
 import reprlib
 import time
 import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from octavo.api.async_llm import AsyncLLM
 from octavo.api.inputs import PromptType
@@ -23,21 +23,25 @@ from octavo.core.checks import wrong
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError, ValidationError
 from octavo.core.lora_request import LoRARequest
+from octavo.core.pooling import PoolingInfo
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.sequence import NAN_IN_LOGITS
 from octavo.media.processors.base import Picture
 from octavo.media.reader import MAX_DECODERS
 from octavo.media.sources import is_remote
 from octavo.server.admission import Cost, Queue, check_num_sequences, fit_to_limit
-from octavo.server.args import ServerArgs
+from octavo.server.args import ServerArgs, served_names
 from octavo.server.errors import CLIENT_LEFT, ApiError, unavailable
 from octavo.server.extensions import start_traces
 from octavo.server.lifecycle import Lifecycle
-from octavo.server.telemetry.logs import IgnoredLog, OutputLog
-from octavo.server.telemetry.metrics import AdapterCollector, Metrics, RequestTracker
+from octavo.server.telemetry.logs import IgnoredLog, OutputLog, log_stats
+from octavo.server.telemetry.metrics import AdapterCollector, HasRegistry, Metrics, RequestTracker
 from octavo.text.parsing.choice import Parsers
 from octavo.text.picture_marks import Attachment
 from octavo.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from octavo.server.telemetry.traces import Traces
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +91,38 @@ class Job:
     replica: int | None
 
 
+class Served(Protocol):
+    """One model, or a set of them. A handler that takes this, and not a `Service`, causes no model to be loaded."""
+
+    args: ServerArgs
+    ignored: IgnoredLog
+    traces: "Traces | None"
+
+    @property
+    def model_names(self) -> list[str]: ...
+
+    @property
+    def adapters(self) -> Mapping[str, LoRARequest]: ...
+
+    @property
+    def pooling(self) -> PoolingInfo | None: ...
+
+    @property
+    def takes_pictures(self) -> bool: ...
+
+    @property
+    def metrics(self) -> HasRegistry | None: ...
+
+    def ask_to_stop(self) -> None:
+        """The first call drains the server, and the second ends it."""
+
+    async def run_until_stopped(self) -> None:
+        """Return once every open job has been ended."""
+
+
 class Service:
+    """One loaded model."""
+
     def __init__(
         self, llm: AsyncLLM, engine_args: EngineArgs, args: ServerArgs, adapters: Sequence[LoRARequest]
     ) -> None:
@@ -96,8 +131,7 @@ class Service:
         self.args = args
         self.pooling = llm.info.model.pooling
         self.model = engine_args.model
-        names = engine_args.served_model_name or engine_args.model
-        self.model_names = [names] if isinstance(names, str) else names
+        self.model_names = served_names(engine_args)
         self.adapters = {adapter.name: adapter for adapter in adapters}
         self.changing_adapters = asyncio.Lock()
         self.tokenizer = None if engine_args.skip_tokenizer_init else llm.get_tokenizer()
@@ -116,14 +150,16 @@ class Service:
         self._running: set[str] = set()
         self._checking: set[asyncio.Task[Any]] = set()
 
+    @property
+    def takes_pictures(self) -> bool:
+        return not self.llm.pictures.why_not
+
     def find_model(self, name: str | None) -> LoRARequest | None:
         """The adapter that has this name now, or None for the base model."""
         if not name or name in self.model_names:
             return None
         if name not in self.adapters and not environment.is_on("VLLM_SKIP_MODEL_NAME_VALIDATION"):
-            known = ", ".join(self.model_names) + (" and the adapters that /v1/models lists" if self.adapters else "")
-            message = f"The model {reprlib.repr(name)} does not exist; this server has {known}."
-            raise ApiError(404, "NotFoundError", message, "model")
+            raise unknown_model(name, self)
         return self.adapters.get(name)
 
     async def read_pictures(self, attachments: Sequence[Attachment], options: PictureOptions) -> list[Picture]:
@@ -187,6 +223,14 @@ class Service:
         key = object()  # The scheduler shares the batch fairly between keys, so no client may choose one.
         streams = [self._run_prompt(job, index, key) for index in range(len(job.prompts))]
         return streams[0] if len(streams) == 1 else _merge(streams)
+
+    def ask_to_stop(self) -> None:
+        self.lifecycle.ask_to_stop()
+
+    async def run_until_stopped(self, label: str = "") -> None:
+        """`label` begins the lines of statistics."""
+        await self.lifecycle.run(*([log_stats(self.llm, self.queue, label)] if self.metrics else []))
+        await self.abort_all()
 
     async def abort_all(self) -> None:
         """Once the server is stopping, end every open job with an error, without waiting for the step in progress."""
@@ -262,6 +306,12 @@ class Service:
                 tracker.close(failed=self.llm.errored)
             if self.traces:
                 self.traces.record(job.id, job.params, start, output, failed=self.llm.errored)
+
+
+def unknown_model(name: str, served: Served) -> ApiError:
+    known = ", ".join(served.model_names) + (" and the adapters that /v1/models lists" if served.adapters else "")
+    message = f"The model {reprlib.repr(name)} does not exist; this server has {known}."
+    return ApiError(404, "NotFoundError", message, "model")
 
 
 def served_parsers(tokenizer: Tokenizer | None, args: ServerArgs) -> Parsers:

@@ -10,24 +10,23 @@ from collections.abc import Callable, Iterator
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from octavo.core import environment, host
-from octavo.server.app import build_app
-from octavo.server.http.access import allowed_hosts
 from octavo.server.http.connection import Connection
 from octavo.server.http.listener import Listener
-from octavo.server.service import Service
-from octavo.server.telemetry.logs import AccessFilter, log_stats
+from octavo.server.service import Served
+from octavo.server.telemetry.logs import AccessFilter
 
 # How long clients get to read their error event before their connections are cut.
 GRACE_SECONDS = 1.0
 MAX_OPEN_FILES = 65535
 
 
-def serve(service: Service, listener: Listener, on_ready: Callable[[], None]) -> None:
+def serve(app: ASGIApp, service: Served, listener: Listener, on_ready: Callable[[], None]) -> None:
     """Serve until SIGINT, SIGTERM or the engine's failure. This must run on the main thread."""
     config = uvicorn.Config(
-        build_app(service, allowed_hosts(service.args, listener)),
+        app,
         http=Connection,
         timeout_keep_alive=environment.count("VLLM_HTTP_TIMEOUT_KEEP_ALIVE"),
         ws="none",
@@ -54,7 +53,7 @@ def _allow_many_connections() -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, service: Service, on_ready: Callable[[], None]) -> None:
+    def __init__(self, config: uvicorn.Config, service: Served, on_ready: Callable[[], None]) -> None:
         super().__init__(config)
         self._service = service
         self._on_ready = on_ready
@@ -63,15 +62,13 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """uvicorn's own handlers need its ticks to be noticed, and raise the signal again at the end."""
         for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, self._service.lifecycle.ask_to_stop)
+            asyncio.get_running_loop().add_signal_handler(number, self._service.ask_to_stop)
         yield
 
     async def main_loop(self) -> None:
         """In place of uvicorn's, which wakes ten times a second."""
-        service = self._service
         self._on_ready()
-        await service.lifecycle.run(*([log_stats(service.llm, service.queue)] if service.metrics else []))
-        await service.abort_all()
+        await self._service.run_until_stopped()
         asyncio.get_running_loop().call_later(GRACE_SECONDS, self._cut_connections)
 
     def _cut_connections(self) -> None:

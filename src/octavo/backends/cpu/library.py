@@ -44,6 +44,10 @@ class Library:
     def close(self) -> None:
         self._destroy()
 
+    def share_cores(self) -> None:
+        """From now on, all the libraries of this process take turns at the cores: see kernels/turns.h."""
+        self._native.octavo_share_cores()
+
     def matrix_bytes(self, matrix: abi.Matrix) -> int:
         return int(self._native.octavo_matrix_bytes(ctypes.byref(matrix)))
 

@@ -10,10 +10,10 @@ from octavo.server.http.body import MAX_BODY_BYTES, MAX_PICTURE_BODY_BYTES, read
 from octavo.server.http.json_writer import Json
 from octavo.server.protocols.generation import TemplateFields
 from octavo.server.protocols.validation import Fields
-from octavo.server.service import Service
+from octavo.server.service import Served
 
 Handler = Callable[..., Awaitable[Response]]
-"""It takes the service, the request and, on a route that has a body, `body: Body[Model]`."""
+"""It takes a `Service` or a `Served`, the request and, on a route that has a body, `body: Body[Model]`."""
 
 
 def request_model(handler: Handler) -> type[Fields] | None:
@@ -21,7 +21,7 @@ def request_model(handler: Handler) -> type[Fields] | None:
     return get_args(body)[0] if body else None
 
 
-def bind(handler: Handler, service: Service) -> Callable[[Request], Awaitable[Response]]:
+def bind(handler: Handler, service: Served) -> Callable[[Request], Awaitable[Response]]:
     model = request_model(handler)
 
     def validate(given: Json) -> Fields:
@@ -34,7 +34,7 @@ def bind(handler: Handler, service: Service) -> Callable[[Request], Awaitable[Re
     async def endpoint(request: Request) -> Response:
         if model is None:
             return await handler(service, request)
-        takes_pictures = issubclass(model, TemplateFields) and not service.llm.pictures.why_not
+        takes_pictures = issubclass(model, TemplateFields) and service.takes_pictures
         max_bytes = MAX_PICTURE_BODY_BYTES if takes_pictures else MAX_BODY_BYTES
         return await handler(service, request, await read_body(request, validate, max_bytes))
 

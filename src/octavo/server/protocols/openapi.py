@@ -18,7 +18,7 @@ from octavo.server.http.access import is_open
 from octavo.server.http.json_writer import Json
 from octavo.server.protocols import training
 from octavo.server.protocols.endpoints import Handler, request_model
-from octavo.server.service import Service
+from octavo.server.service import Served
 
 
 class ErrorDetail(BaseModel):
@@ -257,7 +257,7 @@ def _schemas(models: tuple[type[BaseModel], ...]) -> Json:
     return dict(definitions["$defs"])
 
 
-def describe(routes: Iterable[tuple[str, str, Handler]], service: Service) -> Json:
+def describe(routes: Iterable[tuple[str, str, Handler]], service: Served) -> Json:
     routes = [route for route in routes if route[2].__name__ in REPLIES]
     requests = [model for _, _, handler in routes if (model := request_model(handler))]
     replies = [kind for _, _, handler in routes for kind in REPLIES[handler.__name__] if not isinstance(kind, str)]

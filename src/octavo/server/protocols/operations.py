@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import reprlib
+from collections.abc import Mapping, Sequence
 
 from prometheus_client import generate_latest
 from starlette.requests import Request
@@ -14,9 +15,10 @@ from octavo.core.lora_request import LoRARequest
 from octavo.core.version import __version__
 from octavo.server.errors import ApiError
 from octavo.server.http.body import Body
+from octavo.server.http.json_writer import Json
 from octavo.server.http.sending import json_response
 from octavo.server.protocols.validation import Fields, Hidden, Name
-from octavo.server.service import Service
+from octavo.server.service import Served, Service
 
 logger = logging.getLogger(__name__)
 
@@ -53,19 +55,19 @@ async def reset_mm_cache(service: Service, request: Request) -> Response:
     return Response()
 
 
-async def openapi(service: Service, request: Request) -> Response:
+async def openapi(service: Served, request: Request) -> Response:
     """This description."""
     from octavo.server.protocols.openapi import describe
 
     return json_response(await asyncio.to_thread(describe, request.app.state.routes, service))
 
 
-async def version(service: Service, request: Request) -> Response:
+async def version(service: Served, request: Request) -> Response:
     """Octavo's version."""
     return json_response({"version": __version__})
 
 
-async def metrics(service: Service, request: Request) -> Response:
+async def metrics(service: Served, request: Request) -> Response:
     """Prometheus metrics."""
     text = generate_latest(service.metrics.registry) if service.metrics else b""
     return Response(text, media_type="text/plain; version=0.0.4")
@@ -73,19 +75,27 @@ async def metrics(service: Service, request: Request) -> Response:
 
 async def list_models(service: Service, request: Request) -> Response:
     """List the models and adapters."""
+    context = service.llm.info.max_model_len
+    cards = model_cards(service.model, service.model_names, service.adapters, context, service.created)
+    return json_response({"object": "list", "data": cards})
+
+
+def model_cards(
+    root: str, names: Sequence[str], adapters: Mapping[str, LoRARequest], max_model_len: int | None, created: int
+) -> list[Json]:
     card = {
         "object": "model",
-        "created": service.created,
+        "created": created,
         "owned_by": "octavo",
-        "root": service.model,
+        "root": root,
         "parent": None,
-        "max_model_len": service.llm.info.max_model_len,
+        "max_model_len": max_model_len,
         "permission": [],
     }
-    cards = [{"id": name, **card} for name in service.model_names]
-    for name, lora in service.adapters.items():
-        cards.append({"id": name, **card, "root": lora.path, "parent": lora.base_model_name or service.model_names[0]})
-    return json_response({"object": "list", "data": cards})
+    cards = [{"id": name, **card} for name in names]
+    for name, lora in adapters.items():
+        cards.append({"id": name, **card, "root": lora.path, "parent": lora.base_model_name or names[0]})
+    return cards
 
 
 class LoadAdapterRequest(Fields):
@@ -118,9 +128,12 @@ async def load_adapter(service: Service, request: Request, body: Body[LoadAdapte
 
 async def unload_adapter(service: Service, request: Request, body: Body[UnloadAdapterRequest]) -> Response:
     """Unload an adapter."""
-    name = body.fields.lora_name
     async with service.changing_adapters:
-        if service.adapters.pop(name, None) is None:
-            raise ApiError(404, "NotFoundError", f"The adapter {reprlib.repr(name)} is not loaded.", "lora_name")
+        return remove_adapter(service.adapters, body.fields.lora_name)
+
+
+def remove_adapter(adapters: dict[str, LoRARequest], name: str) -> Response:
+    if adapters.pop(name, None) is None:
+        raise ApiError(404, "NotFoundError", f"The adapter {reprlib.repr(name)} is not loaded.", "lora_name")
     logger.info("Unloaded the adapter %r", name)
     return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")

@@ -26,8 +26,8 @@ _PLAIN = string.punctuation.replace('"', "")
 _ADDRESS_AND_PORT = re.compile(r"([0-9A-Fa-f:.]+):\d{1,5}")
 
 
-async def log_stats(llm: AsyncLLM, queue: Queue) -> None:
-    """An idle server writes no line, and sets no timer for one."""
+async def log_stats(llm: AsyncLLM, queue: Queue, label: str = "") -> None:
+    """An idle server writes no line, and sets no timer for one. `label` begins each line."""
     interval = environment.number("VLLM_LOG_STATS_INTERVAL")
     before = llm.stats()
     while True:
@@ -35,7 +35,7 @@ async def log_stats(llm: AsyncLLM, queue: Queue) -> None:
         start = time.monotonic()
         await asyncio.sleep(interval)
         now = llm.stats()
-        logger.info("%s", format_stats(before, now, time.monotonic() - start))
+        logger.info("%s%s", label, format_stats(before, now, time.monotonic() - start))
         before = now
 
 

@@ -13,6 +13,7 @@
 #include <string.h>
 
 #include "pool.h"
+#include "turns.h"
 
 // A waiting thread spins, then offers its core to others, then sleeps. It waits longer during octavo_run, where the
 // next job follows within microseconds.
@@ -193,8 +194,15 @@ int octavo_pool_bind(Pool *pool, int32_t first, int32_t end, const int32_t *proc
 int octavo_run(Pool *pool, const Call *calls, int32_t count) {
   int error = 0;
   prefer_fast_cores();
-  atomic_store(&pool->running, true);
-  for (int i = 0; i < count && !error; i++) error = calls[i].op(pool, calls[i].arguments);
-  atomic_store(&pool->running, false);
+  bool takes_turns = turns.are_taken;
+  for (int i = 0; i < count && !error;) {
+    if (takes_turns) await_turn();
+    atomic_store(&pool->running, true);
+    do {
+      error = calls[i].op(pool, calls[i].arguments);
+    } while (++i < count && !error && !(takes_turns && is_turn_over()));
+    atomic_store(&pool->running, false);
+    if (takes_turns) end_turn();
+  }
   return error;
 }

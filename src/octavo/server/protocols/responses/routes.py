@@ -26,7 +26,7 @@ from octavo.server.protocols.responses.reply import ResponseReply, refusal_event
 from octavo.server.protocols.responses.request import InputTokensRequest, ResponseInput, ResponseRequest
 from octavo.server.protocols.responses.store import EventLog, ResponseStore, Stored
 from octavo.server.protocols.responses.tools import ResponseTools
-from octavo.server.service import Service
+from octavo.server.service import Served, Service
 
 _REPEATED = (
     *("instructions", "max_output_tokens", "previous_response_id", "reasoning", "user", "metadata", "tools"),
@@ -184,7 +184,7 @@ def _run_in_background(service: Service, store: ResponseStore, reply: ResponseRe
     return _stream(log, 0) if reply.chat.request.options.stream else json_response(entry.response)
 
 
-async def get_response(service: Service, request: Request) -> Response:
+async def get_response(service: Served, request: Request) -> Response:
     """Read a stored response."""
     entry = _find(service, request)
     if request.query_params.get("stream", "").lower() != "true":
@@ -197,7 +197,7 @@ async def get_response(service: Service, request: Request) -> Response:
     return _stream(entry.log, 0 if after is None else int(after) + 1)
 
 
-async def cancel_response(service: Service, request: Request) -> Response:
+async def cancel_response(service: Served, request: Request) -> Response:
     """Cancel a response that runs in the background."""
     entry = _find(service, request)
     if entry.task is None:
@@ -207,7 +207,7 @@ async def cancel_response(service: Service, request: Request) -> Response:
     return json_response(entry.response)
 
 
-async def delete_response(service: Service, request: Request) -> Response:
+async def delete_response(service: Served, request: Request) -> Response:
     """Delete a stored response."""
     entry = _find(service, request)
     if entry.task:
@@ -216,7 +216,7 @@ async def delete_response(service: Service, request: Request) -> Response:
     return json_response({"id": entry.response["id"], "object": "response", "deleted": True})
 
 
-def _find(service: Service, request: Request) -> Stored:
+def _find(service: Served, request: Request) -> Stored:
     tenant = tenant_of(service.args, request.headers)
     return _require_store(request).get(request.path_params["response_id"], tenant=tenant)
 
