@@ -77,7 +77,7 @@ COMMON_ROUTES: Routes = (
     ("GET", "/version", operations.version),
     ("GET", "/metrics", operations.metrics),
     ("GET", "/", static_file),
-    ("GET", "/static/{name}", static_file),
+    ("GET", "/static/{name:path}", static_file),
 )
 LORA_ROUTES = (
     ("POST", "/v1/load_lora_adapter", operations.load_adapter),

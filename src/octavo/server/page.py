@@ -1,5 +1,7 @@
 """The page at / and its files. They tell nothing of the server but whether it chats, so they need no API key."""
 
+import re
+from hashlib import sha256
 from importlib.resources import files
 
 from starlette.exceptions import HTTPException
@@ -8,18 +10,10 @@ from starlette.responses import Response
 
 from octavo.server.service import Served
 
-_MEDIA_TYPES = {
-    "index.html": "text/html",
-    "pooling.html": "text/html",
-    "style.css": "text/css",
-    "icon.svg": "image/svg+xml",
-    "api.js": "text/javascript",
-    "chat.js": "text/javascript",
-    "plots.js": "text/javascript",
-    "turn.js": "text/javascript",
-}
+_MEDIA_TYPES = {"html": "text/html", "css": "text/css", "svg": "image/svg+xml", "js": "text/javascript"}
+_NAME = re.compile(rf"(?:vendor/)?[a-z][a-z.]{{0,40}}\.({'|'.join(_MEDIA_TYPES)})")
 _HEADERS = {
-    # Trusted types make the browser refuse any string as markup, whatever the scripts do with a model's text.
+    # Trusted types make the browser refuse any string as markup, unless the sanitiser has passed it.
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'",
@@ -31,7 +25,10 @@ _HEADERS = {
 
 async def static_file(service: Served, request: Request) -> Response:
     name = request.path_params.get("name", "pooling.html" if service.pooling else "index.html")
-    if name not in _MEDIA_TYPES:
+    if not (known := _NAME.fullmatch(name)) or not (file := files("octavo.server") / "static" / name).is_file():
         raise HTTPException(404)
-    content = files("octavo.server").joinpath("static", name).read_bytes()
-    return Response(content, headers=_HEADERS, media_type=_MEDIA_TYPES[name])
+    content = file.read_bytes()
+    headers = _HEADERS | {"ETag": f'"{sha256(content).hexdigest()[:32]}"'}
+    if headers["ETag"] in request.headers.get("if-none-match", ""):
+        return Response(status_code=304, headers=headers)
+    return Response(content, headers=headers, media_type=_MEDIA_TYPES[known[1]])

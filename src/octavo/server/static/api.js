@@ -17,9 +17,11 @@ async function request(path, key, options = {}) {
   throw new ApiError(body?.error?.message ?? `The server answered with status ${response.status}.`, response.status);
 }
 
+/** Those that chat. Only a server of several models gives their `tasks` and `state`. */
 export async function listModels(key) {
-  const { data } = await (await request("v1/models", key)).json();
-  return data.map((model) => model.id);
+  const { data } = await (await request("v1/models?page", key)).json();
+  const chatting = data.filter(({ tasks }) => tasks?.includes("generate") ?? true);
+  return chatting.map(({ id, state, error, input_modalities }) => ({ id, state, error, input_modalities }));
 }
 
 export async function* streamChat(fields, key, signal) {

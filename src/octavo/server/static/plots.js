@@ -56,7 +56,7 @@ async function poll() {
     const isLive = totals?.generation_tokens_total !== undefined;
     const trouble = totals ? "This server keeps no statistics" : "The server does not answer";
     document.getElementById("load-state").textContent = isLive ? "All clients, the last minute" : trouble;
-    document.querySelector("aside").classList.toggle("stale", !isLive);
+    document.getElementById("load").classList.toggle("stale", !isLive);
     if (isLive) show(totals);
   }
   setTimeout(poll, PERIOD_MS);

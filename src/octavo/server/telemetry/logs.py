@@ -69,8 +69,8 @@ class AccessFilter(logging.Filter):
 
     def __init__(self, root_path: str, unlogged_paths: Sequence[str] = ()) -> None:
         super().__init__()
-        # The page's plots ask once a second, which would drown the log.
-        self._polled = ("/metrics?plots", f"{root_path}/metrics?plots")
+        # The page polls these, which would drown the log.
+        self._polled = [prefix + path for path in ("/metrics?plots", "/v1/models?page") for prefix in ("", root_path)]
         self._unlogged = {prefix + path for path in unlogged_paths for prefix in ("", root_path)}
 
     def filter(self, record: logging.LogRecord) -> bool:
