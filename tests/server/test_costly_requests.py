@@ -6,6 +6,7 @@ import json
 import random
 import sys
 import threading
+import weakref
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
@@ -20,6 +21,7 @@ from octavo.core.plan import TokenLogprobs
 from octavo.core.sampling_params import RequestOutputKind
 from octavo.engine.engine import Engine
 from octavo.server.admission import Cost, Queue
+from octavo.server.app import build_app
 from octavo.server.args import ServerArgs
 from octavo.server.errors import ApiError
 from octavo.server.http import body as body_module
@@ -279,6 +281,56 @@ def test_open_bodies_share_a_budget_that_small_ones_never_need(serve, monkeypatc
         return [answer.status for answer in (*await asyncio.gather(*tasks), await post(COMPLETIONS, large))]
 
     assert asyncio.run(run()) == [200, 503, 200, 200]
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, "/tokenize"])
+def test_a_large_body_that_waits_for_a_thread_is_dropped_when_its_client_leaves(serve, monkeypatch, path):
+    service, _ = serve()
+    service.metrics = None  # The fixture's app has registered them.
+    data = json.dumps({"prompt": "a" * (1 << 21)}).encode()
+    scope = {"type": "http", "method": "POST", "path": path, "query_string": b""}
+    scope["headers"] = [(b"content-type", b"application/json")]
+    messages, sent, counted = [{"type": "http.request", "body": data}], [], []
+    monkeypatch.setattr(body_module, "count_values", counted.append)
+
+    async def receive():
+        return messages.pop() if messages else {"type": "http.disconnect"}
+
+    async def send(message):
+        sent.append(message)
+
+    async def run():
+        gate = threading.Event()
+        ahead = asyncio.create_task(offload(1 << 24, gate.wait))
+        await asyncio.sleep(0)
+        try:
+            await asyncio.wait_for(build_app(service)(scope, receive, send), 60)
+        finally:
+            gate.set()
+        await ahead
+        await offload(1 << 24, int)
+
+    asyncio.run(run())
+    assert sent[0]["status"] == 499 and not counted
+
+
+def test_cancelled_work_does_not_keep_its_arguments_while_it_is_queued():
+    async def run():
+        gate, argument = threading.Event(), set()
+        is_kept = weakref.ref(argument)
+        ahead, behind = (asyncio.create_task(offload(1 << 24, *call)) for call in ([gate.wait], [len, argument]))
+        await asyncio.sleep(0)
+        behind.cancel()
+        await asyncio.wait([behind])
+        del argument, behind
+        await asyncio.sleep(0)
+        try:
+            return is_kept()
+        finally:
+            gate.set()
+            await ahead
+
+    assert asyncio.run(run()) is None
 
 
 def test_a_body_of_too_many_values_is_refused_unparsed(serve, monkeypatch):

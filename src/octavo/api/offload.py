@@ -35,10 +35,11 @@ async def offload(size: int, function: Callable[P, T], /, *args: P.args, **kwarg
     if size <= INLINE_SIZE:
         return function(*args, **kwargs)
     pool = next(pool for max_size, pool in _POOLS if size <= max_size)
+    work = [partial(function, *args, **kwargs)]
     try:
-        work = partial(function, *args, **kwargs)
-        return await asyncio.get_running_loop().run_in_executor(pool, _switching.call, work)
+        return await asyncio.get_running_loop().run_in_executor(pool, _switching.call, lambda: work.pop()())
     finally:
+        work.clear()  # A cancelled call stays in the pool's queue until its turn, but must not keep its arguments.
         if pool is _POOLS[-1][1]:  # The largest work frees hundreds of megabytes.
             with suppress(RuntimeError):  # The interpreter is shutting down.
                 pool.submit(host.trim_heap)

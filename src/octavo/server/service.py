@@ -31,8 +31,9 @@ from octavo.media.reader import MAX_DECODERS
 from octavo.media.sources import is_remote
 from octavo.server.admission import Cost, Queue, check_num_sequences, fit_to_limit
 from octavo.server.args import ServerArgs, served_names
-from octavo.server.errors import CLIENT_LEFT, ApiError, unavailable
+from octavo.server.errors import ApiError, unavailable
 from octavo.server.extensions import start_traces
+from octavo.server.http.leaving import check_while_wanted
 from octavo.server.lifecycle import Lifecycle
 from octavo.server.telemetry.logs import IgnoredLog, OutputLog, log_stats
 from octavo.server.telemetry.metrics import AdapterCollector, HasRegistry, Metrics, RequestTracker
@@ -247,19 +248,15 @@ class Service:
         """A grammar or a batch may take long to check, so that ends when the client leaves or the server stops."""
         self.lifecycle.check_running()
         task = asyncio.create_task(checking())
-        leaving = asyncio.ensure_future(options.wait_for_disconnect())
         self._checking.add(task)
         try:
-            await asyncio.wait((task, leaving), return_when=asyncio.FIRST_COMPLETED)
+            return await check_while_wanted(task, options.wait_for_disconnect)
+        except asyncio.CancelledError:
+            if task.cancelled():
+                raise unavailable("The server is shutting down.") from None
+            raise
         finally:
             self._checking.remove(task)
-            leaving.cancel()
-            task.cancel()
-        if task.cancelled():
-            raise unavailable("The server is shutting down.")
-        if not task.done():
-            raise ApiError(CLIENT_LEFT, "Client Closed Request", "The client left while its request was being checked.")
-        return task.result()
 
     def _log(self, job_id: str, prompts: Sequence[CheckedRequest]) -> None:
         for index, prompt in enumerate(prompts):

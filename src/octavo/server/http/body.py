@@ -1,7 +1,8 @@
 """A request's JSON body: received within limits, then parsed and validated, off the event loop if it is large."""
 
+import asyncio
 import reprlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Generic, ParamSpec, TypeVar
 
@@ -13,6 +14,7 @@ from octavo.server.admission import Budget
 from octavo.server.errors import ApiError, malformed, unavailable
 from octavo.server.http.json_reader import PIECE_BYTES, InvalidJsonError, count_values, parse_json
 from octavo.server.http.json_writer import Json
+from octavo.server.http.leaving import check_while_wanted
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -77,15 +79,26 @@ class BoundBodies:
             reservation.resize(0)
 
 
-async def read_body(
-    request: Request, validate: Callable[[Json], Model], max_bytes: int = MAX_BODY_BYTES
-) -> Body[Model]:
+async def answer_body(
+    request: Request, validate: Callable[[Json], Model], answer: Callable[[Body[Model]], Awaitable[T]], max_bytes: int
+) -> T:
+    """A large body may queue for a thread at every stage, so its place and its memory go when its client does."""
     # Browsers send other types across origins unasked, so this also keeps web pages off a loopback server.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise malformed("The Content-Type header must be application/json.")
     _check_size(int(request.headers.get("content-length", 0)), max_bytes)
     reservation: _Reservation = request.scope[_RESERVATION]
-    data = await _receive(request, reservation, max_bytes)
+    received = [await _receive(request, reservation, max_bytes)]
+
+    async def read_and_answer() -> T:
+        return await answer(await _read(received.pop(), validate, reservation))  # The bytes go once they are parsed.
+
+    if len(received[0]) <= INLINE_BYTES:
+        return await read_and_answer()
+    return await check_while_wanted(asyncio.create_task(read_and_answer()), request.receive)
+
+
+async def _read(data: bytes, validate: Callable[[Json], Model], reservation: _Reservation) -> Body[Model]:
     if len(data) > PIECE_BYTES:
         counts = await offload(len(data), count_values, data)
         if (count := counts.num_boxed) > MAX_BOXED_VALUES:

@@ -22,6 +22,7 @@ from octavo.core.sampling_params import RequestOutputKind
 from octavo.server.admission import Cost
 from octavo.server.errors import CLIENT_LEFT, ApiError, as_api_error
 from octavo.server.http.json_writer import PIECE_CHARACTERS, Pieces, to_json, write_json
+from octavo.server.http.leaving import race_departure
 from octavo.server.service import Job, Service
 
 _STREAM_HEADERS = ((b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache"))
@@ -82,13 +83,7 @@ class QueuedResponse(Response, ABC):
 
     async def _send_while_wanted(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.create_task(self._answer(send))
-        # The body has been read, so the only message left is that of the client's leaving.
-        leaving = asyncio.ensure_future(receive())
-        try:
-            await asyncio.wait((work, leaving), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            work.cancel()
+        await race_departure(work, receive)
         response = work.result() if work.done() else None
         if not self._has_started:
             # Middleware takes a request that gets no response for a fault, even if nobody is there to read one.

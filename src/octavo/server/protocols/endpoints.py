@@ -1,12 +1,13 @@
 """A route's handler as an endpoint. The handler's signature names the model that validates and describes its body."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import get_args
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from octavo.server.http.body import MAX_BODY_BYTES, MAX_PICTURE_BODY_BYTES, read_body
+from octavo.server.http.body import MAX_BODY_BYTES, MAX_PICTURE_BODY_BYTES, answer_body
 from octavo.server.http.json_writer import Json
 from octavo.server.protocols.generation import TemplateFields
 from octavo.server.protocols.validation import Fields
@@ -36,6 +37,6 @@ def bind(handler: Handler, service: Served) -> Callable[[Request], Awaitable[Res
             return await handler(service, request)
         takes_pictures = issubclass(model, TemplateFields) and service.takes_pictures
         max_bytes = MAX_PICTURE_BODY_BYTES if takes_pictures else MAX_BODY_BYTES
-        return await handler(service, request, await read_body(request, validate, max_bytes))
+        return await answer_body(request, validate, partial(handler, service, request), max_bytes)
 
     return endpoint
