@@ -69,7 +69,7 @@ REFUSED = lines("""
     --device tpu
     --enable-mm-embeds; --kv-transfer-config.a 1; --kv-events-config.a 1
 """)
-SILENT = "-tp 1 --device auto --cpu-offload-gb 0.0 --language-model-only --disable-log-requests"
+SILENT = "-tp 1 --device auto --cpu-offload-gb 0.0 --disable-log-requests"
 
 
 @pytest.fixture(autouse=True)

@@ -92,7 +92,10 @@ def test_a_config_with_the_text_models_keys_at_the_top(tmp_path):
     outer = {"model_type": "qwen2_5_vl", "architectures": ["Qwen2_5_VLForConditionalGeneration"], "rms_norm_eps": 1e-6}
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen2"] | outer | {"vision_config": QWEN_TOWER}))
     plain = write_family(tmp_path / "plain", "qwen2")
-    assert ModelSpec(EngineArgs(str(tmp_path))).config == ModelSpec(EngineArgs(str(plain))).config
+    assert (
+        ModelSpec(EngineArgs(str(tmp_path), language_model_only=True)).config
+        == ModelSpec(EngineArgs(str(plain))).config
+    )
 
 
 @pytest.mark.parametrize("overrides", [{"sliding_window": 5}, {"text_config": {"sliding_window": 5}}])

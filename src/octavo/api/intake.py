@@ -55,6 +55,14 @@ class CheckedRequest:
     lora_request: LoRARequest | None = None
     adapter: Adapter | None = None
 
+    def __post_init__(self) -> None:
+        if self.tile_spans and self.adapter and self.adapter.changes_tower:
+            raise ValidationError(
+                f"The adapter {self.adapter.name!r} changes the vision tower, where Octavo applies none, so it takes "
+                "no pictures; merge it into the model, or name the text modules to apply in --lora-target-modules.",
+                "model",
+            )
+
 
 _GuideKey: TypeAlias = tuple[Reasoning | None, str | None]
 """Prompts that were checked together may differ in whether they open the reasoning, and in their salt."""

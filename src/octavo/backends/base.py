@@ -49,6 +49,8 @@ class Carried:
 
 
 NO_SLOT = -1
+ROPE_AXES = 3
+"""M-RoPE's time, row and column."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,16 @@ class SlotAccess:
     """[tokens]"""
     pending_indices: Ints
     """[tokens]"""
+
+
+@dataclass(frozen=True, slots=True)
+class PictureRows:
+    """What a vision tower has made for some of a batch's rows."""
+
+    rows: Ints
+    """[count], distinct."""
+    embeddings: Floats
+    """[count, any width]"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +105,14 @@ class Batch:
     """Only for a model with recurrent states."""
     token_type_ids: Ints | None = None
     """[tokens]: which text of a pair each token is from. None gives every token type 0."""
+    picture_rows: PictureRows | None = None
+    rope_offsets: Ints | None = None
+    """[tokens, ROPE_AXES]: added to a token's position, for the ropes that have axes. None is all zeros."""
+    lookahead: Ints | None = None
+    """[tokens]: how many of its sequence's next rows a token sees in the layers that `look_ahead`. None is all zeros.
+
+    No token sees less far than the one before it.
+    """
 
 
 def dense_tables(listed_tables: Sequence[Sequence[Sequence[int]]]) -> Ints:
@@ -173,6 +193,8 @@ class AttentionLayer:
     """Whether each head's query is followed by `head_dim` gates, whose sigmoids multiply the head's result."""
     shares_state: bool = False
     """Whether an earlier layer of the pass writes the state. The input then has no keys or values."""
+    looks_ahead: bool = False
+    """Whether the batch's `lookahead` applies. A window still counts back from the token itself."""
 
     @property
     def query_width(self) -> int:
@@ -463,8 +485,11 @@ class Backend(Protocol):
 
     def load_vector(self, values: HostTensor) -> Vector: ...
 
-    def load_rope(self, inverse_frequencies: Floats, magnitude: float) -> Rope:
-        """Pair i of a head's columns rotates by position * frequency i, in float32, and is scaled."""
+    def load_rope(self, inverse_frequencies: Floats, magnitude: float, axes: Ints | None = None) -> Rope:
+        """Pair i of a head's columns rotates by position * frequency i, in float32, and is scaled.
+
+        With `axes`, which only the two attention ops take, its position has the batch's `rope_offsets` on axis i added.
+        """
 
     def loaded_bytes(self) -> int:
         """The memory that the weights loaded so far take."""
@@ -503,6 +528,9 @@ class Backend(Protocol):
 
     def add_embedding(self, x: Array, table: Vector, batch: DeviceBatch, index: BatchIndex, offset: int = 0) -> Array:
         """x + each token's row `index + offset` of a flattened table as wide as x. Past its end, the last row."""
+
+    def place_pictures(self, x: Array, batch: DeviceBatch, first_column: int, *, add: bool) -> Array:
+        """The batch's `picture_rows` of x take their embeddings from `first_column` on, or add them; `x` is used up."""
 
     def rms_norm(self, x: Array, weight: Vector, eps: float, residual: Array | None = None) -> Array:
         """Over each run of as many columns as the weight has, and then + residual."""
@@ -553,7 +581,13 @@ class Backend(Protocol):
         """A token's first `columns` times 1 + beta * log(1 + position // period); `x` is used up."""
 
     def multiply(self, x: Array, y: Array) -> Array:
-        """Value by value."""
+        """Value by value. `y` may have just one column."""
+
+    def activate(self, x: Array, activation: Activation) -> Array:
+        """For where something comes between a product and its activation."""
+
+    def clip(self, x: Array, low: Vector, high: Vector) -> Array:
+        """Each bound is a single value. NaN stays."""
 
     def soft_cap(self, x: Array, cap: float) -> Array:
         """cap * tanh(x / cap); `x` is used up."""

@@ -12,7 +12,7 @@ import numpy as np
 
 from octavo.backends.base import HostTensor
 from octavo.checkpoint.adapter_config import AdapterConfig
-from octavo.checkpoint.adapter_layout import Factors, allowed_targets, frozen_heads, match_modules
+from octavo.checkpoint.adapter_layout import Factors, allowed_targets, changes_tower, frozen_heads, match_modules
 from octavo.checkpoint.formats import WEIGHT_DTYPES
 from octavo.checkpoint.heads import are_equal, stored_head
 from octavo.checkpoint.json_file import read_json_object
@@ -77,7 +77,7 @@ def read_adapter(
             allowed = allowed_targets(targets, args.lora_target_modules)
             if not (updates := {name: update for name, update in updates.items() if name in allowed}):
                 raise ValidationError("it changes none of the modules that --lora-target-modules names.")
-        return Adapter(request.name, digest, updates)
+        return Adapter(request.name, digest, updates, changes_tower(stored) and not args.lora_target_modules)
 
 
 @contextmanager

@@ -125,6 +125,10 @@ def allowed_targets(targets: Mapping[str, tuple[int, int]], wanted: Sequence[str
     return {target for spelling, target in spellings if any(part in f".{spelling}." for part in parts)}
 
 
+def changes_tower(names: Iterable[str]) -> bool:
+    return any(is_of_a_tower(name.removeprefix(_PREFIX)) for name in names)
+
+
 def _pair_up(shapes: Mapping[str, Shape], head_shape: Shape) -> tuple[dict[str, dict[str, str]], list[str]]:
     """The names of each module's A and B, and the names of the tensors that are neither. A tower's are left out."""
     pairs: dict[str, dict[str, str]] = {}

@@ -1,7 +1,7 @@
 """Shows a layer's fused experts as one tensor a module, for models that ask for them so.
 
 transformers holds experts fused, and publishers and quantisers save them either way. Each part is a run of the fused
-tensor's bytes, so nothing is copied.
+tensor's bytes, so nothing is copied. Only Qwen3-VL is published with them transposed, and those are copied as read.
 """
 
 import re
@@ -37,10 +37,18 @@ def separate_experts(
     A fused tensor stays whole if it can't be cut, or if the files also have its parts, so that it is refused as unused.
     """
     separated = dict(stored)
-    for name, tensor in stored.items():
-        fused = _FUSED.fullmatch(name)
-        if not fused or (shape := shapes.get(rename(first_weight(name)))) is None:
-            continue
+    found = [
+        (name, tensor, fused, shape)
+        for name, tensor in stored.items()
+        if (fused := _FUSED.fullmatch(name)) and (shape := shapes.get(rename(first_weight(name))))
+    ]
+    is_transposed = any(
+        tensor.shape[:0:-1] == (len(_MODULES[fused[2]]) * shape[0], shape[1]) != tensor.shape[1:]
+        for _, tensor, fused, shape in found
+    )
+    for name, tensor, fused, shape in found:
+        if is_transposed and len(tensor.shape) == 3:
+            tensor = tensor.transposed()
         parent, modules, part = fused[1], _MODULES[fused[2]], _PARTS[fused[3]]
         parts = {
             rename(f"{parent}.{index // len(modules)}.{modules[index % len(modules)]}.{part}"): piece
@@ -67,5 +75,12 @@ def _cut(tensor: StoredTensor, num_modules: int, outputs: int, height: int) -> l
         return [tensor.member(expert) for expert in range(experts) for _ in range(num_modules)]
     if rows % num_modules or num_modules * outputs not in (rows, rows * height):  # A block would span both modules.
         return []
+    if tensor.is_transposed:
+        half = rows // num_modules
+        return [
+            replace(tensor.member(expert), shape=(half, columns), columns=(first, rows))
+            for expert in range(experts)
+            for first in range(0, rows, half)
+        ]
     pieces = replace(tensor, shape=(experts * num_modules, rows // num_modules, columns))
     return [pieces.member(index) for index in range(experts * num_modules)]

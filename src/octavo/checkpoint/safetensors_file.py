@@ -39,6 +39,8 @@ class StoredTensor:
     """From the start of the file."""
     is_transposed: bool = False
     """Whether the file has the last two axes of `shape` the other way round."""
+    columns: tuple[int, int] | None = None
+    """If a transposed matrix is only some of the file's columns: the first of them, and how many the file has."""
 
     @property
     def num_bytes(self) -> int:
@@ -59,6 +61,10 @@ class StoredTensor:
         """
         if not self.num_bytes:
             return np.empty(self.shape, self.dtype)
+        if self.columns:
+            (first, total), (count, height) = self.columns, self.shape
+            whole = StoredTensor(self.path, self.dtype, (height, total), self.offset)
+            return _transpose(whole.map(lazily=lazily)[:, first : first + count])
         if self.is_transposed:
             return _transpose(self.transposed().map())
         lead = self.offset % mmap.ALLOCATIONGRANULARITY

@@ -25,6 +25,7 @@ from octavo.checkpoint.formats import (
 )
 from octavo.checkpoint.safetensors_file import StoredTensor, read_header
 from octavo.checkpoint.slices import ALL, Slice
+from octavo.checkpoint.text_names import BOUNDS
 from octavo.core.errors import StartupError
 
 FLOAT_DTYPES = frozenset(WEIGHT_DTYPES.values())
@@ -108,7 +109,7 @@ class Checkpoint:
             weight = part.of(Slice(tuple(range(first, whole.shape[0], 2) for first in (0, 1))).of(whole))
         else:
             weight = self._read(name, member, part)
-        if not is_finite(weight):
+        if not name.endswith(BOUNDS) and not is_finite(weight):
             raise StartupError(f"{name!r} holds NaN or infinity; download the checkpoint again, or use another.")
         return weight
 

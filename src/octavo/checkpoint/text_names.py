@@ -1,4 +1,4 @@
-"""The names of a text model's tensors inside a multimodal checkpoint.
+"""The names of a text model's and a tower's tensors inside a multimodal checkpoint.
 
 Publishers and versions of transformers nest the text model under several prefixes. Families, quantisation and adapters
 all go by the names that it would have alone: `model.layers.0...` and `lm_head`. NVIDIA's `backbone` is such a prefix.
@@ -6,10 +6,16 @@ all go by the names that it would have alone: `model.layers.0...` and `lm_head`.
 
 import re
 
-_NESTED = re.compile(r"(?:(?:model\.)?language_model\.(?:model\.)?|backbone\.)(?P<head>(?=lm_head\b))?")
+_NESTED = re.compile(
+    r"(?:(?:model\.)?language_model\.(?:model\.)?|model\.text_model\.|backbone\.)(?P<head>(?=lm_head\b))?"
+)
+TRANSPOSED_IN_TOWERS = ("mm_input_projection.weight",)
+"""The endings of the weights that are stored [inputs, outputs]."""
+BOUNDS = (".input_min", ".input_max", ".output_min", ".output_max")
+"""The endings of the tensors that clip a product. They may be infinite."""
 _TOWERS = re.compile(
     r"(?:model\.)?(?:vision_tower|visual|vision_embedder|audio_tower|embed_vision|embed_audio"
-    r"|multi_modal_projector|mm_projector)\."
+    r"|vision_model|connector|multi_modal_projector|mm_projector)\."
 )
 
 
@@ -24,8 +30,14 @@ def text_name(name: str) -> str:
 
 def nested_names(name: str) -> tuple[str, ...]:
     """A text model's name, and those that it has in a wrapper."""
-    prefixes = "model.language_model.", "backbone."
+    prefixes = "model.language_model.", "model.text_model.", "backbone."
     return name, f"language_model.{name}", *(name.replace("model.", prefix, 1) for prefix in prefixes)
+
+
+def tower_name(name: str) -> str:
+    """The one spelling that towers ask for. Gemma 3's projection, a bare parameter, becomes a module's weight."""
+    name = name.removeprefix("model.").replace("vision_tower.vision_model.", "vision_tower.", 1)
+    return name.replace("mm_input_projection_weight", "mm_input_projection.weight")
 
 
 def is_of_a_tower(name: str) -> bool:

@@ -41,6 +41,10 @@ def describe(estimator: CapacityEstimator, model: ModelInfo, setup: Setup, refus
         "adapter_bytes": rank_info and rank_info.adapter_bytes,
         "speculation": choice.describe() or None,
         "drafter_bytes": model.drafter and model.drafter.weight_bytes,
+        "tower_parameters": model.vision and model.vision.num_parameters,
+        "tower_weight_bytes": model.vision and model.vision.weight_bytes,
+        "tower_cache_bytes": model.vision and model.vision.cache_bytes,
+        "tower_working_bytes": model.vision and model.tower_bytes,
         "cache_bytes_per_token": rank_info and bytes_per_token(rank_info.states),
         "cache_bytes_per_sequence": rank_info and bytes_per_sequence(rank_info.states) + state_bytes,
         "cache_bytes": capacity.sizes and capacity.sizes.cache_bytes,
@@ -110,6 +114,14 @@ def format_report(report: Mapping[str, Any]) -> str:
     if report["speculation"]:
         counted = f"; its {format_bytes(report['drafter_bytes'] or 0)} and its cache are counted above"
         rows["Drafts"] = [report["speculation"] + counted * bool(report["drafter_bytes"])]
+    if report["tower_parameters"]:
+        weights, working, kept = (
+            format_bytes(report[f"tower_{part}_bytes"]) for part in ("weight", "working", "cache")
+        )
+        rows["Pictures"] = [
+            f"A tower of {report['tower_parameters'] / 1e6:.3g}M more parameters, whose {weights} are counted above",
+            f"Up to {working} to read the largest picture, and {kept} of the host's memory for outputs",
+        ]
     rows["Fits"] = ["Yes" if report["fits"] else f"No. {report['reason']}"]
     if report["longest_context"]:
         chosen = f"{report['context']:,} tokens; " * (report["context"] not in (0, report["longest_context"]))

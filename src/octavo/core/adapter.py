@@ -24,3 +24,5 @@ class Adapter:
     """A hash of the content. Adapters share cache blocks and a slot exactly when they share this."""
     updates: Mapping[str, WeightUpdate] = field(repr=False)
     """By the names in `ModelInfo.adapter_targets`."""
+    changes_tower: bool = False
+    """Whether its file also has updates for a vision tower, which are not applied."""

@@ -59,6 +59,8 @@ class EngineArgs:
         {}, "Overrides how a model pools: task, pooling_type (CLS, LAST, MEAN or ALL), use_activation, dimensions."
     )
 
+    language_model_only: bool = option(False, "Load no vision tower, and refuse pictures.")
+
     tokenizer: str | None = option(None, "A hub name or folder for the tokenizer, in place of the model's.")
     tokenizer_revision: str | None = option(None, "The tokenizer's branch, tag or commit on the hub.")
     tokenizer_mode: Literal["auto", "hf", "deepseek_v32", "deepseek_v4"] = option(
@@ -195,6 +197,7 @@ class EngineArgs:
             speculation.model,
             revision=speculation.revision,
             quantization=cast(Any, speculation.quantization),
+            language_model_only=True,
             load_format="dummy" if self.load_format == "dummy" else "auto",
             **{name: getattr(self, name) for name in shared},
         )

@@ -59,6 +59,13 @@ class ModelInfo:
     vision: VisionInfo | None = field(default=None, kw_only=True)
     why_no_vision: str = field(default="it is a text model", kw_only=True)
     """Without `vision`, this ends the sentence "This model takes no pictures, as ..."."""
+    tower_bytes: int = field(default=0, kw_only=True)
+    """A generous estimate of the device's memory that reading the largest tile needs, beside the weights."""
+
+    @property
+    def max_overrun(self) -> int:
+        """The tokens by which a step may exceed its budget, to take a picture that cannot be cut."""
+        return self.vision.max_tile_tokens if self.vision and self.vision.attends_both_ways else 0
 
     @property
     def tasks(self) -> tuple[str, ...]:

@@ -107,14 +107,15 @@ def size_memory(
     wanted_context = asked_context or min(model.max_context, MAX_COUNT)
     max_num_seqs = sequence_limit(args, device)
     budget = args.max_num_batched_tokens or max(default_token_budget(model, device), max_num_seqs)
-    chunk = budget if args.enable_chunked_prefill else wanted_context
+    chunk = budget + model.max_overrun if args.enable_chunked_prefill else wanted_context
 
     layout = lay_out_cache(model.states, args.block_size)
     context_bytes = blocks_for_context(layout, wanted_context, chunk) * layout.page_bytes
     overhead = GPU_OVERHEAD_BYTES if device.is_gpu else OVERHEAD_BYTES
     if used_bytes is not None:
         overhead = max(used_bytes - model.weight_bytes, 0) + _UNPROFILED_BYTES
-        model = replace(model, weight_bytes=min(model.weight_bytes, used_bytes), adapter_bytes=0, activation_bytes=0)
+        measured = min(model.weight_bytes, used_bytes)
+        model = replace(model, weight_bytes=measured, adapter_bytes=0, activation_bytes=0, tower_bytes=0)
     slot_budget = SlotBudget.of(args, model, max_num_seqs)
     asked = _asked_cache(args, {} if device.is_gpu else environ, layout.page_bytes, slot_budget.usual_bytes)
     wanted_bytes = context_bytes + slot_budget.usual_bytes
@@ -217,7 +218,9 @@ def _size_cache(
     room -= model.adapter_bytes
     if asked is None:
         # Long steps of a wide model outgrow the overhead. Their size is an estimate, so it never takes all the room.
-        room -= min(max(0, budget * model.activation_bytes - overhead), room // 2)
+        working_bytes = budget * model.activation_bytes + model.tower_bytes
+        working_bytes += model.vision.cache_bytes if model.vision and not device.is_gpu else 0
+        room -= min(max(0, working_bytes - overhead), room // 2)
         # A CPU's memory is shared with other programs; a GPU is ours.
         return room if device.is_gpu else min(max(DEFAULT_CACHE_BYTES, wanted_bytes), room), remedy
     cache_bytes, setting = asked

@@ -1,6 +1,7 @@
 """A model's shape, free of the dialect and the defaults of the config.json that it came from."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class RopeConfig:
     scaling: RopeScaling | None = None
     fraction: float = 1
     """Of a head's columns, how many are rotated. They come first."""
+    axes: tuple[int, ...] | None = None
+    """M-RoPE: whether each frequency goes by a token's time (0), row (1) or column (2)."""
 
 
 @dataclass(frozen=True)
@@ -94,3 +97,5 @@ class ModelConfig:
     """For the layers that have a window, where theirs is another."""
     norm_offset: float = 0
     """Added to the weights of RMS norms. Gemma and the Qwen hybrids store them less 1."""
+    both_ways: Literal["all", "windows"] | None = None
+    """The layers in which the tokens of a picture all see one another."""

@@ -8,6 +8,8 @@ from hashlib import sha256
 from typing import Literal, NamedTuple
 
 TowerKind = Literal["idefics3", "qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4"]
+_CACHE_TOKENS = 32768
+_CACHE_BYTES = 512 << 20
 
 
 class Normalisation(NamedTuple):
@@ -67,10 +69,38 @@ class VisionInfo:
     """The side of every tile, in pixels. None admits any sides that are multiples of `token_size`."""
     max_tile_tokens: int
     """A larger tile must be scaled down or refused."""
+    has_mrope: bool = False
+    """Whether a tile's tokens take rope's positions from its grid, so that the text after it moves closer."""
+    attends_both_ways: bool = False
+    """Whether a tile's tokens all see one another in the text model, so that no chunk may end among them."""
+    embedding_width: int = 1
+    """The float32 values that the tower makes for a token."""
+    num_layers: int = 1
+    token_flops: int = 1
+    pair_flops: int = 0
+    """For each ordered pair of a tile's tokens."""
+    token_activation_bytes: int = 0
+    """A generous estimate."""
+    num_parameters: int = 0
+    weight_bytes: int = 0
+    """On the fullest rank. Unlike the parameters, they are counted in those of the `ModelInfo`."""
 
     @property
     def token_size(self) -> int:
         return self.patch_size * self.merge_size
+
+    @property
+    def cache_tokens(self) -> int:
+        """How many tokens' embeddings are kept."""
+        return min(_CACHE_TOKENS, _CACHE_BYTES // (4 * self.embedding_width))
+
+    @property
+    def cache_bytes(self) -> int:
+        return 4 * self.embedding_width * self.cache_tokens
+
+    def flops(self, num_tokens: int) -> int:
+        """Of reading one tile."""
+        return num_tokens * (self.token_flops + num_tokens * self.pair_flops)
 
     def span(self, start: int, tile: Tile) -> TileSpan:
         return TileSpan(start, tile.height // self.token_size, tile.width // self.token_size, tile)

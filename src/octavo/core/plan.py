@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo.core.adapter import Adapter
+from octavo.core.pictures import Tile
 from octavo.core.pooling import Pooled, PoolingOrder
 
 
@@ -69,6 +70,48 @@ class StateRoute(NamedTuple):
     """Rising positions within `start + 1` to `end`, each with the slot that gets the state of the tokens before it."""
 
 
+class PlacedTile(NamedTuple):
+    """A `TileSpan` with the name of the tower's output in place of the pixels."""
+
+    key: bytes
+    start: int
+    rows: int
+    columns: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.columns
+
+    @property
+    def rope_shift(self) -> int:
+        """Under M-RoPE, a tile takes up only as many positions as its longer side has tokens."""
+        return max(self.rows, self.columns) - self.rows * self.columns
+
+
+class ChunkPictures(NamedTuple):
+    rope_shift: int
+    """The sum of those of the tiles that end before the chunk."""
+    tiles: Sequence[PlacedTile]
+    """Those with a token in the chunk. The tower has read them in this step or an earlier one."""
+
+
+class TowerRun(NamedTuple):
+    key: bytes
+    tile: Tile | None
+    """Only in its first run."""
+    until: float
+    """Go on until at least this share of the work is done. At 1, the output is kept under the key."""
+
+
+@dataclass(slots=True)
+class TowerOrder:
+    """What the vision tower does ahead of a step's chunks, in the order of these fields."""
+
+    clears: bool = False
+    dropped: list[bytes] = field(default_factory=list)
+    runs: list[TowerRun] = field(default_factory=list)
+
+
 @dataclass(slots=True)
 class Chunk:
     """Positions `start` to `end - 1` of one sequence, to be computed in this step."""
@@ -100,6 +143,7 @@ class Chunk:
     """Only for a model with recurrent states."""
     pooling: PoolingOrder | None = None
     """Only for a pooling model, whose chunks never sample."""
+    pictures: ChunkPictures | None = None
 
     @property
     def num_rows(self) -> int:
@@ -111,6 +155,8 @@ class StepPlan:
     chunks: list[Chunk]
     late_masks: Sequence[int] = ()
     """The places of the chunks whose masks follow from awaited tokens. `Executor.supply_masks` brings them."""
+    tower: TowerOrder | None = None
+    """A plan may have this and no chunks."""
 
 
 @dataclass(slots=True)

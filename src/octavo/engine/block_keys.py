@@ -4,8 +4,10 @@ Every hashed message starts with a tag and every field with its length, so no tw
 """
 
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from hashlib import sha256
+
+from octavo.core.pictures import TileSpan
 
 _ROOT_TAG = b"root"
 _LINK_TAG = b"link"
@@ -14,14 +16,20 @@ _LINK_TAG = b"link"
 class KeyChain:
     """The digests of a growing list of tokens, one for each whole span, computed when first asked for."""
 
-    __slots__ = ("_digests", "_lookahead", "_span", "_token_ids")
+    __slots__ = ("_digests", "_lookahead", "_span", "_tiles", "_token_ids")
 
     def __init__(
-        self, token_ids: list[int], span: int, namespace: Mapping[str, str | None], lookahead: int = 0
+        self,
+        token_ids: list[int],
+        span: int,
+        namespace: Mapping[str, str | None],
+        lookahead: int = 0,
+        tile_spans: Sequence[TileSpan] = (),
     ) -> None:
         """Chains agree only if their namespaces do. A field that is None counts as absent.
 
         A span's content may also depend on the `lookahead` tokens after it, as an MTP layer's does on one.
+        A picture's tile enters the link in which its first token lies.
         """
         message = bytearray(_ROOT_TAG)
         for name, value in sorted(namespace.items()):
@@ -31,6 +39,9 @@ class KeyChain:
         self._token_ids = token_ids
         self._span = span
         self._lookahead = lookahead
+        self._tiles: dict[int, bytes] = {}
+        for start, _, _, tile in tile_spans:
+            self._tiles[start // span] = self._tiles.get(start // span, b"") + start.to_bytes(8) + tile.key
 
     @property
     def reach(self) -> int:
@@ -44,7 +55,8 @@ class KeyChain:
             end = len(digests) * self._span
             assert end <= self.reach
             tokens = array("q", self._token_ids[end - self._span : end + self._lookahead])
-            digests.append(sha256(_LINK_TAG + digests[-1] + tokens.tobytes()).digest())
+            tiles = self._tiles.get(len(digests) - 1, b"")
+            digests.append(sha256(_LINK_TAG + digests[-1] + tokens.tobytes() + tiles).digest())
         return digests[index + 1]
 
 

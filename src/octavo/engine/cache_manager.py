@@ -61,7 +61,8 @@ class CacheManager:
             if request.family_id is None:
                 return Lease(None, len(self._groups))
             namespace["family"] = str(request.family_id)
-        return Lease(KeyChain(token_ids, self._span, namespace, self._key_lookahead), len(self._groups))
+        chain = KeyChain(token_ids, self._span, namespace, self._key_lookahead, request.tile_spans)
+        return Lease(chain, len(self._groups))
 
     def find_prefix(self, lease: Lease, limit: int) -> int:
         """The furthest position, up to `limit`, at which the cache lets the sequence resume."""

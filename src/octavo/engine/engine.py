@@ -13,6 +13,7 @@ from octavo.core.new_weights import NewWeights
 from octavo.core.sequence import SequenceRequest, SequenceUpdate
 from octavo.engine.encoder_scheduler import EncoderScheduler
 from octavo.engine.scheduler import Scheduler, Step
+from octavo.engine.tower_queue import check_spans
 from octavo.executor.base import Executor, Local, Remote
 
 
@@ -47,6 +48,8 @@ class Engine:
             )
         if request.sequence_id in self._scheduler:
             raise ValidationError(f"Sequence {request.sequence_id} is already in the engine.", "sequence_id")
+        if request.tile_spans:
+            check_spans(request, self.info.model.vision, self.info.model.why_no_vision)
         self._scheduler.add(request)
 
     def abort(self, sequence_id: int) -> None:
@@ -150,7 +153,7 @@ class Engine:
         while len(self._in_flight) < self._max_in_flight:
             step = self._scheduler.schedule()
             started_ids += step.started_ids
-            if not step.sequences:
+            if not (step.sequences or step.plan.tower):
                 break
             self._executor.submit(step.plan)
             self._in_flight.append(step)

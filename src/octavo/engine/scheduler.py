@@ -8,8 +8,8 @@ One token is set aside for each running sequence that needs just one. Then seque
   common prefix is computed once, and no better sequence needs the free blocks that it takes for its prompt.
 - The best sequence always advances, since the pool holds at least one full context.
 
-jobs.py gives the order. A sequence that waits for its adapter's turn (see adapter_turns.py) or for its grammar
-(see held_results.py) counts as absent in all of this.
+jobs.py gives the order. A sequence that waits for its adapter's turn (see adapter_turns.py), for its grammar
+(see held_results.py) or for its pictures to be read (see tower_queue.py) counts as absent in all of this.
 
 There is one exception. While a prompt takes whole steps, much shorter ones are admitted first, and half of the budget
 is set aside for them. They keep their precedence, so a better sequence that needs their seats or blocks preempts them.
@@ -33,6 +33,7 @@ from octavo.engine.held_results import HeldResults, Result
 from octavo.engine.jobs import Jobs
 from octavo.engine.sequence_state import SequenceState
 from octavo.engine.speculation.speculator import Speculator
+from octavo.engine.tower_queue import TowerQueue
 
 MAX_RESUMED_TOKENS = 1 << 16
 """A step admits nobody else once it has looked up this many cached tokens, which costs time but none of the budget."""
@@ -71,6 +72,8 @@ class Step:
     """Tokens for the short prompts that pass a long one."""
     void_places: set[int] = field(default_factory=set)
     """Chunks that were drawn without their masks, and whose results are dropped (see overlap.py)."""
+    has_overrun: bool = False
+    """Whether a picture that cannot be cut has taken it past the budget."""
 
 
 @dataclass(slots=True)
@@ -84,7 +87,14 @@ class _Totals:
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, cache: CacheManager, speculator: Speculator | None = None) -> None:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        cache: CacheManager,
+        speculator: Speculator | None = None,
+        tower: TowerQueue | None = None,
+    ) -> None:
+        self._tower = tower
         self._config = config
         self._cache = cache
         self._speculator = speculator
@@ -122,6 +132,8 @@ class Scheduler:
                 if queue is self._running:
                     self._turns.stop(sequence)
         self.held.forget(sequence)
+        if self._tower:
+            self._tower.remove(sequence)
         self._cache.release(sequence.lease)
         self._round += 1
 
@@ -146,7 +158,8 @@ class Scheduler:
             candidate = waiting[place] if admitting and place < len(waiting) else None
             index = self._advance_decoding(step, index, candidate)
             if candidate and (index == len(running) or candidate.precedence < running[index].precedence):
-                if candidate in self.held or (min_victims := self._turns.count_victims(candidate, running)) is None:
+                is_absent = candidate in self.held or self._awaits_tower(candidate)
+                if is_absent or (min_victims := self._turns.count_victims(candidate, running)) is None:
                     place += 1
                     continue
                 admitting = self._admit(step, place, index, min_victims)
@@ -156,6 +169,8 @@ class Scheduler:
                 admitting = False
             index = min(index + 1, len(running))
         self._num_deferred = place
+        if self._tower:
+            self._tower.complete(step.plan, step.sequences)
         if self._speculator:
             self._speculator.add_drafts(step.sequences, step.plan.chunks, step.spare_tokens)
         return step
@@ -180,12 +195,14 @@ class Scheduler:
             self._requeue(-1)
         for sequence in self._waiting:
             sequence.forget_planned_scores()
-        self._cache.forget_keys()
+        self.reset_prefix_cache()
 
     def reset_prefix_cache(self) -> bool:
         if self._running:
             return False
         self._cache.forget_keys()
+        if self._tower:
+            self._tower.clear()
         return True
 
     def stats(self) -> EngineStats:
@@ -237,6 +254,8 @@ class Scheduler:
             place = bisect_left(self._waiting, precedence, key=_precedence)
             if self._waiting[place : place + 1] == [sequence]:
                 index = bisect_left(self._running, precedence, key=_precedence)
+                if self._awaits_tower(sequence):
+                    continue
                 if self._turns.count_victims(sequence, self._running) != 0 or not self._admit(step, place, index, 0):
                     continue
             if sequence.gap > 1:
@@ -261,6 +280,13 @@ class Scheduler:
                     cached = self._cache.find_prefix(sequence.lease, sequence.max_reusable)
                     sequence.num_uncached_tokens = sequence.num_tokens - cached
                 yield sequence, sequence.num_uncached_tokens
+
+    def _awaits_tower(self, sequence: SequenceState) -> bool:
+        if (tower := self._tower) is None or not sequence.request.tile_spans:
+            return False
+        return tower.is_shut_out(sequence) or not tower.is_ready(
+            sequence, self._cache.find_prefix(sequence.lease, sequence.max_reusable)
+        )
 
     def _admit(self, step: Step, place: int, index: int, min_victims: int) -> bool:
         """Move `waiting[place]` to `running[index]`, if need be at the cost of those from there on."""
@@ -341,15 +367,18 @@ class Scheduler:
             end = min(num_tokens, sequence.num_computed + step.spare_tokens)
             if sequence.is_scoring and self._config.chunked_prefill:
                 end = sequence.num_computed + self._take_scored_rows(step, end - sequence.num_computed)
-                if end == sequence.num_computed:
-                    return False
+            if self._tower and sequence.request.tile_spans and end > sequence.num_computed:
+                end = self._tower.whole_spans(sequence, end, may_overrun=not step.has_overrun)
+            if end == sequence.num_computed:
+                return False
             next_in_line = (other.lease for other in self._waiting[:FORESEEN_SEQUENCES])
             self._cache.foresee(sequence.lease, sequence.num_computed, end, next_in_line)
         while not self._cache.extend(sequence.lease, sequence.num_computed, end):
             if self._preempt_worst(step) is sequence:
                 return False
         if gap > 1:
-            step.spare_tokens -= end - sequence.num_computed
+            step.has_overrun |= end - sequence.num_computed > step.spare_tokens
+            step.spare_tokens = max(step.spare_tokens - (end - sequence.num_computed), 0)
         step.plan.chunks.append(sequence.plan_chunk(end))
         step.sequences.append(sequence)
         return end == num_tokens
@@ -378,6 +407,8 @@ class Scheduler:
         sequence = self._running.pop(index)
         self._turns.stop(sequence)
         self._cache.release(sequence.lease)
+        if self._tower:
+            self._tower.release(sequence)
         sequence.num_computed, sequence.num_uncached_tokens = 0, None
         insort(self._waiting, sequence, key=_precedence)
         return sequence

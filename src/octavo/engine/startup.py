@@ -21,6 +21,7 @@ from octavo.engine.settings import check_settings
 from octavo.engine.snapshots import SnapshottingCacheManager
 from octavo.engine.speculation.costs import Costs
 from octavo.engine.speculation.speculator import Speculator
+from octavo.engine.tower_queue import TOWER_SHARE, TowerQueue
 from octavo.executor.base import Executor, Remote
 
 logger = logging.getLogger(__name__)
@@ -136,14 +137,19 @@ def build_scheduler(args: EngineArgs, sizes: MemorySizes, info: EngineInfo) -> S
     lookahead = int(speculation is not None and speculation.method == "mtp")
     manager = SnapshottingCacheManager if sizes.layout.slots.count else CacheManager
     manager = NoCache if info.model.is_encoder else manager
-    cache = manager(sizes.layout, max_chunk=budget, prefix_caching=info.enable_prefix_caching, key_lookahead=lookahead)
+    max_chunk = budget + info.model.max_overrun
+    cache = manager(
+        sizes.layout, max_chunk=max_chunk, prefix_caching=info.enable_prefix_caching, key_lookahead=lookahead
+    )
     kind = OverlappingScheduler if info.overlaps_planning else Scheduler
+    step_flops = 2 * budget * info.model.num_active_parameters
+    tower = TowerQueue(info.model.vision, TOWER_SHARE * step_flops) if info.model.vision else None
     if speculation is None:
-        return (EncoderScheduler if info.model.is_encoder else kind)(config, cache)
+        return (EncoderScheduler if info.model.is_encoder else kind)(config, cache, None, tower)
     drafter = info.model.drafter
     reach = speculation.max_model_len or (drafter.max_context if drafter else sizes.max_model_len)
     costs = Costs(info.model, info.device, args.parallelism)
-    return kind(config, cache, Speculator(speculation, costs, cache, reach))
+    return kind(config, cache, Speculator(speculation, costs, cache, reach), tower)
 
 
 def _size_by_profiling_run(args: EngineArgs, executors: Sequence[Executor], estimate: MemorySizes) -> MemorySizes:
@@ -163,7 +169,7 @@ def _size_by_profiling_run(args: EngineArgs, executors: Sequence[Executor], esti
 
 
 def _step_limits(sizes: MemorySizes, model: ModelInfo) -> dict[str, int]:
-    max_tokens = min(sizes.max_num_batched_tokens, sizes.max_num_seqs * sizes.max_model_len)
+    max_tokens = min(sizes.max_num_batched_tokens + model.max_overrun, sizes.max_num_seqs * sizes.max_model_len)
     max_tokens = max(max_tokens, sizes.max_model_len) if model.is_encoder else max_tokens
     return {"max_tokens": max_tokens, "max_sequences": sizes.max_num_seqs, "max_context": sizes.max_model_len}
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from octavo.backends.base import SILU, Activation, Backend, Floats, Matrix, Rope, Stack, Vector
+from octavo.backends.base import SILU, Activation, Backend, Floats, Ints, Matrix, Rope, Stack, Vector
 from octavo.backends.cache_formats import UNROTATED, Coding
 from octavo.checkpoint.formats import FLOAT32, IDS, Format, Shape, Weight
 from octavo.checkpoint.slices import FormatOf, Slice, narrowed
@@ -46,9 +46,13 @@ class RankBuilder:
     on_device: OnDevice | None = None
     """Without it, every handle is None."""
     users: tuple[User, ...] = ()
+    is_for_tower: bool = False
 
     def used_by(self, *users: User) -> "RankBuilder":
         return replace(self, users=users)
+
+    def for_tower(self) -> "RankBuilder":
+        return replace(self, users=(End.BEGIN,), is_for_tower=True)
 
     def count(self, units: Units) -> int:
         return len(self._share(units)) // units.size
@@ -222,8 +226,8 @@ class RankBuilder:
         self.inventory.vector_sizes.append(values.size)
         return self.on_device.backend.load_vector(values) if self.on_device else None
 
-    def rope(self, inverse_frequencies: Floats, magnitude: float) -> Rope:
-        return self.on_device.backend.load_rope(inverse_frequencies, magnitude) if self.on_device else None
+    def rope(self, inverse_frequencies: Floats, magnitude: float, axes: Ints | None = None) -> Rope:
+        return self.on_device.backend.load_rope(inverse_frequencies, magnitude, axes) if self.on_device else None
 
     def state(
         self,
@@ -269,10 +273,8 @@ class RankBuilder:
         inventory = self.inventory
         if split is None:
             inventory.without_split.append(name)
-        elif isinstance(split, ByOutputs):
-            inventory.units.update(split.sections)
-        elif isinstance(split, ByInputs):
-            inventory.units.add(split.units)
+        elif isinstance(split, ByOutputs | ByInputs) and not self.is_for_tower:
+            inventory.units.update(split.sections if isinstance(split, ByOutputs) else [split.units])
         if not self.users:
             inventory.without_user.append(name)
         return self.rank.parallel.pipeline == 1 or any(map(self._runs_here, self.users))
@@ -364,8 +366,10 @@ class RankBuilder:
         plain: bool = False,
     ) -> Product:
         parts = []
+        plain = plain or self.is_for_tower
         for module, size in outputs.items():
-            parts.append(Part(self._weight(module, (size, inputs), plain=plain), size, module, roles.get(module)))
+            tensor = self._weight(module, (size, inputs), plain=plain)
+            parts.append(Part(tensor, size, None if self.is_for_tower else module, roles.get(module)))
             if bias:
                 self._note_values(f"{module}.bias", (size,), self.inventory.storage.dtype)
         if not plain:  # The head is plain, and meets only a few of a step's rows at a time.

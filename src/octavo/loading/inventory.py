@@ -26,6 +26,7 @@ from octavo.checkpoint.formats import (
     stack_formats,
 )
 from octavo.checkpoint.slices import FormatOf, Slice
+from octavo.checkpoint.text_names import is_of_a_tower
 from octavo.core.cache_layout import LayerState, RecurrentState
 from octavo.loading.storage import Storage
 from octavo.models.base import Role
@@ -157,8 +158,12 @@ class Inventory:
         return sum(math.prod(weight.shape) for weight in self.weights.values())
 
     @property
+    def num_tower_parameters(self) -> int:
+        return sum(math.prod(weight.shape) for name, weight in self.weights.items() if is_of_a_tower(name))
+
+    @property
     def num_active_parameters(self) -> int:
-        return self.num_parameters - self.num_idle_parameters
+        return self.num_parameters - self.num_tower_parameters - self.num_idle_parameters
 
     @property
     def table_sizes(self) -> list[int]:

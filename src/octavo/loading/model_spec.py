@@ -25,13 +25,14 @@ from octavo.checkpoint.locate import config_metadata, open_model
 from octavo.checkpoint.slices import FormatOf
 from octavo.checkpoint.source import INDEX_FILE, SINGLE_FILE, ModelSource
 from octavo.checkpoint.tensors import Checkpoint, Source, some_tensors
-from octavo.checkpoint.text_names import is_of_a_tower, text_name
+from octavo.checkpoint.text_names import TRANSPOSED_IN_TOWERS, is_of_a_tower, text_name, tower_name
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import ModelInfo
 from octavo.core.errors import SettingError, StartupError
 from octavo.core.model_config import ModelConfig
 from octavo.core.parallelism import SOLE_RANK, Parallelism, Rank
+from octavo.core.pictures import VisionInfo
 from octavo.loading.builder import RankBuilder
 from octavo.loading.cache_space import size_limit
 from octavo.loading.config_file import read_settings, unread_overrides
@@ -40,15 +41,25 @@ from octavo.loading.inventory import Inventory
 from octavo.loading.loader import Loader, progress_bar
 from octavo.loading.quantisation import Quantisation
 from octavo.loading.quantisation_config import check_quantiser_files, with_modelopt_config
-from octavo.loading.shares import Shares, SlicedTensors, check_layout
+from octavo.loading.shares import Share, Shares, SlicedTensors, check_layout
 from octavo.loading.storage import Storage, is_mtp, mtp_layers
+from octavo.loading.tower_spec import (
+    NO_TOWER_WEIGHTS,
+    check_stages,
+    find_tower,
+    flatten_towers,
+    is_read_by,
+    lacks_tower_weights,
+)
 from octavo.loading.weight_map import WeightMap, adapter_targets
 from octavo.loading.weight_sizes import adapter_slot_bytes, matrix_bytes_by_format, vector_bytes
 from octavo.models.base import Builder, FamilyConfig, LayeredModel, Model
 from octavo.models.family import Family
+from octavo.models.layers.decoder import DenseModel
 from octavo.models.layers.rope import context_warning, for_context
 from octavo.models.registry import find_family
 from octavo.models.settings import Settings
+from octavo.models.towers.base import TowerSpec
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +94,11 @@ class ModelSpec:
         self.family, self.config, self._storage, self._mtp_layers = self._read(settings)
         if isinstance(self.config, ModelConfig):
             self.config = for_context(self.config, args.max_model_len)
-        if unread := list(unread_overrides(metadata, args.hf_overrides, self._read)):
+        found = self._find_tower(settings)
+        self.tower, self._why_no_vision = (None, found) if isinstance(found, str) else (found, "")
+        if self.tower:
+            self.config = self.tower.text
+        if unread := list(unread_overrides(metadata, args.hf_overrides, self._read_with_tower)):
             logger.warning("This model has no use for %s in --hf-overrides; check the spelling", ", ".join(unread))
         if isinstance(self._source, GgufSource):
             self._storage.stated_format = GgufCheckpoint(self._source.metadata).stated_format
@@ -168,6 +183,7 @@ class ModelSpec:
         format_of = self._expected_formats(inventory, is_spare)
         shares = Shares(self._build, parallel or self._rank.parallel, inventory, format_of)
         fullest = shares.fullest
+        vision = self._describe_tower(inventory, fullest[0], bfloat16_bits)
         sizes = []
         slot_bytes = 0
         for share in fullest:
@@ -175,15 +191,17 @@ class ModelSpec:
             sizes.append(matrix_bytes_by_format(share.inventory, formats, self._conversion, bfloat16_bits))
             if self._args.enable_lora:
                 slot_bytes = max(slot_bytes, adapter_slot_bytes(share.inventory, formats, self._args.max_lora_rank))
+        weight_bytes = [size.total() + vector_bytes(s.inventory) for size, s in zip(sizes, fullest, strict=True)]
+        weight_bytes[0] += vision.weight_bytes if vision else 0
         return ModelInfo(
             family=self.family.model_type,
             vocab_size=self.config.vocab_size,
             max_context=self.config.max_context,
             context_warning=context_warning(self.config.rope) if isinstance(self.config, ModelConfig) else None,
             eos_token_ids=self.config.eos_token_ids,
-            num_parameters=inventory.num_parameters,
+            num_parameters=inventory.num_parameters - inventory.num_tower_parameters,
             num_active_parameters=inventory.num_active_parameters,
-            weight_bytes=max(size.total() + vector_bytes(s.inventory) for size, s in zip(sizes, fullest, strict=True)),
+            weight_bytes=max(weight_bytes),
             weight_dtype=sum(sizes, Counter[str]()).most_common(1)[0][0],
             cache_dtype=cache_name(inventory.cache_dtype),
             states=shares.states,
@@ -193,7 +211,17 @@ class ModelSpec:
             interleaves_experts=bool(self.family.conventions.interleaved),
             adapter_bytes=self._args.max_loras * slot_bytes,
             activation_bytes=_LIVE_ROWS * max(s.inventory.widest_row for s in fullest) * FLOAT32.itemsize,
+            vision=vision,
+            why_no_vision=self._why_no_vision,
+            tower_bytes=vision.token_activation_bytes * vision.max_tile_tokens if vision else 0,
         )
+
+    def _describe_tower(self, whole: Inventory, first: Share, bfloat16_bits: int) -> VisionInfo | None:
+        if self.tower is None:
+            return None
+        check_stages(self.tower, first.rank.parallel)
+        sizes = matrix_bytes_by_format(first.inventory, first.format_of, self._conversion, bfloat16_bits, tower=True)
+        return replace(self.tower.info, num_parameters=whole.num_tower_parameters, weight_bytes=sizes.total())
 
     def lack_of_weights(self) -> str | None:
         """Why `load` would not find its files."""
@@ -256,7 +284,16 @@ class ModelSpec:
         return read_family(find_family(settings), settings)
 
     def _build(self, builder: Builder) -> Model:
-        return self.family.build(builder, self.config)
+        model = self.family.build(builder, self.config)
+        if self.tower:
+            cast(DenseModel[Any], model).attach(self.tower.build(builder.for_tower()), self.tower.num_deepstack)
+        return model
+
+    def _find_tower(self, settings: Settings) -> TowerSpec | str:
+        return find_tower(self._args, settings, self.family.model_type, self.config, self._source)
+
+    def _read_with_tower(self, settings: Settings) -> object:
+        return self._read(settings), self._find_tower(settings)
 
     def _expected_formats(self, inventory: Inventory, is_spare: Callable[[str], bool]) -> FormatOf:
         """Configs often misstate the weights' type, so ask the files' headers if they are at hand."""
@@ -272,9 +309,10 @@ class ModelSpec:
         inventory.num_layers = len(model.layers) if isinstance(model, LayeredModel) else None
 
         def is_spare(spelling: str) -> bool:
+            if is_of_a_tower(spelling):
+                return not (self.tower and is_read_by(self.tower, tower_name(spelling)))
             name = text_name(spelling)
-            is_unread = is_of_a_tower(name) or is_mtp(name, self._mtp_layers)
-            return is_unread or model.is_spare(self.family.conventions.rename(name))
+            return is_mtp(name, self._mtp_layers) or model.is_spare(self.family.conventions.rename(name))
 
         return inventory, is_spare
 
@@ -294,11 +332,15 @@ class ModelSpec:
             model = self._source.download()
             return GgufCheckpoint(model), sorted({tensor.file.path for tensor in model.tensors.values()})
         checkpoint = self._open(files := self._weight_files(is_spare, download=True), inventory)
+        if self.tower and lacks_tower_weights(self._source):
+            raise StartupError(f"The download shows that {NO_TOWER_WEIGHTS}; start again to serve the text model.")
         checkpoint.check(inventory.weights, is_spare)
         return checkpoint, files
 
     def _is_trained(self, name: str, weight: Weight) -> bool:
-        return not (weight.format is IDS or name.endswith(_BUFFERS) or is_mtp(name, self._mtp_layers))
+        """A tower is often frozen."""
+        is_apart = is_mtp(name, self._mtp_layers) or is_of_a_tower(name)
+        return not (weight.format is IDS or name.endswith(_BUFFERS) or is_apart)
 
     @property
     def _may_untie(self) -> bool:
@@ -337,7 +379,9 @@ class ModelSpec:
         conventions = self.family.conventions
         height = self._storage.scheme.fp8_block[0]
         checkpoint.stored = separate_experts(checkpoint.stored, conventions.rename, inventory.shapes, height)
-        checkpoint.rearrange(transposed=conventions.transposed, interleaved=conventions.interleaved)
+        flatten_towers(checkpoint.stored, inventory.shapes)
+        transposed = conventions.transposed + TRANSPOSED_IN_TOWERS
+        checkpoint.rearrange(transposed=transposed, interleaved=conventions.interleaved)
         embedding, head = conventions.tables
         if head not in inventory.weights and head in checkpoint:  # Of two tied weights, a writer may keep either.
             checkpoint.stored.setdefault(embedding, checkpoint.stored[head])

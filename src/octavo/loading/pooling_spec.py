@@ -70,6 +70,9 @@ class PoolingSpec(ModelSpec):
             self._check_split(self._rank.parallel)
         return reading
 
+    def _find_tower(self, settings: Settings) -> str:
+        return "it pools text"
+
     def _check_split(self, parallel: Parallelism) -> None:
         remedy = "use --data-parallel-size"
         if parallel.tensor > 1 and self.setup.info.is_encoder:

@@ -16,6 +16,7 @@ from octavo.checkpoint.formats import (
     RunFormat,
 )
 from octavo.checkpoint.slices import FormatOf
+from octavo.checkpoint.text_names import is_of_a_tower
 from octavo.loading.inventory import Inventory, Product
 from octavo.loading.weight_map import adapter_targets
 
@@ -29,10 +30,18 @@ LEVEL_BYTES = 16
 
 
 def matrix_bytes_by_format(
-    inventory: Inventory, format_of: FormatOf, conversion: np.dtype[Any] | None, bfloat16_bits: int
+    inventory: Inventory,
+    format_of: FormatOf,
+    conversion: np.dtype[Any] | None,
+    bfloat16_bits: int,
+    *,
+    tower: bool = False,
 ) -> Counter[str]:
+    """Of the text model, or else of its `tower`."""
     sizes: Counter[str] = Counter()
     for product in _separated(inventory, format_of):
+        if is_of_a_tower(product.members[0][0].tensor) != tower:
+            continue
         count = len(product.members)
         kind = product.formats(format_of, conversion)[0]
         row_bytes = _row_bytes(product.inputs, kind)

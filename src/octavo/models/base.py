@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from octavo.backends.base import SILU, Activation, Cache, DeviceBatch, Floats, Matrix, Rope, Stack, Vector
+from octavo.backends.base import SILU, Activation, Cache, DeviceBatch, Floats, Ints, Matrix, Rope, Stack, Vector
 from octavo.backends.cache_formats import UNROTATED, Coding
 from octavo.core.cache_layout import RecurrentState
 from octavo.models.ops import Ops, Rows
@@ -97,6 +97,12 @@ class Builder(Protocol):
     def used_by(self, *users: User) -> "Builder":
         """A builder for what these parts of the pass use. On a pipeline stage that runs none, its handles are None."""
 
+    def for_tower(self) -> "Builder":
+        """A builder for a vision tower, on the first stage. Its weights take no adapters and no `--quantization`.
+
+        What its splits cannot divide stays whole, so a tower rules out no layout.
+        """
+
     def count(self, units: Units) -> int:
         """How many of them this rank holds."""
 
@@ -180,7 +186,7 @@ class Builder(Protocol):
     def constant(self, values: Floats) -> Vector:
         """A vector that no checkpoint holds. Every rank has it."""
 
-    def rope(self, inverse_frequencies: Floats, magnitude: float) -> Rope: ...
+    def rope(self, inverse_frequencies: Floats, magnitude: float, axes: Ints | None = None) -> Rope: ...
 
     def state(
         self,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Generic, Literal, TypeVar
 
 from octavo.checkpoint.heads import Tables
-from octavo.checkpoint.text_names import text_name
+from octavo.checkpoint.text_names import is_of_a_tower, text_name, tower_name
 from octavo.models.base import Builder, FamilyConfig, Model, MtpModel
 from octavo.models.settings import Settings
 
@@ -32,7 +32,7 @@ class Conventions:
 
     def model_name(self, spelling: str) -> str:
         """`rename`, for a name that may also have a multimodal wrapper's prefix."""
-        return self.rename(text_name(spelling))
+        return tower_name(spelling) if is_of_a_tower(spelling) else self.rename(text_name(spelling))
 
 
 @dataclass(frozen=True)

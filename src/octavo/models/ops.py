@@ -10,14 +10,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from octavo.backends.base import (
+    Activation,
     Array,
     AttentionLayer,
     Backend,
+    Batch,
     BatchIndex,
     Cache,
     Collectives,
     DeviceBatch,
     EncoderAttention,
+    Floats,
     HyperConnectionGates,
     Matrix,
     RelativeBias,
@@ -92,6 +95,17 @@ class Ops:
     def add_embedding(self, x: Rows, table: Vector, batch: DeviceBatch, index: BatchIndex, offset: int = 0) -> Rows:
         return Rows(self._backend.add_embedding(self.values(x), table, batch, index, offset), x.slots)
 
+    def from_host(self, rows: Floats) -> Rows:
+        """Only for a tower, whose passes are not captured."""
+        return Rows(self._backend.from_host(rows))
+
+    def upload(self, batch: Batch) -> DeviceBatch:
+        """Likewise."""
+        return self._backend.upload(batch)
+
+    def place_pictures(self, x: Rows, batch: DeviceBatch, first_column: int = 0, *, add: bool = False) -> Rows:
+        return Rows(self._backend.place_pictures(self.values(x), batch, first_column, add=add), x.slots)
+
     def receive(self, width: int, batch: DeviceBatch) -> Rows:
         """From the previous pipeline stage."""
         return Rows(self._backend.ranks.receive(width, batch, self._peers), self._slots(batch))
@@ -160,6 +174,12 @@ class Ops:
 
     def multiply(self, x: Rows, y: Rows) -> Rows:
         return Rows(self._backend.multiply(self.values(x), self.values(y)), x.slots)
+
+    def activate(self, x: Rows, activation: Activation) -> Rows:
+        return Rows(self._backend.activate(self.values(x), activation), x.slots)
+
+    def clip(self, x: Rows, low: Vector, high: Vector) -> Rows:
+        return Rows(self._backend.clip(self.values(x), low, high), x.slots)
 
     def soft_cap(self, x: Rows, cap: float) -> Rows:
         return Rows(self._backend.soft_cap(self.values(x), cap), x.slots)

@@ -63,6 +63,7 @@ _SAME_MATHEMATICS = {
     "qwen2_vl_text": "qwen2",
     "qwen2_5_vl_text": "qwen2",
     "qwen3_vl_text": "qwen3",
+    "qwen3_vl_moe_text": "qwen3_moe",
 }
 _SAME_ARCHITECTURE = {"MinistralForCausalLM": "MistralForCausalLM", "Gemma4UnifiedForCausalLM": "Gemma4ForCausalLM"}
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 from octavo.backends.base import StepLimits
 from octavo.core.adapter import Adapter
 from octavo.core.cache_layout import CacheLayout
-from octavo.core.plan import Chunk, SamplingRule, StateRoute, StepPlan
+from octavo.core.pictures import Normalisation, Tile, VisionInfo
+from octavo.core.plan import Chunk, SamplingRule, StateRoute, StepPlan, TowerOrder, TowerRun
 
 _NO_UPDATES = Adapter("profiling", "profiling", {})
 """Under --enable-lora it makes a step take the adapters' path."""
@@ -36,3 +37,15 @@ def profiling_steps(layout: CacheLayout, limits: StepLimits) -> Iterator[StepPla
     for rule in (_PLAIN, _DEMANDING):
         # The token counts as output, for the penalty.
         yield StepPlan([replace(chunk(0, 1, rule), num_prompt_tokens=0) for _ in range(limits.max_sequences)])
+
+
+def profiling_tiles(vision: VisionInfo, max_context: int) -> Iterator[StepPlan]:
+    """The largest tile, and where sizes vary, ever smaller ones. No output is kept."""
+    num_tokens = min(vision.max_tile_tokens, max_context)
+    while num_tokens:
+        height = vision.tile_size or vision.token_size
+        width = vision.tile_size or vision.token_size * num_tokens
+        tile = Tile(b"", bytes(3 * height * width), height, width, Normalisation())
+        yield StepPlan([], tower=TowerOrder(runs=[TowerRun(b"", tile, 1.0)]))
+        num_tokens = 0 if vision.tile_size else num_tokens // 2
+    yield StepPlan([], tower=TowerOrder(clears=True))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -25,13 +25,15 @@ from octavo.core.plan import Chunk, StepPlan, StepResult
 from octavo.loading.draft_specs import DraftModelSpec, MtpSpec, open_spec
 from octavo.loading.model_spec import ModelSpec
 from octavo.models.base import Model, MtpModel
+from octavo.models.layers.decoder import DenseModel
 from octavo.models.layers.heads import PoolingModel
 from octavo.models.ops import Ops
 from octavo.runner.adapter_slots import AdapterSlots
 from octavo.runner.batching import build_batch, fill_in
 from octavo.runner.device_sampler import DeviceSampler, QueuedStep
+from octavo.runner.pictures import Pictures
 from octavo.runner.pooler import Pooler, pooling_profile
-from octavo.runner.profiling import profiling_steps
+from octavo.runner.profiling import profiling_steps, profiling_tiles
 from octavo.runner.sampler import Head, Sampler
 from octavo.runner.speculation import Drafter, DraftModel, Forward, MtpDrafter, sample_and_verify
 from octavo.runner.stage import Stage
@@ -80,6 +82,7 @@ class Runner:
         self._adapters: AdapterSlots | None = None
         self._drafter: Drafter | None = None
         self._pooler: Pooler | None = None
+        self._pictures: Pictures | None = None
         self._sampler = Sampler(self._backend, args.logprobs_mode)
         self._device_sampler: DeviceSampler | None = None
         try:
@@ -108,6 +111,7 @@ class Runner:
     def release_cache(self) -> None:
         """Let go of all but the weights, with no step in flight. `load` makes it again."""
         self._forward = self._stage = self._drafter = self._pooler = self._latest = self._device_sampler = None
+        self._pictures = None
         if self._accelerator:
             self._accelerator.release_cache()
 
@@ -121,6 +125,9 @@ class Runner:
             plans = profiling_steps(layout, StepLimits(**limits))
             for plan in pooling_profile(plans, self.model_info.pooling) if self.model_info.pooling else plans:
                 self.execute(plan)
+            if self.model_info.vision:
+                for plan in profiling_tiles(self.model_info.vision, limits["max_context"]):
+                    self.execute(plan)
         return loaded_bytes + self._accelerator.working_bytes()
 
     def load(self, layout: CacheLayout, *, max_tokens: int, max_sequences: int, max_context: int) -> int:
@@ -133,7 +140,7 @@ class Runner:
         return self._backend.loaded_bytes()
 
     def execute(self, plan: StepPlan) -> StepResult:
-        if not plan.chunks:
+        if not (plan.chunks or plan.tower):
             return StepResult([])
         if self._pooler:
             return self._pooler(plan.chunks)
@@ -147,12 +154,21 @@ class Runner:
         if self._pooler:
             self._in_flight.append(_Step(chunks, result=self._pooler(chunks)))
             return
+        if self._pictures and plan.tower:
+            self._pictures.run(plan.tower)
+        if not chunks:
+            assert self._stage is not None
+            self._stage.keep_pace()
+            self._in_flight.append(_Step(chunks))
+            return
         previous = self._latest
         if previous is not None:
             self._sample(previous)  # This step overwrites the rows that its head reads.
             if self._drafter or not self._accelerator:
                 chunks = self._with_tokens_of(previous, chunks)
         batch = build_batch(chunks, lists_tables=self._accelerator is not None)
+        if self._pictures:
+            batch = self._pictures.prepare(chunks, batch)
         if self._adapters:
             batch = self._adapters.prepare(chunks, batch)
         carried = previous.queued.carry_into(chunks, batch.row_starts) if previous and previous.queued else None
@@ -177,7 +193,7 @@ class Runner:
     def close(self) -> None:
         """End the back end's threads and let go of the weights and the cache."""
         self._forward = self._stage = self._adapters = self._drafter = self._pooler = self._latest = None
-        self._device_sampler = None
+        self._device_sampler = self._pictures = None
         self._model = self._draft_model = None
         self._in_flight.clear()
         self._backend.close()
@@ -223,6 +239,9 @@ class Runner:
         if self._accelerator:
             sizes = {"max_sequences": limits.max_sequences, "vocab_size": self.model_info.vocab_size}
             self._device_sampler = DeviceSampler(self._accelerator, self._args.logprobs_mode, **sizes)
+        if vision := self.model_info.vision:
+            tower = cast(DenseModel[Any], model).tower if self._rank.stage == 0 else None
+            self._pictures = Pictures(backend, vision, tower, Ops(backend, self._rank, self._collectives))
         if isinstance(model, PoolingModel):
             self._pooler = Pooler(backend, forward, self._stage.logits if model.head else None, self._adapters)
 

@@ -2,7 +2,9 @@
 
 from typing import cast
 
-from octavo.backends.base import Array, Cache, DeviceBatch
+import numpy as np
+
+from octavo.backends.base import Array, Batch, Cache, DeviceBatch
 from octavo.core.parallelism import SOLE_RANK, Rank
 from octavo.models.base import LayeredModel, Model
 from octavo.models.ops import Ops, Rows
@@ -28,6 +30,17 @@ class Stage:
             return ops.values(model.finish(ops, x))
         ops.send(x)
         return ops.values(x)
+
+    def keep_pace(self) -> None:
+        """For a step with no tokens: it ends on the last stage only after it has on the first."""
+        ops, rank = self._ops, self._rank
+        if rank.parallel.pipeline == 1:
+            return
+        one = np.zeros(1, np.int32)
+        batch = ops.upload(Batch(one, one, np.arange(2, dtype=np.int32), one.reshape(1, 1, 1), one))
+        x = ops.receive(1, batch) if rank.stage else ops.from_host(np.zeros((1, 1), np.float32))
+        if not rank.in_last_stage:
+            ops.send(x)
 
     def logits(self, hidden: Array, slots: Array | None = None) -> Array:
         """[rows, hidden] to [rows, vocabulary]. `slots` is [rows, 1], or None for the base model."""

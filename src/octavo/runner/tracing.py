@@ -44,7 +44,7 @@ def list_kernels(args: EngineArgs, target: Target) -> list[Specialisation]:
         context = args.max_model_len if args.max_model_len and args.max_model_len > 0 else model.max_context
         runner.profile(
             replace(lay_out_cache(model.states, args.block_size), slots=slots_for(args, model, count=1)),
-            max_tokens=max_tokens,
+            max_tokens=max_tokens + model.max_overrun,
             max_sequences=min(sequence_limit(args, runner.device_info), max_tokens),
             max_context=min(context, MAX_COUNT),
         )

@@ -92,7 +92,8 @@ class Batch(Structure):
     _fields_ = (
         fields(c_void_p, "token_ids positions row_starts block_tables output_rows adapter_slots token_type_ids")
         + fields(c_void_p, "sources num_pending saves pending_slots pending_indices")
-        + fields(c_int32, "tokens sequences table_width outputs")
+        + fields(c_void_p, "rope_offsets lookahead picture_rows embeddings")
+        + fields(c_int32, "tokens sequences table_width outputs pictured embedding_width")
     )
 
 
@@ -166,6 +167,18 @@ class MultiplyArguments(Structure):
     _fields_ = fields(Rows, "x y out")
 
 
+class ActivateArguments(Structure):
+    _fields_ = fields(Rows, "x out") + fields(Activation, "activation")
+
+
+class ClipArguments(Structure):
+    _fields_ = fields(Rows, "x out") + fields(c_void_p, "low high")
+
+
+class PlacePicturesArguments(Structure):
+    _fields_ = fields(Rows, "x") + fields(c_void_p, "batch") + fields(c_int32, "first_column add")
+
+
 class PositionScaleArguments(Structure):
     _fields_ = (
         fields(Rows, "x") + fields(c_void_p, "batch") + fields(c_int32, "columns period") + fields(c_float, "beta")
@@ -187,7 +200,7 @@ class SelectArguments(Structure):
 
 
 class CosSinArguments(Structure):
-    _fields_ = fields(Rows, "out") + fields(c_void_p, "batch inverse_frequencies") + fields(c_float, "magnitude")
+    _fields_ = fields(Rows, "out") + fields(c_void_p, "batch inverse_frequencies axes") + fields(c_float, "magnitude")
 
 
 class AttentionArguments(Structure):
@@ -195,7 +208,7 @@ class AttentionArguments(Structure):
         fields(Rows, "qkv cos_sin out mean_squares")
         + fields(LayerCache, "cache")
         + fields(c_void_p, "batch query_norm key_norm sinks equalisers")
-        + fields(c_int32, "heads window adjacent_pairs normalises_values output_gate shares_state")
+        + fields(c_int32, "heads window adjacent_pairs normalises_values output_gate shares_state looks_ahead")
         + fields(c_float, "scale norm_eps soft_cap")
     )
 

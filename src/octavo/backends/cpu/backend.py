@@ -88,9 +88,11 @@ class CpuBackend:
     def load_vector(self, values: HostTensor) -> Floats:
         return self._packer.arena.keep(values)
 
-    def load_rope(self, inverse_frequencies: Floats, magnitude: float) -> Rope:
+    def load_rope(self, inverse_frequencies: Floats, magnitude: float, axes: Ints | None = None) -> Rope:
         _check_head_dim(2 * len(inverse_frequencies))
-        return Rope(np.array(inverse_frequencies, np.float32), magnitude)
+        return Rope(
+            np.array(inverse_frequencies, np.float32), magnitude, None if axes is None else np.array(axes, np.int32)
+        )
 
     def loaded_bytes(self) -> int:
         return self._packer.arena.used_bytes
@@ -139,6 +141,10 @@ class CpuBackend:
         arguments = abi.AddEmbeddingArguments(x.native, out.native, abi.address(table), batch.address, *numbers)
         self._dispatch.call("add_embedding", arguments)
         return out
+
+    def place_pictures(self, x: Activations, batch: NativeBatch, first_column: int, *, add: bool) -> Activations:
+        self._dispatch.call("place_pictures", abi.PlacePicturesArguments(x.native, batch.address, first_column, add))
+        return x
 
     def rms_norm(self, x: Activations, weight: Floats, eps: float, residual: Activations | None = None) -> Activations:
         assert x.width % len(weight) == 0 and (residual is None or residual.width == x.width)
@@ -226,9 +232,19 @@ class CpuBackend:
         return x
 
     def multiply(self, x: Activations, y: Activations) -> Activations:
-        assert x.width == y.width
+        assert y.width in (1, x.width)
         out = self._dispatch.new_like(x, x.width)
         self._dispatch.call("multiply", abi.MultiplyArguments(x.native, y.native, out.native))
+        return out
+
+    def activate(self, x: Activations, activation: Activation) -> Activations:
+        out = self._dispatch.new_like(x, x.width)
+        self._dispatch.call("activate", abi.ActivateArguments(x.native, out.native, ops.native_activation(activation)))
+        return out
+
+    def clip(self, x: Activations, low: Floats, high: Floats) -> Activations:
+        out = self._dispatch.new_like(x, x.width)
+        self._dispatch.call("clip", abi.ClipArguments(x.native, out.native, abi.address(low), abi.address(high)))
         return out
 
     def soft_cap(self, x: Activations, cap: float) -> Activations:
@@ -260,6 +276,7 @@ class CpuBackend:
             normalises_values=layer.normalises_values,
             output_gate=layer.output_gate,
             shares_state=layer.shares_state,
+            looks_ahead=layer.looks_ahead,
             scale=layer.scale,
             norm_eps=layer.norm_eps,
             soft_cap=layer.soft_cap or 0,

@@ -36,11 +36,15 @@ from octavo.backends.cpu.weights import PackedMatrix, PackedStack
 _ABSENT = abi.Rows()
 
 
+def native_activation(activation: Activation) -> abi.Activation:
+    function = 1 + get_args(ActivationFunction).index(activation.function)
+    limit = math.inf if activation.limit is None else activation.limit
+    return abi.Activation(function, activation.alpha, limit, activation.up_offset)
+
+
 def with_activation(matrix: PackedMatrix, activation: Activation | None) -> PackedMatrix:
     if activation is not None:
-        function = 1 + get_args(ActivationFunction).index(activation.function)
-        limit = math.inf if activation.limit is None else activation.limit
-        matrix.native.activation = abi.Activation(function, activation.alpha, limit, activation.up_offset)
+        matrix.native.activation = native_activation(activation)
     return matrix
 
 

@@ -12,12 +12,15 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from octavo.backends.base import Batch, Floats
+from octavo.backends.base import Batch, Floats, Ints
 from octavo.backends.cpu import abi
 from octavo.backends.cpu.library import Call, Library
 from octavo.backends.cpu.memory import Activations, Buffers
 
-_ARRAYS = ("token_ids", "positions", "row_starts", "block_tables", "output_rows", "adapter_slots", "token_type_ids")
+_ARRAYS = (
+    *("token_ids", "positions", "row_starts", "block_tables", "output_rows"),
+    *("adapter_slots", "token_type_ids", "rope_offsets", "lookahead"),
+)
 _SLOT_ARRAYS = ("sources", "num_pending", "saves", "pending_slots", "pending_indices")
 
 Pause: TypeAlias = Callable[[], None]
@@ -27,6 +30,7 @@ Pause: TypeAlias = Callable[[], None]
 class Rope:
     inverse_frequencies: Floats
     magnitude: float
+    axes: Ints | None = None
 
 
 class NativeBatch:
@@ -47,6 +51,12 @@ class NativeBatch:
         given = {name: getattr(batch, name) for name in _ARRAYS}
         if batch.slot_access is not None:
             given |= {name: getattr(batch.slot_access, name) for name in _SLOT_ARRAYS}
+        native.pictured = 0
+        if (pictures := batch.picture_rows) is not None:
+            given["picture_rows"] = pictures.rows
+            self._embeddings = np.ascontiguousarray(pictures.embeddings, np.float32)
+            native.embeddings = abi.address(self._embeddings)
+            native.pictured, native.embedding_width = self._embeddings.shape
         self._arrays = [None if array is None else np.ascontiguousarray(array, np.int32) for array in given.values()]
         for name, array in zip(given, self._arrays, strict=True):
             setattr(native, name, abi.address(array))
@@ -108,8 +118,8 @@ class Dispatcher:
         """Each token's cosines, and then its sines."""
         if rope not in batch.cos_sin:
             out = batch.cos_sin[rope] = self.new(batch.max_tokens, 2 * len(rope.inverse_frequencies), batch.tokens)
-            frequencies = abi.address(rope.inverse_frequencies)
-            self.call("cos_sin", abi.CosSinArguments(out.native, batch.address, frequencies, rope.magnitude))
+            frequencies, axes = abi.address(rope.inverse_frequencies), abi.address(rope.axes)
+            self.call("cos_sin", abi.CosSinArguments(out.native, batch.address, frequencies, axes, rope.magnitude))
         return batch.cos_sin[rope]
 
     def record(self, forward: Callable[[NativeBatch], Activations], max_tokens: int) -> RecordedStep:

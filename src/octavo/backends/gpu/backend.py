@@ -152,8 +152,9 @@ class GpuBackend:
         self._loaded_bytes += vector.nbytes
         return vector
 
-    def load_rope(self, inverse_frequencies: Floats, magnitude: float) -> GpuRope:
-        return GpuRope(self.gpu.tensor(inverse_frequencies, torch.float32), float(magnitude))
+    def load_rope(self, inverse_frequencies: Floats, magnitude: float, axes: Ints | None = None) -> GpuRope:
+        on_device = None if axes is None else send(self.gpu, axes)
+        return GpuRope(self.gpu.tensor(inverse_frequencies, torch.float32), float(magnitude), on_device)
 
     def loaded_bytes(self) -> int:
         return self._loaded_bytes
@@ -240,6 +241,13 @@ class GpuBackend:
         ids = batch.positions if index == "positions" else batch.token_type_ids
         return rows.add_embedding(self.gpu, x, table, ids, offset)
 
+    def place_pictures(self, x: torch.Tensor, batch: GpuBatch, first_column: int, *, add: bool) -> torch.Tensor:
+        if batch.picture_rows is None:
+            return x
+        places, embeddings = batch.picture_rows
+        values = embeddings[:, first_column : first_column + x.shape[1]]
+        return x.index_copy_(0, places, (values + x.index_select(0, places) if add else values).to(x.dtype))
+
     def linear(
         self,
         x: torch.Tensor,
@@ -299,6 +307,12 @@ class GpuBackend:
 
     def multiply(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return x * y
+
+    def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        return rows.activate_values(self.gpu, x, activation)
+
+    def clip(self, x: torch.Tensor, low: torch.Tensor, high: torch.Tensor) -> torch.Tensor:
+        return x.clamp(low.to(x.dtype), high.to(x.dtype))
 
     def soft_cap(self, x: torch.Tensor, cap: float) -> torch.Tensor:
         return rows.soft_cap(self.gpu, x, cap)

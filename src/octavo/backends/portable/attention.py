@@ -20,6 +20,7 @@ Bytes: TypeAlias = NDArray[np.uint8]
 class PortableRope:
     inverse_frequencies: Floats
     magnitude: float
+    axes: Ints | None = None
 
 
 @dataclass(frozen=True)
@@ -88,13 +89,13 @@ def attention(
         if first < end
     ]
 
-    def prepare(heads: Array, norm: Array | None, mean_square: Array | None, position: int) -> Array:
+    def prepare(heads: Array, norm: Array | None, mean_square: Array | None, row: int) -> Array:
         """One token's [heads, head_dim] queries or keys, normalised and rotated."""
         if mean_square is not None:
             heads = heads / xp.sqrt(mean_square + layer.norm_eps) * xp.reshape(norm, heads.shape)
         elif norm is not None:
             heads = rms_norm(xp, heads, norm, layer.norm_eps)
-        heads = _rotate(library, heads, layer.rope, position, adjacent=layer.adjacent_pairs)
+        heads = _rotate(library, heads, layer.rope, batch, row, adjacent=layer.adjacent_pairs)
         return library.wrap(hadamard(library.to_host(heads))) if cache.dtype == INT8 else heads
 
     queries = {}
@@ -102,19 +103,20 @@ def attention(
         for row in rows:
             squares = (None, None) if mean_squares is None else mean_squares[row, :]
             heads = xp.reshape(qkv[row, : layer.query_width], (layer.num_heads, -1))[:, : layer.head_dim]
-            queries[row] = prepare(heads, layer.query_norm, squares[0], positions[row])
+            queries[row] = prepare(heads, layer.query_norm, squares[0], row)
             if not layer.shares_state:
                 keys, values = xp.reshape(qkv[row, layer.query_width :], (2, -1, layer.head_dim))
                 if layer.normalises_values:
                     values = rms_norm(xp, values, 1, layer.norm_eps)
-                history.write(positions[row], prepare(keys, layer.key_norm, squares[1], positions[row]), values)
+                history.write(positions[row], prepare(keys, layer.key_norm, squares[1], row), values)
 
     result = xp.empty((qkv.shape[0], layer.num_heads * layer.head_dim), dtype=xp.float32)
+    ends = batch.positions + 1 + (batch.lookahead if layer.looks_ahead and batch.lookahead is not None else 0)
     for rows, history in sequences:
         origin = _first_visible(layer, positions[rows[0]])
         entries = history.read(origin, positions[rows[-1]] + 1)
         for row in rows:
-            visible = entries[_first_visible(layer, positions[row]) - origin : positions[row] + 1 - origin, ...]
+            visible = entries[_first_visible(layer, positions[row]) - origin : int(ends[row]) - origin, ...]
             scores = _scores(xp, queries[row], visible[:, 0, ...]) * layer.scale
             if layer.soft_cap is not None:
                 scores = layer.soft_cap * xp.tanh(scores / layer.soft_cap)
@@ -132,7 +134,7 @@ def encoder_attention(library: ArrayLibrary, qkv: Array, layer: EncoderAttention
 
     def prepare(row: int, part: slice, norm: Array | None) -> Array:
         x = heads[row, part, :] if norm is None else rms_norm(xp, heads[row, part, :], norm, layer.norm_eps)
-        return _rotate(library, x, layer.rope, int(batch.positions[row]), adjacent=False)
+        return _rotate(library, x, layer.rope, batch, row, adjacent=False)
 
     result = xp.empty((qkv.shape[0], layer.num_heads * layer.head_dim), dtype=xp.float32)
     for first, end in itertools.pairwise(np.unique(batch.row_starts).tolist()):
@@ -158,12 +160,17 @@ def _first_visible(layer: AttentionLayer, position: int) -> int:
     return 0 if layer.window is None else max(position - layer.window + 1, 0)
 
 
-def _rotate(library: ArrayLibrary, heads: Array, rope: PortableRope | None, position: int, *, adjacent: bool) -> Array:
+def _rotate(
+    library: ArrayLibrary, heads: Array, rope: PortableRope | None, batch: Batch, row: int, *, adjacent: bool
+) -> Array:
     if rope is None:
         return heads
     xp = library.xp
     pairs = len(rope.inverse_frequencies)
-    angles = library.wrap((np.float32(position) * rope.inverse_frequencies).astype(np.float64))
+    offsets = 0 if rope.axes is None or batch.rope_offsets is None else batch.rope_offsets[row, rope.axes]
+    angles = library.wrap(
+        ((batch.positions[row] + offsets).astype(np.float32) * rope.inverse_frequencies).astype(np.float64)
+    )
     cos, sin = (xp.astype(function(angles), xp.float32) * rope.magnitude for function in (xp.cos, xp.sin))
     low, high = (
         (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if adjacent else (slice(pairs), slice(pairs, 2 * pairs))

@@ -94,8 +94,8 @@ class PortableBackend:
         self._loaded_bytes += values.size * np.dtype(np.float32).itemsize
         return self._library.floats(values)
 
-    def load_rope(self, inverse_frequencies: Floats, magnitude: float) -> PortableRope:
-        return PortableRope(np.array(inverse_frequencies, np.float32), magnitude)
+    def load_rope(self, inverse_frequencies: Floats, magnitude: float, axes: Ints | None = None) -> PortableRope:
+        return PortableRope(np.array(inverse_frequencies, np.float32), magnitude, axes)
 
     def loaded_bytes(self) -> int:
         return self._loaded_bytes
@@ -147,6 +147,13 @@ class PortableBackend:
         given = batch.positions if index == "positions" else batch.token_type_ids
         ids = np.zeros_like(batch.positions) if given is None else given
         return x + self._xp.take(rows, self._library.indices(np.minimum(ids + offset, rows.shape[0] - 1)), axis=0)
+
+    def place_pictures(self, x: Array, batch: Batch, first_column: int, *, add: bool) -> Array:
+        if (pictures := batch.picture_rows) is not None:
+            embeddings = self._library.floats(pictures.embeddings[:, first_column : first_column + x.shape[1]])
+            for index, row in enumerate(pictures.rows.tolist()):
+                x[row, :] = x[row, :] + embeddings[index, :] if add else embeddings[index, :]
+        return x
 
     def rms_norm(self, x: Array, weight: Array, eps: float, residual: Array | None = None) -> Array:
         xp = self._xp
@@ -212,6 +219,12 @@ class PortableBackend:
 
     def multiply(self, x: Array, y: Array) -> Array:
         return x * y
+
+    def activate(self, x: Array, activation: Activation) -> Array:
+        return arrays.map_rows(self._xp, lambda row: arrays.activate(self._xp, row, activation), x, x.shape[1])
+
+    def clip(self, x: Array, low: Array, high: Array) -> Array:
+        return self._xp.minimum(self._xp.maximum(x, low), high)
 
     def soft_cap(self, x: Array, cap: float) -> Array:
         return arrays.map_rows(self._xp, lambda row: cap * self._xp.tanh(row / cap), x, x.shape[1])

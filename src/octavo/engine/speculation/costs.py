@@ -56,7 +56,8 @@ class Costs:
     def __init__(self, model: ModelInfo, device: DeviceInfo, parallel: Parallelism) -> None:
         """`model` has one rank's bytes, and a pass takes the stages one after another."""
         drafter, cache_bytes = model.drafter, parallel.pipeline * bytes_per_token(model.states)
-        weight_bytes = parallel.pipeline * (model.weight_bytes - (drafter.weight_bytes if drafter else 0))
+        others = sum(part.weight_bytes for part in (drafter, model.vision) if part)
+        weight_bytes = parallel.pipeline * (model.weight_bytes - others)
         self._model = PassCost.of(model, weight_bytes, device, parallel.tensor)
         self._drafter = None if drafter is None else PassCost.of(drafter, drafter.weight_bytes, device)
         head_share = drafter.num_head_parameters / model.num_parameters if drafter else 0

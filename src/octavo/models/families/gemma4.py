@@ -190,7 +190,7 @@ class Gemma4Model(GemmaModel[Gemma4Config]):
         return [*(LayerRun([layer], config) for layer in layers[:last_run]), LayerRun(layers[last_run:], config)]
 
     def begin(self, ops: Ops, batch: DeviceBatch) -> Rows:
-        x = self.embed(ops, batch)
+        x = super().begin(ops, batch)
         return ops.join_columns([x, self.per_layer(ops, x, batch)]) if self.per_layer else x
 
     def forward(self, ops: Ops, cache: Cache, batch: DeviceBatch) -> Rows:

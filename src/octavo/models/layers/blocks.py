@@ -81,6 +81,7 @@ class Attention:
             norms_span_heads=config.qk_norm_spans_heads,
             norm_eps=config.norm_eps,
             output=self.o_proj,
+            looks_ahead=config.both_ways == "all" or (config.both_ways == "windows" and window is not None),
         )
 
     def build_state(self, build: Builder, name: str, kv_heads: KvHeads, window: int | None) -> int:

@@ -15,6 +15,7 @@ from octavo.models.layers.rope import build_rope, read_rope, scaled_context
 from octavo.models.ops import Ops, Rows
 from octavo.models.settings import Settings
 from octavo.models.splits import End
+from octavo.models.towers.base import Tower
 
 Config = TypeVar("Config", bound=ModelConfig)
 
@@ -77,8 +78,20 @@ class PostNormLayer:
         return self.mlp(ops, self.pre_feedforward_layernorm(ops, x), None)
 
 
+class DeepstackLayer:
+    """After the layer, a picture's rows get some more of the tower's columns added."""
+
+    def __init__(self, layer: Layer, first_column: int) -> None:
+        self.layer = layer
+        self.first_column = first_column
+
+    def __call__(self, ops: Ops, x: Rows, cache: Cache, batch: DeviceBatch, *, is_last: bool) -> Rows:
+        return ops.place_pictures(self.layer(ops, x, cache, batch, is_last=is_last), batch, self.first_column, add=True)
+
+
 class DenseModel(Generic[Config]):
     embeds_at_end = False
+    tower: Tower | None = None
 
     def __init__(self, build: Builder, config: Config) -> None:
         # A tensor is in memory twice while it loads, so the two largest come first, when there is most room.
@@ -115,8 +128,17 @@ class DenseModel(Generic[Config]):
     def embed(self, ops: Ops, batch: DeviceBatch) -> Rows:
         return ops.embed(self.embed_tokens, batch)
 
+    def attach(self, tower: Tower, num_deepstack: int) -> None:
+        """Take pictures' embeddings from the batch. The last layer is no deepstack layer, since it drops rows."""
+        self.tower = tower
+        self.layers = [
+            DeepstackLayer(layer, (index + 1) * self.residual_width) if index < num_deepstack else layer
+            for index, layer in enumerate(self.layers)
+        ]
+
     def begin(self, ops: Ops, batch: DeviceBatch) -> Rows:
-        return self.embed(ops, batch)
+        x = self.embed(ops, batch)
+        return x if self.tower is None else ops.place_pictures(x, batch)
 
     def forward(self, ops: Ops, cache: Cache, batch: DeviceBatch) -> Rows:
         return run_layers(self, ops, cache, batch)

@@ -162,7 +162,8 @@ def context_warning(rope: RopeConfig) -> str | None:
 
 
 def build_rope(build: Builder, rope: RopeConfig, head_dim: int) -> Rope:
-    return build.rope(inverse_frequencies(rope, head_dim), rope_magnitude(rope))
+    axes = None if rope.axes is None else np.array(rope.axes, np.int32)
+    return build.rope(inverse_frequencies(rope, head_dim), rope_magnitude(rope), axes)
 
 
 def rope_magnitude(rope: RopeConfig) -> float:

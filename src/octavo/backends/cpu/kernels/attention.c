@@ -34,7 +34,7 @@ typedef struct {
   Tile tile;
   _Alignas(64) float merged_values[MAX_QUERIES][ROW_STRIDE];
   Softmax merged[MAX_QUERIES];
-  int context_ends[MAX_QUERIES];
+  int context_starts[MAX_QUERIES], context_ends[MAX_QUERIES];
 } Scratch;
 _Static_assert(sizeof(Scratch) <= WORKER_SCRATCH_BYTES, "a tile must fit");
 
@@ -57,10 +57,14 @@ static float *output_at(const Work *work, const QueryTile *tile, int query) {
 }
 
 static int context_end(const Work *work, const QueryTile *tile, int query) {
-  return work->attention->batch->positions[row_of(work, tile, query)] + 1;
+  const Batch *batch = work->attention->batch;
+  int row = row_of(work, tile, query);
+  return batch->positions[row] + 1 + (work->attention->looks_ahead && batch->lookahead ? batch->lookahead[row] : 0);
 }
 
-static int context_start(const Work *work, int end) { return MAX(0, end - work->attention->window); }
+static int context_start(const Work *work, const QueryTile *tile, int query) {
+  return MAX(0, work->attention->batch->positions[row_of(work, tile, query)] + 1 - work->attention->window);
+}
 
 static void load_tile(const Work *work, const QueryTile *source, const Worker *worker) {
   const AttentionArguments *attention = work->attention;
@@ -79,6 +83,7 @@ static void load_tile(const Work *work, const QueryTile *source, const Worker *w
   for (int q = 0; q < tile->count; q++) {
     const float *query = query_at(work, source, q);
     (holds_integers(attention->cache.format) ? load_integer_query : load_float_query)(tile, q, query);
+    scratch->context_starts[q] = context_start(work, source, q);
     scratch->context_ends[q] = context_end(work, source, q);
     scratch->merged[q] = (Softmax){0};
   }
@@ -87,7 +92,7 @@ static void load_tile(const Work *work, const QueryTile *source, const Worker *w
 static KvRange range_of(const Work *work, const QueryTile *tile, int segment) {
   const int32_t *blocks = group_table(work->attention->batch, work->attention->cache.group, tile->sequence);
   int base = (tile->first_segment + segment) * SEGMENT;
-  int start = context_start(work, context_end(work, tile, 0));
+  int start = context_start(work, tile, 0);
   int end = context_end(work, tile, tile->queries - 1);
   return (KvRange){blocks, tile->kv_head, MAX(base, start), MIN(base + SEGMENT, end)};
 }
@@ -102,7 +107,7 @@ static void attend_segment(const Work *work, int index, int segment, Scratch *sc
                                                   : range_of(work, &work->tiles[next.tile], next.segment);
   int base = tile->base = (source->first_segment + segment) * SEGMENT;
   for (int q = 0; q < tile->count; q++) {
-    tile->start[q] = MIN(base + SEGMENT, MAX(base, context_start(work, scratch->context_ends[q])));
+    tile->start[q] = MIN(base + SEGMENT, MAX(base, scratch->context_starts[q]));
     tile->end[q] = MAX(base, MIN(base + SEGMENT, scratch->context_ends[q]));
   }
   (holds_integers(tile->cache->format) ? attend_integers : attend_floats)(tile);
@@ -176,7 +181,7 @@ static void list_items(Work *work, bool split, float *partials) {
         QueryTile *tile = &work->tiles[index];
         *tile = (QueryTile){sequence, kv_head, first, CEIL_DIV(queries - first, tiles)};
         first += tile->queries;
-        tile->first_segment = context_start(work, context_end(work, tile, 0)) / SEGMENT;
+        tile->first_segment = context_start(work, tile, 0) / SEGMENT;
         tile->segments = CEIL_DIV(context_end(work, tile, tile->queries - 1), SEGMENT) - tile->first_segment;
         int64_t floats = (int64_t)tile->segments * tile->queries * work->partial_floats;
         if (split && tile->segments > 1 && floats <= room) {

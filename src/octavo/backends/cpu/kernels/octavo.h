@@ -15,7 +15,7 @@ typedef enum {
 typedef enum { CACHE_FLOAT32, CACHE_FLOAT16, CACHE_E4M3, CACHE_E5M2, CACHE_INT16, CACHE_INT8 } CacheFormat;
 
 enum { PANEL = 32, GROUP = 256 };  // the blocks of N and of K in which weights are packed: see matrix.h
-enum { MAX_HEAD_DIM = 512, MAX_EXPERTS = 16384, MAX_HC_MULT = 64 };
+enum { MAX_HEAD_DIM = 512, MAX_EXPERTS = 16384, MAX_HC_MULT = 64, ROPE_AXES = 3 };
 
 // Activations. The stride is a multiple of 32, and ops may use the padding at the end of a row as they like.
 typedef struct {
@@ -67,7 +67,9 @@ typedef struct {
   const int32_t *token_ids, *positions, *row_starts, *block_tables, *output_rows;
   const int32_t *adapter_slots, *token_type_ids;  // or NULL
   const int32_t *sources, *num_pending, *saves, *pending_slots, *pending_indices;  // for recurrent states, or NULL
-  int32_t tokens, sequences, table_width, outputs;
+  const int32_t *rope_offsets, *lookahead, *picture_rows;                          // for pictures, or NULL
+  const float *embeddings;                                                         // [pictured][embedding_width]
+  int32_t tokens, sequences, table_width, outputs, pictured, embedding_width;
 } Batch;
 
 // One layer's keys and values: see cache.h. A token's key and value take `head_bytes` for each KV head.
@@ -166,6 +168,22 @@ typedef struct {
 } MultiplyArguments;
 
 typedef struct {
+  Rows x, out;
+  Activation activation;
+} ActivateArguments;
+
+typedef struct {
+  Rows x, out;
+  const float *low, *high;
+} ClipArguments;
+
+typedef struct {
+  Rows x;
+  const Batch *batch;
+  int32_t first_column, add;
+} PlacePicturesArguments;
+
+typedef struct {
   Rows x;
   const Batch *batch;
   int32_t columns, period;
@@ -193,6 +211,7 @@ typedef struct {
   Rows out;  // per token: the cosines, then the sines
   const Batch *batch;
   const float *inverse_frequencies;
+  const int32_t *axes;  // one for each frequency, or NULL
   float magnitude;
 } CosSinArguments;
 
@@ -203,7 +222,7 @@ typedef struct {
   const Batch *batch;
   const float *query_norm, *key_norm, *sinks;  // or NULL
   const float *equalisers;  // [EQUALISED_PARTS][kv_heads][head_dim] powers of two, or NULL: see cache.py
-  int32_t heads, window, adjacent_pairs, normalises_values, output_gate, shares_state;
+  int32_t heads, window, adjacent_pairs, normalises_values, output_gate, shares_state, looks_ahead;
   float scale, norm_eps, soft_cap;  // a cap of 0 is none
 } AttentionArguments;
 
@@ -283,6 +302,9 @@ EXPORT int octavo_rms_norm(Pool *pool, const void *norm_arguments);
 EXPORT int octavo_layer_norm(Pool *pool, const void *layer_norm_arguments);
 EXPORT int octavo_mean_squares(Pool *pool, const void *mean_squares_arguments);
 EXPORT int octavo_multiply(Pool *pool, const void *multiply_arguments);
+EXPORT int octavo_activate(Pool *pool, const void *activate_arguments);
+EXPORT int octavo_clip(Pool *pool, const void *clip_arguments);
+EXPORT int octavo_place_pictures(Pool *pool, const void *place_pictures_arguments);
 EXPORT int octavo_scale_by_position(Pool *pool, const void *position_scale_arguments);
 EXPORT int octavo_soft_cap(Pool *pool, const void *soft_cap_arguments);
 EXPORT int octavo_add_embedding(Pool *pool, const void *add_embedding_arguments);

@@ -102,12 +102,56 @@ static void multiply_row(const void *arguments, int row) {
   const MultiplyArguments *product = arguments;
   const float *x = row_at(&product->x, row), *y = row_at(&product->y, row);
   float *out = row_at(&product->out, row);
-  for (int i = 0, width = product->x.width; i < width; i += LANES) v_store(out + i, v_load(x + i) * v_load(y + i));
+  bool is_column = product->y.width == 1;
+  for (int i = 0, width = product->x.width; i < width; i += LANES)
+    v_store(out + i, v_load(x + i) * (is_column ? v_splat(*y) : v_load(y + i)));
 }
 
-// x and y [rows][width] to out [rows][width].
+// x [rows][width] and y [rows][width or 1] to out [rows][width].
 int octavo_multiply(Pool *pool, const void *arguments) {
   return for_rows(pool, &((const MultiplyArguments *)arguments)->x, multiply_row, arguments);
+}
+
+static void activate_row(const void *arguments, int row) {
+  const ActivateArguments *op = arguments;
+  const float *x = row_at(&op->x, row);
+  for (int i = 0, width = op->x.width; i < width; i += LANES)
+    v_store(row_at(&op->out, row) + i, v_activate(v_load(x + i), op->activation.function, op->activation.alpha));
+}
+
+// x [rows][width] to out [rows][width].
+int octavo_activate(Pool *pool, const void *arguments) {
+  return for_rows(pool, &((const ActivateArguments *)arguments)->x, activate_row, arguments);
+}
+
+static void clip_row(const void *arguments, int row) {
+  const ClipArguments *clip = arguments;
+  Floats low = v_splat(*clip->low), high = v_splat(*clip->high);
+  for (int i = 0, width = clip->x.width; i < width; i += LANES) {
+    Floats x = v_load(row_at(&clip->x, row) + i);
+    x = v_select(x < low, low, x);
+    v_store(row_at(&clip->out, row) + i, v_select(x > high, high, x));
+  }
+}
+
+// x [rows][width] to out [rows][width].
+int octavo_clip(Pool *pool, const void *arguments) {
+  return for_rows(pool, &((const ClipArguments *)arguments)->x, clip_row, arguments);
+}
+
+// The batch's embeddings [pictured][embedding_width] into some rows of x [tokens][width].
+int octavo_place_pictures(Pool *pool, const void *arguments) {
+  const PlacePicturesArguments *place = arguments;
+  const Batch *batch = place->batch;
+  for (int index = 0, width = place->x.width; index < batch->pictured; index++) {
+    const float *embedding = batch->embeddings + (int64_t)index * batch->embedding_width + place->first_column;
+    float *x = row_at(&place->x, batch->picture_rows[index]);
+    for (int i = 0; i < width; i += LANES) {
+      Floats values = v_load_some(embedding + i, width - i);
+      v_store(x + i, place->add ? v_load(x + i) + values : values);
+    }
+  }
+  return 0;
 }
 
 static void scale_by_position_row(const void *arguments, int row) {
@@ -212,8 +256,13 @@ int octavo_select_outputs(Pool *pool, const void *arguments) {
 
 static void cos_sin_row(const void *job, int row, const Worker *worker) {
   const CosSinArguments *rope = job;
-  compute_cos_sin(rope->batch->positions[row], rope->inverse_frequencies, rope->out.width / 2,
-                rope->magnitude, row_at(&rope->out, row));
+  const Batch *batch = rope->batch;
+  int pairs = rope->out.width / 2;
+  float *out = row_at(&rope->out, row);
+  for (int i = 0; i < pairs; i++) {
+    int offset = rope->axes && batch->rope_offsets ? batch->rope_offsets[row * ROPE_AXES + rope->axes[i]] : 0;
+    pair_cos_sin(batch->positions[row] + offset, rope->inverse_frequencies[i], rope->magnitude, out + i, pairs);
+  }
 }
 
 // positions [tokens] and inverse_frequencies [pairs] to out [tokens][2 pairs].

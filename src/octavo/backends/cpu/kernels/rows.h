@@ -43,11 +43,14 @@ INLINE void multiply_by(const float *x, const float *factors, int width, float *
     v_store_some(out + i, v_load_some(x + i, width - i) * v_load_some(factors + i, width - i), width - i);
 }
 
+// One pair's cosine, and its sine `pairs` further on.
+INLINE void pair_cos_sin(int position, float inverse_frequency, float magnitude, float *out, int pairs) {
+  float angle = (float)position * inverse_frequency;
+  out[0] = cosf(angle) * magnitude;
+  out[pairs] = sinf(angle) * magnitude;
+}
+
 // Rope's cosines at a position, and then its sines.
 INLINE void compute_cos_sin(int position, const float *inverse_frequencies, int pairs, float magnitude, float *out) {
-  for (int i = 0; i < pairs; i++) {
-    float angle = (float)position * inverse_frequencies[i];
-    out[i] = cosf(angle) * magnitude;
-    out[pairs + i] = sinf(angle) * magnitude;
-  }
+  for (int i = 0; i < pairs; i++) pair_cos_sin(position, inverse_frequencies[i], magnitude, out + i, pairs);
 }

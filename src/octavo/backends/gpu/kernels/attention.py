@@ -71,7 +71,7 @@ def attention(
     mean_squares: torch.Tensor | None,
 ) -> torch.Tensor:
     pages = page_arguments(layer, cache, cache_dtype, batch)
-    queries = write_cache(gpu, qkv, layer, pages, mean_squares)
+    queries = write_cache(gpu, qkv, layer, pages, batch, mean_squares)
     out = gpu.empty(*queries.shape)
     pages["HAS_FP8"] = cache_dtype == FP8 and gpu.target.has_fp8
     for tile in _choose_tiles(gpu, pages["DIM"], is_converted=pages["codes"].dtype != gpu.dtype):
@@ -124,6 +124,7 @@ def _run_attend(
         *(queries, layer.sinks, out, batch.row_starts, num_sequences, queries_per_kv, window),
         scale=layer.scale * math.log2(math.e),
         soft_cap=None if layer.soft_cap is None else layer.soft_cap * math.log2(math.e),
+        lookahead=batch.lookahead if layer.looks_ahead else None,
         **pages,
         **splits.arguments(gpu),
         TILE=tile.pairs,
@@ -179,6 +180,7 @@ def _attend(
     window: tl.tensor,
     scale: tl.tensor,
     soft_cap: tl.tensor,
+    lookahead: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     page_stride: tl.tensor,
@@ -227,6 +229,8 @@ def _attend(
     query = tl.load(queries + pairs.to(tl.int64)[:, None] * HEAD_DIM + dims, mask=dims < HEAD_DIM, other=0)
     firsts = tl.maximum(origin + tokens - window + 1, 0)
     lasts = origin + tokens
+    if lookahead is not None:
+        lasts += tl.load(lookahead + first_row + tokens)
     low, high = tl.min(firsts), tl.max(lasts) + 1
     span_low, span_high = _span(origin, num_rows, window)
     pairs = tl.where(indices < num_pairs, pairs, -1)

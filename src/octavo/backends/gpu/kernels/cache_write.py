@@ -9,14 +9,20 @@ import triton.language as tl
 from octavo.backends.base import AttentionLayer
 from octavo.backends.gpu.kernels.cache import key_offsets
 from octavo.backends.gpu.kernels.primitives import absmax_scales, encode, saturate
-from octavo.backends.gpu.kernels.rows import head_rope_arguments, head_rope_terms
+from octavo.backends.gpu.kernels.rows import axis_arguments, column_positions, head_rope_arguments, head_rope_terms
+from octavo.backends.gpu.runtime.batch import GpuBatch
 from octavo.backends.gpu.runtime.device import Gpu
 
 _ROWS = 8
 
 
 def write_cache(
-    gpu: Gpu, qkv: torch.Tensor, layer: AttentionLayer, pages: dict[str, Any], mean_squares: torch.Tensor | None
+    gpu: Gpu,
+    qkv: torch.Tensor,
+    layer: AttentionLayer,
+    pages: dict[str, Any],
+    batch: GpuBatch,
+    mean_squares: torch.Tensor | None,
 ) -> torch.Tensor:
     """Returns the normalised and rotated queries."""
     queries = gpu.empty(len(qkv), layer.num_heads * layer.head_dim)
@@ -38,6 +44,7 @@ def write_cache(
         num_kv_heads,
         **pages,
         **head_rope_arguments(layer.rope),
+        **axis_arguments(layer.rope, batch),
         ADJACENT=layer.adjacent_pairs,
         HAS_GATES=layer.output_gate,
         NORMALISES_VALUES=layer.normalises_values,
@@ -72,6 +79,8 @@ def _write_cache(
     FORMAT: tl.constexpr,
     frequencies: tl.tensor,
     magnitude: tl.tensor,
+    axes: tl.tensor,
+    rope_offsets: tl.tensor,
     PAIRS: tl.constexpr,
     ADJACENT: tl.constexpr,
     HAS_GATES: tl.constexpr,
@@ -89,7 +98,8 @@ def _write_cache(
     table = block_tables + tl.load(table_starts + rows, mask=position >= 0, other=0)
     dims = tl.arange(0, DIM)[None, :]
     inside = (position >= 0)[:, None] & (dims < HEAD_DIM)
-    partners, cos, sin = head_rope_terms(dims, position[:, None], frequencies, magnitude, PAIRS, ADJACENT)
+    turns = column_positions(position[:, None], rows[:, None], dims, inside, axes, rope_offsets, PAIRS, ADJACENT)
+    partners, cos, sin = head_rope_terms(dims, turns, frequencies, magnitude, PAIRS, ADJACENT)
 
     for head in range(tl.program_id(1), num_heads + num_kv_heads, tl.num_programs(1)):
         source = qkv + rows[:, None] * qkv_stride + head * HEAD_DIM

@@ -12,7 +12,7 @@ import triton.language as tl
 from octavo.backends.base import EncoderAttention
 from octavo.backends.gpu.kernels.cache_write import norm_weights
 from octavo.backends.gpu.kernels.kv_splits import start_softmax
-from octavo.backends.gpu.kernels.rows import head_rope_arguments, head_rope_terms
+from octavo.backends.gpu.kernels.rows import axis_arguments, column_positions, head_rope_arguments, head_rope_terms
 from octavo.backends.gpu.runtime.batch import GpuBatch
 from octavo.backends.gpu.runtime.cards import KIB
 from octavo.backends.gpu.runtime.device import Gpu
@@ -35,6 +35,7 @@ def encoder_attention(gpu: Gpu, qkv: torch.Tensor, layer: EncoderAttention, batc
             *(qkv, qk, batch.positions, layer.query_norm, layer.key_norm, float(layer.norm_eps)),
             *(len(qkv), qkv.stride(0), layer.num_heads),
             **head_rope_arguments(layer.rope),
+            **axis_arguments(layer.rope, batch),
             **sizes,
             ROWS=_ROWS,
         )
@@ -80,6 +81,8 @@ def _prepare_heads(
     num_heads: tl.tensor,
     frequencies: tl.tensor,
     magnitude: tl.tensor,
+    axes: tl.tensor,
+    rope_offsets: tl.tensor,
     PAIRS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM: tl.constexpr,
@@ -91,6 +94,7 @@ def _prepare_heads(
     dims = tl.arange(0, DIM)[None, :]
     inside = (rows < num_rows) & (dims < HEAD_DIM)
     position = tl.load(positions + rows, mask=rows < num_rows, other=0)
+    position = column_positions(position, rows, dims, inside, axes, rope_offsets, PAIRS, False)
     partners, cos, sin = head_rope_terms(dims, position, frequencies, magnitude, PAIRS, False)
     source = qkv + rows * qkv_stride + head * HEAD_DIM
     own = tl.load(source + dims, mask=inside, other=0).to(tl.float32)

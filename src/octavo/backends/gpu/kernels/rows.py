@@ -7,11 +7,14 @@ import torch
 import triton
 import triton.language as tl
 
-from octavo.backends.gpu.kernels.activations import tanh
+from octavo.backends.base import ROPE_AXES, Activation
+from octavo.backends.gpu.kernels.activations import activate, activation_arguments, tanh
+from octavo.backends.gpu.runtime.batch import GpuBatch
 from octavo.backends.gpu.runtime.device import Gpu
 from octavo.backends.latent import Rotation
 
 _ROPE_VALUES = 4096
+_ROPE_AXES = tl.constexpr(ROPE_AXES)
 _NORM_VALUES = 4096
 _COLUMNS = 1024
 _NORM_TILES = (128, 1024, _NORM_VALUES)
@@ -142,6 +145,18 @@ def _soft_cap(x: tl.tensor, out: tl.tensor, width: tl.tensor, cap: tl.tensor, CO
     tl.store(out + places, cap * tanh(values / cap), mask=columns < width)
 
 
+def activate_values(gpu: Gpu, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+    return _map_values(gpu, _activate_values, x, activation_arguments(activation)["function"], float(activation.alpha))
+
+
+@triton.jit(do_not_specialize=["function"])
+def _activate_values(
+    x: tl.tensor, out: tl.tensor, width: tl.tensor, function: tl.tensor, alpha: tl.tensor, COLUMNS: tl.constexpr
+) -> None:
+    columns, places, values = _load_values(x, width, COLUMNS)
+    tl.store(out + places, activate(values, function, alpha), mask=columns < width)
+
+
 def scale_columns(gpu: Gpu, x: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
     return _map_values(gpu, _scale_columns, x, factors, len(factors))
 
@@ -227,6 +242,7 @@ class GpuRope:
     inverse_frequencies: torch.Tensor
     """float32"""
     magnitude: float
+    axes: torch.Tensor | None = None
 
 
 @triton.jit
@@ -257,6 +273,30 @@ def head_rope_arguments(rope: GpuRope | None) -> dict[str, Any]:
         "magnitude": rope.magnitude,
         "PAIRS": len(rope.inverse_frequencies),
     }
+
+
+def axis_arguments(rope: GpuRope | None, batch: GpuBatch) -> dict[str, Any]:
+    """The keywords of a kernel that calls `column_positions`."""
+    axes = None if rope is None else rope.axes
+    return {"axes": axes, "rope_offsets": None if axes is None else batch.rope_offsets}
+
+
+@triton.jit
+def column_positions(
+    position: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    inside: tl.tensor,
+    axes: tl.tensor,
+    rope_offsets: tl.tensor,
+    PAIRS: tl.constexpr,
+    ADJACENT: tl.constexpr,
+) -> tl.tensor:
+    """The [rows, 1] positions, or for a rope with axes those of each of a head's [1, columns] too."""
+    if axes is not None:
+        axis = tl.load(axes + (columns // 2 if ADJACENT else columns) % PAIRS)
+        position += tl.load(rope_offsets + rows * _ROPE_AXES + axis, mask=inside, other=0)
+    return position
 
 
 def rotate(gpu: Gpu, x: torch.Tensor, rotation: Rotation, positions: torch.Tensor, inverse: bool) -> torch.Tensor:

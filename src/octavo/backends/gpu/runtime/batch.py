@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from octavo.backends.base import NO_SLOT, Batch, Carried, Ints, dense_tables
+from octavo.backends.base import NO_SLOT, ROPE_AXES, Batch, Carried, Ints, dense_tables
 from octavo.backends.gpu.runtime.device import Gpu
 from octavo.backends.gpu.runtime.tables import TablePool, starts_in_array
 
@@ -60,6 +60,12 @@ class GpuBatch:
     max_context: int
     """No position reaches this. In a graph it is the model's limit, so work that grows with it should end early."""
     slot_access: GpuSlotAccess
+    rope_offsets: torch.Tensor
+    """[rows * ROPE_AXES]"""
+    lookahead: torch.Tensor
+    """[rows]"""
+    picture_rows: tuple[torch.Tensor, torch.Tensor] | None = None
+    """int64 rows and their float32 embeddings. A step that has them runs op by op."""
 
     @property
     def num_rows(self) -> int:
@@ -93,7 +99,8 @@ class BatchShape:
         """The buffer. It ends with the block tables, unless `pooled_starts` says where a `TablePool` has them."""
         parts = self._parts
         own_tables = batch.block_tables if pooled_starts is None else batch.block_tables[:, :, :0]
-        token_ids, positions, slots, types, row_starts, output_rows, *table_starts, tables = parts[_SLOT_PARTS:]
+        token_ids, positions, slots, types, row_starts, output_rows, *rest = parts[_SLOT_PARTS:]
+        rope_offsets, lookahead, *table_starts, tables = rest
         packed = np.zeros(tables.start + own_tables.size, np.int32)
         num_rows = len(batch.token_ids)
         num_sequences = own_tables.shape[1]
@@ -104,6 +111,10 @@ class BatchShape:
             packed[slots][:num_rows] = batch.adapter_slots
         if batch.token_type_ids is not None:
             packed[types][:num_rows] = batch.token_type_ids
+        if batch.rope_offsets is not None:
+            packed[rope_offsets][: batch.rope_offsets.size] = batch.rope_offsets.reshape(-1)
+        if batch.lookahead is not None:
+            packed[lookahead][:num_rows] = batch.lookahead
         packed[row_starts] = num_rows
         packed[row_starts][: num_sequences + 1] = batch.row_starts
         packed[output_rows][: len(batch.output_rows)] = batch.output_rows
@@ -124,17 +135,17 @@ class BatchShape:
 
     def view(self, buffer: torch.Tensor, pool: TablePool | None = None) -> GpuBatch:
         views = [buffer[part] for part in self._parts]
-        token_ids, positions, slots, types, row_starts, outputs, *starts, tables = views[_SLOT_PARTS:]
+        token_ids, positions, slots, types, row_starts, outputs, offsets, ahead, *starts, tables = views[_SLOT_PARTS:]
         access = GpuSlotAccess(*views[:_SLOT_PARTS])
         tables = tables if pool is None else pool.entries
-        return GpuBatch(
-            token_ids, positions, slots, types, row_starts, outputs, tuple(starts), tables, self.max_context, access
-        )
+        by_row = token_ids, positions, slots, types
+        return GpuBatch(*by_row, row_starts, outputs, tuple(starts), tables, self.max_context, access, offsets, ahead)
 
     @cached_property
     def _parts(self) -> list[slice]:
         sizes = [self.sequences] * 2 + [self.rows] * 4  # GpuSlotAccess
-        sizes += [self.rows] * 4 + [self.sequences + 1, self.outputs] + [self.rows] * self.groups
+        sizes += [self.rows] * 4 + [self.sequences + 1, self.outputs]
+        sizes += [self.rows * ROPE_AXES, self.rows] + [self.rows] * self.groups
         *starts, end = accumulate((size + -size % _ALIGNED_INTS for size in sizes), initial=0)
         return [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)] + [slice(end, None)]
 
@@ -161,7 +172,9 @@ def send_batch(gpu: Gpu, batch: Batch, pool: TablePool) -> GpuBatch:
         batch = replace(batch, block_tables=dense_tables(batch.listed_tables))
     on_device = shape.view(send(gpu, shape.pack(batch, starts)), None if starts is None else pool)
     carry_tokens(gpu, batch.carried, on_device)
-    return on_device
+    if (pictures := batch.picture_rows) is None:
+        return on_device
+    return replace(on_device, picture_rows=(send(gpu, pictures.rows.astype(np.int64)), send(gpu, pictures.embeddings)))
 
 
 def send_tables(gpu: Gpu, batch: Batch, pool: TablePool) -> Ints | None:

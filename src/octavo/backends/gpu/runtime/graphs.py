@@ -61,7 +61,7 @@ class CapturedStep:
         gpu, needed = self._gpu, BatchShape.of(batch)
         gpu.enter()
         graph = next((graph for graph in self._graphs if graph.shape.holds(needed)), None)
-        if graph is None or (starts := send_tables(gpu, batch, self._tables)) is None:
+        if graph is None or batch.picture_rows or (starts := send_tables(gpu, batch, self._tables)) is None:
             return self._forward(send_batch(gpu, batch, self._tables))
         send(gpu, graph.shape.pack(batch, starts), self._inputs)
         carry_tokens(gpu, batch.carried, graph.inputs)
