@@ -9,11 +9,12 @@ import torch
 from octavo.backends.base import Batch
 from octavo.backends.cache_formats import FLOAT16, FLOAT32, FP8, FP8_E5M2, INT8, LatentCoding
 from octavo.backends.gpu.backend import GpuBackend
-from octavo.backends.gpu.kernels import indexer
+from octavo.backends.gpu.kernels import indexer, latent_prompts
 from octavo.backends.gpu.runtime.batch import BatchShape, send
 from octavo.backends.latent import Entries, LatentAttention, Rotation
 from octavo.backends.portable.backend import PortableBackend
 from octavo.core.cache_layout import LayerState, lay_out_cache
+from octavo.models.ops import Ops, Rows
 from tests.support.gpu_rig import NARROW, make_gpu, watch_plans
 from tests.support.latent_rig import SHAPES, LatentRig, Shape
 
@@ -92,6 +93,42 @@ def test_a_long_context_in_one_kv_split_and_in_many(batch_invariant, monkeypatch
     assert plans == [[3], [1]]
     np.testing.assert_allclose([shared, alone], [expected] * 2, rtol=0, atol=2e-5, equal_nan=False)
     assert np.array_equal(alone, shared) or not batch_invariant
+
+
+def test_prompts_take_the_expanded_form_beside_decoding(monkeypatch):
+    """A new prompt, a decoding row, and a prompt after a cached prefix. The workspace holds two heads."""
+    monkeypatch.setattr(latent_prompts, "LEAST_STEP_ROWS", 1)
+    monkeypatch.setattr(latent_prompts, "WORKSPACE_VALUES", 18_000)
+    heads, latent, rotated, key_dim, value_dim, spans = 3, 24, 8, 18, 14, [range(33), range(5, 6), range(70, 118)]
+    tables = np.random.default_rng(0).permutation(24).astype(np.int32).reshape(1, 3, 8)
+
+    def outputs(backend):
+        rng, coding = np.random.default_rng(0), LatentCoding(rotated)
+
+        def batch(spans):
+            positions = np.concatenate(spans, dtype=np.int32)
+            starts = np.cumsum([0, *map(len, spans)], dtype=np.int32)
+            return backend.upload(Batch(positions, positions, starts, tables, positions[:0]))
+
+        def normal(*shape):
+            return rng.standard_normal(shape, np.float32)
+
+        entries = Entries(0, latent + rotated, coding=coding)
+        cache = backend.allocate_cache(lay_out_cache([LayerState(coding.entry_bytes(FLOAT32, 32))], 16, 24))
+        backend.latent.store(
+            [backend.from_host(normal(157, 32))], entries, cache, batch([range(s.stop) for s in spans])
+        )
+        shapes = (latent, key_dim), (value_dim, latent)
+        stacks = [backend.load_stack([backend.load_matrix([normal(*s) / 4]) for _ in range(heads)]) for s in shapes]
+        queries = [Rows(backend.from_host(normal(82, heads * dim))) for dim in (key_dim, rotated)]
+        ops, layer = Ops(backend), LatentAttention(heads, latent, 0.3, history=entries)
+        return backend.to_host(ops.values(ops.attend_absorbed(*queries, *stacks, layer, cache, batch(spans))))
+
+    on_gpu, portable = both()
+    launches, launch, plans = [], on_gpu.gpu.launch, watch_plans(monkeypatch)
+    on_gpu.gpu.launch = lambda kernel, *args, **options: launches.append(kernel) or launch(kernel, *args, **options)
+    np.testing.assert_allclose(outputs(on_gpu), outputs(portable), rtol=0, atol=5e-5, equal_nan=False)
+    assert (launches.count(latent_prompts._attend_expanded), plans) == (2, [[1]])
 
 
 def test_a_bfloat16_model_keeps_its_range():

@@ -9,8 +9,9 @@ import torch
 
 from octavo.backends.base import Activation, Batch, IntegerTensor, LowRank
 from octavo.backends.gpu.backend import GpuBackend
+from octavo.backends.gpu.kernels import int4, matmul
 from octavo.backends.portable.backend import PortableBackend
-from tests.support.coded_weights import FORMS
+from tests.support.coded_weights import FORMS, REPACKED_INT4
 from tests.support.gpu_rig import NARROW, ON_CARD, make_gpu
 
 pytestmark = pytest.mark.full
@@ -31,10 +32,36 @@ def run(backend, scenario):
     return backend.to_host(scenario(backend, np.random.default_rng(0)))
 
 
+class Fp8Oracle(PortableBackend):
+    """Exact products of inputs that were rounded as the card's FP8 instructions need them."""
+
+    def __init__(self, dtype, group):
+        super().__init__(exact=True)
+        self._dtype, self._group = dtype, group
+
+    def rounded(self, x):
+        x = torch.from_numpy(x).to(self._dtype).float().numpy()
+        runs = np.split(x, range(self._group, x.shape[1], self._group), axis=1)
+        scales = [np.maximum(np.abs(run).max(1, keepdims=True), np.float32(2**-24)) / np.float32(448) for run in runs]
+        codes = [(run / scale).astype(ml_dtypes.float8_e4m3fn) for run, scale in zip(runs, scales, strict=True)]
+        return np.hstack([own.astype(np.float32) * scale for own, scale in zip(codes, scales, strict=True)])
+
+    def linear(self, x, matrix, residual=None):
+        return super().linear(self.rounded(x), matrix, residual)
+
+    def mix_experts(self, x, routes, gate_up, down, residual):
+        out, (ids, weights) = residual.copy(), np.hsplit(routes, 2)
+        for expert, (first, second) in enumerate(zip(gate_up, down, strict=True)):
+            own = self.linear(self.gated_linear(self.rounded(x), first), second)
+            out += own * (weights * (ids == expert)).sum(1, keepdims=True)
+        return out
+
+
 def check(backend, scenario, form="", tolerance=None):
-    if form.startswith("fp8") and backend.gpu.target.has_fp8 and backend.gpu.dtype != torch.float32:
-        tolerance = tolerance or 0.1  # The activations are FP8 too.
-    got, expected = run(backend, scenario), run(PortableBackend(exact=True), scenario)
+    oracle = PortableBackend(exact=True)
+    if form in ("fp8", "fp8 by row") and backend.gpu.target.has_fp8 and backend.gpu.dtype != torch.float32:
+        oracle = Fp8Oracle(backend.gpu.dtype, 128)
+    got, expected = run(backend, scenario), run(oracle, scenario)
     atol = (tolerance or TOLERANCES[backend.gpu.dtype]) * np.abs(expected).max(initial=0)
     np.testing.assert_allclose(got, expected, rtol=0, atol=atol, equal_nan=False, strict=True)
 
@@ -44,7 +71,7 @@ def rows(ops, rng, count, width):
 
 
 def parts(form, rng, sizes, inputs):
-    drawn = [FORMS[form](rng, size, inputs) for size in sizes]
+    drawn = [(FORMS | REPACKED_INT4)[form](rng, size, inputs) for size in sizes]
     if isinstance(drawn[0], IntegerTensor):
         return [replace(part, input_order=drawn[0].input_order) for part in drawn]
     return drawn
@@ -131,22 +158,94 @@ def test_a_router_s_logits_are_not_rounded():
     check(backend_for(NARROW), scenario, tolerance=1e-7)
 
 
-@pytest.mark.parametrize("form", ["fp8", "fp8 by row"])
-def test_fp8_instructions_take_activations_rounded_by_group(form):
-    backend = backend_for(NARROW, fp8_instructions=True)
-    if not backend.gpu.target.has_fp8:
-        pytest.skip("this card dequantises FP8")
+@pytest.mark.parametrize(
+    ("form", "count", "group"), [("fp8", 5, 128), ("fp8", 70, 128), ("fp8 by row", 5, 128), ("fp8 by row", 20, 304)]
+)
+def test_fp8_products_against_an_exact_oracle(form, count, group, monkeypatch):
+    """The last takes torch's scaled product, which scales whole rows. Only the result's own rounding is allowed."""
+    backend, calls, scaled_mm = backend_for(torch.bfloat16, fp8_instructions=True), [], torch._scaled_mm
+    if not backend.gpu.target.has_fp8 or (group > 128 and backend.gpu.target.capability not in (89, 90)):
+        pytest.skip("this card lacks the product")
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *args, **options: calls.append(1) or scaled_mm(*args, **options))
 
     def scenario(ops, rng):
-        x = torch.from_numpy(rng.standard_normal((5, 3, 128), np.float32)).to(NARROW).float().numpy()
-        x[:, :, 0], x[:, 2, 44:] = 7, 0
-        x *= np.ldexp(np.float32(1), rng.integers(-3, 3, (5, 3, 1)))
-        if ops is not backend:
-            scales = x[:, :, :1] / 448
-            x = (x / scales).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * scales
-        return ops.linear(ops.from_host(x.reshape(5, -1)[:, :300]), ops.load_matrix(parts(form, rng, [150], 300)))
+        x = np.ldexp(
+            rng.standard_normal((count, 304), np.float32), rng.integers(-3, 3, (count, 3)).repeat(128, 1)[:, :304]
+        )
+        return ops.linear(ops.from_host(x), ops.load_matrix(parts(form, rng, [144], 304)))
 
-    check(backend, scenario, tolerance=TOLERANCES[NARROW] / 3)
+    got, exact, unrounded = (
+        run(ops, scenario) for ops in (backend, Fp8Oracle(torch.bfloat16, group), PortableBackend(exact=True))
+    )
+    # A card's FP8 instructions keep about 14 bits of their running sums.
+    allowed = 2**-8 * np.abs(exact) + (2**-10 if ON_CARD else 2**-20) * np.abs(exact).max(1, keepdims=True)
+    assert (np.abs(got - exact) <= allowed).all()
+    assert (np.abs(got - unrounded) > allowed).mean() > 0.5
+    assert len(calls) == (group > 128)
+
+
+def test_fp8_activations_do_not_hide_nan():
+    ops, rng = backend_for(NARROW, fp8_instructions=True), np.random.default_rng(0)
+    x = rows(ops, rng, 3, 256)
+    x[0, 200], x[1, 3] = torch.nan, torch.inf
+    out = ops.to_host(ops.linear(x, ops.load_matrix(parts("fp8", rng, [32], 256))))
+    assert np.isfinite(out).mean(1).tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("form", "inputs", "dtype"),
+    [
+        *((form, 512, torch.bfloat16) for form in REPACKED_INT4),
+        ("Q4_0", 384, torch.float16),
+        ("AWQ", 384, torch.float16),
+    ],
+    ids=str,
+)
+def test_repacked_int4_as_a_product_and_as_a_table(form, inputs, dtype):
+    def scenario(ops, rng):
+        matrix, ids = ops.load_matrix(parts(form, rng, [67], inputs)), np.int32([66, 0, 40])
+        assert isinstance(ops, PortableBackend) or matrix.stack.weights.format.kind == "int4"
+        batch = Batch(ids, ids * 0, np.arange(4, dtype=np.int32), np.zeros((1, 3, 1), np.int32), ids[:0])
+        embedded = ops.scale(ops.embed(matrix, ops.upload(batch)), inputs**0.5)
+        return ops.join_columns([ops.linear(rows(ops, rng, 3, inputs), matrix), embedded])
+
+    check(backend_for(dtype), scenario, tolerance=TOLERANCES[dtype] / 3)
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16])
+def test_the_assembly_of_int4_step_by_step(dtype):
+    """The interpreter runs no PTX, so this does, by the manual's definitions of its four instructions."""
+    halfwords = np.arange(2**16, dtype=np.uint16)
+    scales, offsets = np.random.default_rng(0).standard_normal((2, 2**16)).astype(dtype)
+
+    def fma(*words):
+        a, b, c = (np.broadcast_to(word, 2**15).copy().view(dtype).astype(np.float64) for word in words)
+        return (a * b + c).astype(dtype).view(np.uint32)
+
+    def lop3(a, b, c, table):
+        terms = [(a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in range(8) if table >> i & 1]
+        return np.bitwise_or.reduce(terms)
+
+    steps = {"mov.b32": np.uint32, "shr.b32": np.right_shift, "lop3.b32": lop3}
+    steps["fma.rn.f16x2" if dtype == np.float16 else "fma.rn.bf16x2"] = fma
+    for shift in (0, 4, 8, 12):
+        held = {"$1": halfwords, "$2": np.uint32([shift]), "$4": scales, "$5": offsets}
+        held = {name: values.view(np.uint32) for name, values in held.items()}
+        for line in int4.assembly(getattr(torch, np.dtype(dtype).name)).split(";")[1:-1]:
+            name, target, *operands = line.replace(",", "").split()
+            held[target] = steps[name](*(held[one] if one in held else np.uint32(int(one, 0)) for one in operands))
+        expected = ((halfwords >> shift & 15) - 8.0) * scales.astype(np.float64) + offsets.astype(np.float64)
+        np.testing.assert_array_equal(held["$0"].view(dtype), expected.astype(dtype))
+
+
+def test_experts_tiles_follow_from_the_experts_of_all_ranks(monkeypatch):
+    """Four of 64 experts get 2 of the 128 pairs each, not 32."""
+    ops, rng, heights = backend_for(), np.random.default_rng(0), []
+    monkeypatch.setattr(matmul, "_run_matmul", lambda *args: heights.append(args[5].block_m))
+    *_, gate_up, down = load_experts(ops, rng, "float32", 4, 16, 16)
+    for total in (64, None):
+        ops.mix_experts(rows(ops, rng, 16, 16), routes_of(ops, rng, 16, 64, 8), gate_up, down, num_experts=total)
+    assert heights == [16, 16, 64, 64]
 
 
 @pytest.mark.parametrize("form", ["bfloat16", "fp8 in small blocks", "int4 reordered and rotated"])
@@ -193,12 +292,15 @@ def test_weights_stay_packed(form, bits):
     [("bfloat16", 0), ("bfloat16", 1), ("bfloat16", 23), ("fp8", 400), ("fp4", 90), ("int4 reordered and rotated", 23)],
 )
 def test_experts(form, count, dtype):
+    # On a card, an inner value that differs in its last bit may round to the next FP8 code.
+    tolerance = 0.04 if form == "fp8" and ON_CARD and dtype == NARROW else None
+
     def scenario(ops, rng):
         *_, gate_up, down = load_experts(ops, rng, form, 6, 48, 32)
         x, routes = rows(ops, rng, count, 48), routes_of(ops, rng, count, 6, 3)
         return ops.mix_experts(x, routes, gate_up, down, rows(ops, rng, count, 48))
 
-    check(backend_for(dtype, fp8_instructions=form == "fp8"), scenario, form)
+    check(backend_for(dtype, fp8_instructions=form == "fp8"), scenario, form, tolerance)
 
 
 def test_a_rank_skips_the_experts_that_it_lacks():

@@ -89,3 +89,13 @@ FORMS = {
     "int4 reordered": integer(4, 128, offsets=True, reordered=True),
     "int4 reordered and rotated": integer(4, 32, reordered=True, rotation=16),
 }
+
+REPACKED_INT4 = {
+    "Octavo's": integer(4, 64, dtype=ml_dtypes.bfloat16, rotation=64),
+    "AWQ": integer(4, 128, offsets=True),
+    "Q4_0": integer(4, 32),
+    "Q4_K": integer(4, 32, offsets=True, bases_each=8),
+    "in runs of 256": integer(4, 256),
+    "by row": integer(4, None, dtype=np.float32),
+}
+"""Forms that a GPU repacks, if they have a multiple of 128 inputs."""

@@ -560,11 +560,13 @@ class Backend(Protocol):
         *,
         slots: Array | None = None,
         first_expert: int = 0,
+        num_experts: int | None = None,
     ) -> Array:
         """The weighted outputs of each row's MLPs, gated or not, added in the order of its routes, + residual.
 
         `routes` is [rows, 2k]: k experts, and then their k weights. A rank's stacks have the experts from
-        `first_expert` on, and a route to any other is skipped.
+        `first_expert` on, and a route to any other is skipped. `num_experts`, those of all ranks, only tells how many
+        rows each can expect.
         """
 
     def slice_columns(self, x: Array, start: int, stop: int) -> Array: ...

@@ -6,9 +6,9 @@ In these layers all heads read the same cached vectors, called entries. A layer 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
-from octavo.backends.base import Array, Cache, DeviceBatch, Rope, Vector
+from octavo.backends.base import Array, Cache, DeviceBatch, Rope, Stack, Vector
 from octavo.backends.cache_formats import UNROTATED, LatentCoding
 
 
@@ -122,3 +122,20 @@ class LatentOps(Protocol):
 
         A `selection`, made from keys with the history's `tokens_per_entry`, limits the history to those entries.
         """
+
+
+@runtime_checkable
+class ExpandsLatents(Protocol):
+    """A back end that has a faster way for some batches to do all of `Ops.attend_absorbed`, with other rounding."""
+
+    def attend_expanded(
+        self,
+        unrotated: Array,
+        rotated: Array,
+        to_latent: Stack,
+        from_latent: Stack,
+        layer: LatentAttention,
+        cache: Cache,
+        batch: DeviceBatch,
+    ) -> Array | None:
+        """None, with nothing done, for any other batch."""

@@ -161,7 +161,7 @@ class RankBuilder:
             [run] = runs
             mine = self._narrowed_experts(experts, run)
         gate_up, down_stack = self._expert_stacks(mine)
-        return gate_up, ExpertsShard(down_stack, mine.first)
+        return gate_up, ExpertsShard(down_stack, mine.first, experts.count)
 
     def grouped(self, module: str, groups: int, outputs: int, inputs: int, *, split: Split | None = None) -> Stack:
         if not self._declare(module, split):

@@ -28,7 +28,7 @@ from octavo.backends.base import (
     Stack,
     Vector,
 )
-from octavo.backends.latent import Compressor, Entries, LatentAttention, Rotation
+from octavo.backends.latent import Compressor, Entries, ExpandsLatents, LatentAttention, Rotation
 from octavo.backends.recurrent import Convolution, DeltaRule, GatedNorm, SelectiveScan
 from octavo.core.parallelism import SOLE_RANK, Rank
 
@@ -68,6 +68,8 @@ class ExpertsShard:
 
     stack: Stack
     first: int
+    total: int
+    """The experts that the router chooses among."""
 
 
 class Ops:
@@ -151,7 +153,14 @@ class Ops:
         mix = self._backend.mix_experts
         inputs = (self.values(x), self.values(routes), gate_up)
         if isinstance(down, ExpertsShard):
-            term = mix(*inputs, down.stack, self._term(residual), slots=x.slots, first_expert=down.first)
+            term = mix(
+                *inputs,
+                down.stack,
+                self._term(residual),
+                slots=x.slots,
+                first_expert=down.first,
+                num_experts=down.total,
+            )
             return Rows(term, x.slots, is_partial=True)
         return Rows(mix(*inputs, down, self._optional(residual), slots=x.slots), x.slots)
 
@@ -241,6 +250,26 @@ class Ops:
     ) -> Rows:
         heads = self._backend.latent.attend(self._each(queries), layer, cache, batch, self._optional(selection))
         return Rows(heads, queries[0].slots)
+
+    def attend_absorbed(
+        self,
+        unrotated: Rows,
+        rotated: Rows,
+        to_latent: Stack,
+        from_latent: Stack,
+        layer: LatentAttention,
+        cache: Cache,
+        batch: DeviceBatch,
+        selection: Rows | None = None,
+    ) -> Rows:
+        """Each head's query goes into the latent space through one stack, and its result out through the other."""
+        if selection is None and unrotated.slots is None and isinstance(self._backend, ExpandsLatents):
+            queries = self.values(unrotated), self.values(rotated)
+            heads = self._backend.attend_expanded(*queries, to_latent, from_latent, layer, cache, batch)
+            if heads is not None:
+                return Rows(heads)
+        latents = self.attend([self.grouped_linear(unrotated, to_latent), rotated], layer, cache, batch, selection)
+        return self.grouped_linear(latents, from_latent)
 
     # Recurrent layers
 

@@ -197,6 +197,7 @@ class CpuBackend:
         *,
         slots: Activations | None = None,
         first_expert: int = 0,
+        num_experts: int | None = None,
     ) -> Activations:
         hidden = ops.stacked(self._dispatch, x, gate_up, routes, slots, first_expert)
         outputs = ops.stacked(self._dispatch, hidden, down, routes, slots, first_expert)

@@ -29,14 +29,16 @@ from octavo.backends.base import (
     StepLimits,
 )
 from octavo.backends.cache_formats import CACHE_DTYPES, CacheDtype
-from octavo.backends.gpu.kernels import rows, sampling, weights
+from octavo.backends.gpu.kernels import latent_prompts, rows, sampling, weights
 from octavo.backends.gpu.kernels.attention import attention
 from octavo.backends.gpu.kernels.cache import GpuCache, type_name
 from octavo.backends.gpu.kernels.encoder_attention import encoder_attention
 from octavo.backends.gpu.kernels.hyper_connections import GpuHyperConnections
+from octavo.backends.gpu.kernels.inputs import hadamard
 from octavo.backends.gpu.kernels.latent import GpuLatent
-from octavo.backends.gpu.kernels.matmul import Lora, Pairs, hadamard, multiply
+from octavo.backends.gpu.kernels.matmul import Lora, multiply
 from octavo.backends.gpu.kernels.moe import GpuRouting, add_routes, sort_by_expert
+from octavo.backends.gpu.kernels.pairs import Pairs
 from octavo.backends.gpu.kernels.penalties import GpuTokenCounts
 from octavo.backends.gpu.kernels.pooling import mean_rows
 from octavo.backends.gpu.kernels.recurrent import GpuRecurrent
@@ -46,6 +48,7 @@ from octavo.backends.gpu.runtime.batch import Download, GpuBatch, send, send_bat
 from octavo.backends.gpu.runtime.device import Gpu
 from octavo.backends.gpu.runtime.graphs import CapturedStep, Forward
 from octavo.backends.gpu.runtime.tables import TablePool
+from octavo.backends.latent import LatentAttention
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DeviceInfo
@@ -279,11 +282,12 @@ class GpuBackend:
         *,
         slots: torch.Tensor | None = None,
         first_expert: int = 0,
+        num_experts: int | None = None,
     ) -> torch.Tensor:
         gpu = self.gpu
         routes = routes.contiguous()
         experts = range(first_expert, first_expert + down.weights.members)
-        pairs = sort_by_expert(gpu, routes, first_expert, len(experts))
+        pairs = sort_by_expert(gpu, routes, experts, num_experts or len(experts))
         hidden = multiply(gpu, x, gate_up.weights, pairs, None, self._lora(gate_up, slots))
         outputs = multiply(gpu, hidden, down.weights, pairs, None, self._lora(down, slots))
         return add_routes(gpu, outputs, routes, experts, residual)
@@ -326,6 +330,26 @@ class GpuBackend:
         mean_squares: torch.Tensor | None = None,
     ) -> torch.Tensor:
         return attention(self.gpu, qkv, layer, cache, self.cache_dtype, batch, mean_squares)
+
+    def attend_expanded(
+        self,
+        unrotated: torch.Tensor,
+        rotated: torch.Tensor,
+        to_latent: GpuStack,
+        from_latent: GpuStack,
+        layer: LatentAttention,
+        cache: GpuCache,
+        batch: GpuBatch,
+    ) -> torch.Tensor | None:
+        def absorbed(unrotated: torch.Tensor, rotated: torch.Tensor, part: GpuBatch) -> torch.Tensor:
+            latents = self.latent.attend([self.grouped_linear(unrotated, to_latent), rotated], layer, cache, part)
+            return self.grouped_linear(latents, from_latent)
+
+        stacks = to_latent.weights, from_latent.weights
+        if not latent_prompts.may_expand(self.gpu, batch, *stacks):
+            return None
+        dtype = self.cache_dtype
+        return latent_prompts.attend(self.gpu, unrotated, rotated, *stacks, layer, cache, dtype, batch, absorbed)
 
     def encoder_attention(self, qkv: torch.Tensor, layer: EncoderAttention, batch: GpuBatch) -> torch.Tensor:
         return encoder_attention(self.gpu, qkv, layer, batch)

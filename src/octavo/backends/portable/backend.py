@@ -196,6 +196,7 @@ class PortableBackend:
         *,
         slots: Array | None = None,
         first_expert: int = 0,
+        num_experts: int | None = None,
     ) -> Array:
         experts = dict(enumerate(zip(gate_up, down, strict=True), first_expert))
         return self.scale(products.mix_experts(self._library, x, routes, experts, slots), 1, residual)

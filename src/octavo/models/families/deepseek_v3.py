@@ -110,10 +110,10 @@ def with_mlp_layer_types(config: V3Config, settings: Settings) -> V3Config:
 
 
 class V3Attention:
-    """Caches only a token's latent and its one rotated key, and never expands them to heads.
+    """Caches only a token's latent and its one rotated key.
 
     `kv_b_proj` would make each head's key and value from the latent. Instead its key half takes the queries into the
-    latent space, and its value half is applied to what they read there. Prompts and decoding share this arithmetic.
+    latent space, and its value half is applied to what they read there.
     """
 
     def __init__(self, build: Builder, name: str, config: V3Config, rope: Rope) -> None:
@@ -158,7 +158,7 @@ class V3Attention:
         )
 
     def attend(self, ops: Ops, x: Rows, cache: Cache, batch: DeviceBatch) -> Rows:
-        """[tokens, hidden] to [tokens, heads * latent]."""
+        """[tokens, hidden] to [tokens, heads * value_dim]."""
         return self.attend_and_select(ops, x, cache, batch)[0]
 
     def attend_and_select(
@@ -170,13 +170,15 @@ class V3Attention:
         if self.q_a_layernorm is not None:
             query_source = ops.rms_norm(ops.linear(x, self.q_a_proj), self.q_a_layernorm, LATENT_NORM_EPS)
         selection = selection or self.select(ops, x, query_source, cache, batch)
-        return ops.attend(self._queries(ops, query_source, batch), self.layer, cache, batch, selection), selection
+        queries = self._queries(ops, query_source, batch)
+        heads = ops.attend_absorbed(*queries, self.to_latent, self.from_latent, self.layer, cache, batch, selection)
+        return heads, selection
 
     def query_heads(self, ops: Ops, source: Rows, batch: DeviceBatch) -> Rows:
         return ops.linear(source, self.q_proj)
 
     def project(self, ops: Ops, heads: Rows, residual: Rows) -> Rows:
-        return ops.linear(ops.grouped_linear(heads, self.from_latent), self.o_proj, residual)
+        return ops.linear(heads, self.o_proj, residual)
 
     def select(self, ops: Ops, x: Rows, query_source: Rows, cache: Cache, batch: DeviceBatch) -> Rows | None:
         """The tokens that each token reads, or None for all."""
@@ -188,11 +190,11 @@ class V3Attention:
         key = ops.rotate(ops.slice_columns(entry, self.latent_dim, self.entries.width), self.rotation, batch)
         ops.store([latent, key], self.entries, cache, batch)
 
-    def _queries(self, ops: Ops, source: Rows, batch: DeviceBatch) -> list[Rows]:
+    def _queries(self, ops: Ops, source: Rows, batch: DeviceBatch) -> tuple[Rows, Rows]:
         heads = self.query_heads(ops, source, batch)
         unrotated = ops.slice_heads(heads, self.query_dim, 0, self.unrotated_dim)
         rotated = ops.slice_heads(heads, self.query_dim, self.unrotated_dim, self.query_dim)
-        return [ops.grouped_linear(unrotated, self.to_latent), ops.rotate(rotated, self.rotation, batch)]
+        return unrotated, ops.rotate(rotated, self.rotation, batch)
 
 
 Sparse = TypeVar("Sparse", bound=SparseConfig)

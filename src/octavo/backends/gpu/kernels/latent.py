@@ -1,6 +1,7 @@
 """Latent attention: the heads of one token over one list of entries, the window's and then the history's.
 
-This is the absorbed form, which reads each entry once for a tile of heads. A long list is split as `kv_splits.py` says.
+This is the absorbed form, which reads each entry once for a tile of heads; `latent_prompts.py` has the other. A long
+list is split as `kv_splits.py` says.
 """
 
 import math

@@ -1,7 +1,8 @@
 """The product with weights, dense, grouped or routed: out[M, N] = epilogue(x[M, K] @ W[N, K].T).
 
-`multiply` runs, in order: LoRA's shrink; torch's product or `_matmul`; and the epilogue, which adds LoRA's
-expand and the bias, and applies the activation and the residual. `weights.py` says how W is stored and dequantised.
+`multiply` runs, in order: LoRA's shrink; what `inputs.py` does to x; torch's product, plain or scaled, or `_matmul`;
+and the epilogue, which adds LoRA's expand and the bias, and applies the activation and the residual. `weights.py` says
+how W is stored and dequantised.
 
 W may be a stack of matrices, called members: a layer's experts, heads or groups. Each of the M rows of the result is a
 pair of a token's row and a member. A tile takes BLOCK_M pairs that share a member, so one kernel serves all products.
@@ -11,75 +12,33 @@ from registers, and accept a narrow second one. So dequantised weights need no t
 wastes little, and every tile uses the same instruction over K in the same order: BLOCK_M changes no bit.
 """
 
-import functools
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from octavo.backends import host_weights
+from octavo.backends.gpu.kernels import int4
 from octavo.backends.gpu.kernels.activations import activate, activation_arguments, gate
-from octavo.backends.gpu.kernels.primitives import absmax_scales, encode, load_columns
+from octavo.backends.gpu.kernels.inputs import hadamard, reorder, to_fp8
+from octavo.backends.gpu.kernels.pairs import PAIR_NUMBERS, SMALL_BLOCK_M, Pairs, find_tile, or_placeholder
+from octavo.backends.gpu.kernels.primitives import load_columns
 from octavo.backends.gpu.kernels.weights import (
     FP8_GROUP,
     LORA_BLOCK,
     NARROWING,
+    WHOLE_ROW,
     Adapters,
-    WeightFormat,
     Weights,
     dequantise_tile,
+    group_values,
 )
 from octavo.backends.gpu.runtime.cards import KIB, Target
 from octavo.backends.gpu.runtime.device import Gpu
 
-_SMALL_BLOCK_M = 16
 _GROUP_M = tl.constexpr(8)
 """Programs that run together cover this many tiles along M, so that both operands stay in the L2 cache."""
-_PAIR_NUMBERS = ["num_rows", "per_row", "sorted_block_m"]
-"""They change with the batch, so kernels are not specialised for them."""
-
-
-@dataclass(frozen=True)
-class Pairs:
-    """The M axis. Row r takes part in the `per_row` pairs from `r * per_row` on, and pair p gives row p of the result.
-
-    A dense product has one pair a row, a grouped one a pair for each group, and experts a pair for each route.
-    """
-
-    num_rows: int
-    per_row: int
-    block_m: int
-    """The pairs in a tile of `_matmul`. The other kernels take tiles of `_SMALL_BLOCK_M`."""
-    order: torch.Tensor | None = None
-    """If pairs are sorted by expert, [tiles, block_m]: each tile's pairs, padded with -1."""
-    tile_members: torch.Tensor | None = None
-    """With `order`, [tiles]: each tile's expert, or -1 if the tile is not needed."""
-
-    @classmethod
-    def in_groups(cls, num_rows: int, groups: int) -> "Pairs":
-        return cls(num_rows, groups, choose_block_m(num_rows))
-
-    def __len__(self) -> int:
-        return self.num_rows * self.per_row
-
-    def num_tiles(self, block_m: int) -> int:
-        if self.order is None:
-            return self.per_row * -(-self.num_rows // block_m)
-        return self.order.numel() // block_m
-
-    def arguments(self, gpu: Gpu) -> dict[str, Any]:
-        """The keywords of a kernel that calls `_find_tile`."""
-        return {
-            "order": _or_placeholder(gpu, self.order, torch.int32),
-            "tile_members": _or_placeholder(gpu, self.tile_members, torch.int32),
-            "is_sorted": self.order is not None,
-            "num_rows": self.num_rows,
-            "per_row": self.per_row,
-            "sorted_block_m": self.block_m,
-        }
 
 
 @dataclass(frozen=True)
@@ -107,9 +66,17 @@ def multiply(
     x = x.contiguous() if is_float32 else x.to(gpu.dtype).contiguous()
     epilogue = _epilogue_arguments(gpu, weights, out, residual)
     expansion = _run_shrink(gpu, x, pairs, lora)
-    if _is_for_torch(gpu, weights, pairs):
+    is_bare = lora is None and weights.activation is None and "bias" not in weights.planes
+    if _is_for_scaled_product(gpu, weights, pairs):
+        x, x_scales = to_fp8(gpu, x, weights.K)
+        codes, scales = weights.codes.view(torch.float8_e4m3fn), weights.planes["scales"].view(1, -1)
+        product = torch._scaled_mm(x, codes.T, x_scales, scales, out_dtype=gpu.dtype)
+        if is_bare and residual is None:
+            return product
+        _run_epilogue(gpu, product[None], pairs, epilogue, expansion)
+        return out
+    if _is_for_torch(gpu, weights, pairs) and weights.format.kind == "plain":
         x = x.to(dtype)
-        is_bare = lora is None and weights.activation is None and "bias" not in weights.planes
         if is_bare and residual is None:
             return torch.mm(x, weights.codes.T, out=out)
         if is_bare and residual is not None and residual.dtype == dtype:
@@ -118,9 +85,9 @@ def multiply(
         return out
 
     if weights.input_order is not None:
-        x = _run_reorder(gpu, x, weights.input_order, pairs)
+        x = reorder(gpu, x, weights.input_order, pairs)
     x = hadamard(gpu, x, weights.format.rotation)
-    x, x_scales = _run_to_fp8(gpu, x) if _is_for_fp8_instructions(gpu, weights) else (x, None)
+    x, x_scales = to_fp8(gpu, x) if _is_for_fp8_instructions(gpu, weights) else (x, None)
     tile = _choose_tile(gpu.target, weights, torch.float32 if is_float32 else x.dtype, pairs.block_m)
     split_k = _choose_split_k(gpu, weights, pairs, tile)
     if split_k == 1 and lora is None:
@@ -141,13 +108,9 @@ class _Tile:
     block_m: int
     block_n: int
     block_k: int
-    """It follows from the weights and the card alone, since it decides the order of the sum."""
+    """Wherever it decides the order of the sum, it follows from the weights and the card alone."""
     warps: int
     stages: int
-
-
-def choose_block_m(pairs_per_member: int) -> int:
-    return _SMALL_BLOCK_M if pairs_per_member <= 32 else 64 if pairs_per_member <= 192 else 128
 
 
 def _choose_tile(target: Target, weights: Weights, operand: torch.dtype, block_m: int) -> _Tile:
@@ -155,15 +118,19 @@ def _choose_tile(target: Target, weights: Weights, operand: torch.dtype, block_m
     is_roomy = target.shared_bytes >= 160 * KIB
     if operand == torch.float32:  # No matrix instruction keeps all its bits.
         return _Tile(min(block_m, 64), 32 if weights.N <= 32 else 64, 32, 4, 2)
-    if operand.itemsize == 1:  # FP8 needs registers for a second accumulator.
+    is_direct = operand.itemsize == 1 or weights.format.kind == "int4"  # The codes go from memory to the instruction.
+    if is_direct and not is_roomy:
         block_m = min(block_m, 64)
-    block_k = 128 if operand.itemsize == 1 or (is_roomy and not is_plain) else 64
-    is_small = block_m == _SMALL_BLOCK_M
+    block_k = 128 if is_direct or (is_roomy and not is_plain) else 64
+    is_small = block_m <= 32
+    is_wide = weights.members * weights.N * NARROWING > weights.K  # A narrow one always splits K, at its tiles' edges.
+    if weights.format.kind == "int4" and block_m == SMALL_BLOCK_M and is_wide and weights.K % 256 == 0:
+        block_k = 256
     block_n = 64 if is_small else 256 if is_plain and block_m == 128 and target.capability == 90 else 128
     stage_bytes = block_k * (block_m * operand.itemsize + block_n * (2 if is_plain else 1))
-    dequantised_bytes = 0 if is_plain or operand.itemsize == 1 else block_k * block_n * operand.itemsize
+    dequantised_bytes = 0 if is_plain or is_direct else block_k * block_n * operand.itemsize
     # Small tiles wait on memory, so they keep more loads in flight. AMD's pipeline has two stages.
-    max_stages = 2 if target.is_amd else 6 if is_small else 4
+    max_stages = 2 if target.is_amd else 6 if is_small and block_k < 256 else 4
     stages = min((target.shared_bytes - dequantised_bytes - 8 * KIB) // stage_bytes, max_stages)
     return _Tile(block_m, block_n, block_k, 8 if block_m == 128 else 4, max(stages, 2))
 
@@ -191,17 +158,23 @@ def _is_narrow(weights: Weights, pairs: Pairs) -> bool:
 
 def _is_for_torch(gpu: Gpu, weights: Weights, pairs: Pairs) -> bool:
     is_dense = pairs.order is None and weights.members == 1 and not _is_narrow(weights, pairs)
-    return is_dense and weights.format.kind == "plain" and not gpu.batch_invariant
+    return is_dense and not gpu.batch_invariant
+
+
+def _is_for_scaled_product(gpu: Gpu, weights: Weights, pairs: Pairs) -> bool:
+    """The card's own FP8 product, with a scale for each row of both sides, as torch 2.7 has it.
+
+    With few rows the weights' bytes set the time, and `_matmul` splits K and saves the epilogue's launch.
+    """
+    is_by_row = weights.format.is_native and weights.format.group_size == WHOLE_ROW
+    is_offered = gpu.target.capability in (89, 90) and gpu.dtype == torch.bfloat16
+    fits = weights.N % 16 == 0 and weights.K % 16 == 0 and pairs.block_m > SMALL_BLOCK_M
+    return is_by_row and is_offered and fits and _is_for_torch(gpu, weights, pairs)
 
 
 def _is_for_fp8_instructions(gpu: Gpu, weights: Weights) -> bool:
     """They need the activations in FP8 too, which is what such checkpoints are made for."""
     return weights.format.is_native and weights.format.group_size % FP8_GROUP == 0 and gpu.dtype != torch.float32
-
-
-def _or_placeholder(gpu: Gpu, tensor: torch.Tensor | None, dtype: torch.dtype) -> torch.Tensor:
-    """For an argument that is read only if a flag says so. None would make Triton build another binary."""
-    return gpu.empty(1, dtype=dtype) if tensor is None else tensor
 
 
 # The product
@@ -223,13 +196,17 @@ def _run_matmul(
     keywords = weights.arguments() | pairs.arguments(gpu) | epilogue
     keywords |= {"BLOCK_M": tile.block_m, "BLOCK_N": tile.block_n, "BLOCK_K": tile.block_k, "STAGES": tile.stages}
     keywords |= {"num_warps": tile.warps, "num_stages": tile.stages}
+    is_int4 = weights.format.kind == "int4"
+    has_ptx = not gpu.target.is_amd and gpu.device.type != "cpu"
+    keywords["ASSEMBLY"] = int4.assembly(gpu.dtype) if is_int4 and has_ptx else None
+    keywords["IN_WORDS"] = is_int4 and weights.K % (2 * weights.format.group_size) == 0
     if gpu.target.is_amd:
         keywords["matrix_instr_nonkdim"] = 16  # Or BLOCK_M would choose among instructions.
-    raw = _or_placeholder(gpu, sums, torch.float32), sums is not None
+    raw = or_placeholder(gpu, sums, torch.float32), sums is not None
     gpu.launch(_matmul, grid, x, x_scales, len(pairs) // len(x), m_tiles, *raw, **keywords)
 
 
-@triton.jit(do_not_specialize=["pairs_per_x", "m_tiles", "function", *_PAIR_NUMBERS])
+@triton.jit(do_not_specialize=["pairs_per_x", "m_tiles", "function", *PAIR_NUMBERS])
 def _matmul(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -247,7 +224,7 @@ def _matmul(
     code_stride: tl.tensor,
     high_stride: tl.tensor,
     K: tl.tensor,
-    zero: tl.tensor,
+    zero: tl.constexpr,
     order: tl.tensor,
     tile_members: tl.tensor,
     is_sorted: tl.tensor,
@@ -274,13 +251,15 @@ def _matmul(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     STAGES: tl.constexpr,
+    ASSEMBLY: tl.constexpr,
+    IN_WORDS: tl.constexpr,
 ) -> None:
     """x [M / pairs_per_x, K] and codes [members * N, code_stride] to `out`, or to float32 sums [split_k, M, N].
 
     An FP8 x has x_scales [M / pairs_per_x, K / BLOCK_K]. Grid: (M tiles * N tiles, split_k).
     """
     m_tile, n_tile = _in_grouped_order(tl.program_id(0), m_tiles, tl.num_programs(0) // m_tiles)
-    member, pairs = _find_tile(m_tile, order, tile_members, is_sorted, num_rows, per_row, sorted_block_m, BLOCK_M)
+    member, pairs = find_tile(m_tile, order, tile_members, is_sorted, num_rows, per_row, sorted_block_m, BLOCK_M)
     if member < 0:
         return
     columns = n_tile * BLOCK_N + tl.arange(0, BLOCK_N)
@@ -295,8 +274,14 @@ def _matmul(
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     # Given `num_stages`, the loop prefetches the scales as well as the operands.
     for k_tile in tl.range(split * k_tiles // split_k, (split + 1) * k_tiles // split_k, num_stages=STAGES):
-        values = tl.trans(load_columns(x, x_rows, is_pair, K, k_tile, BLOCK_K))
-        if x_scales is not None:
+        if KIND == "int4":
+            acc = _add_int4_tile(
+                acc, x, tl.maximum(x_rows, 0), member.to(tl.int64) * N + tl.minimum(columns, N - 1), k_tile, codes,
+                scales, scale_steps, offsets, offset_steps, code_stride, K, zero,
+                GROUP_SIZE, BASE_GROUP_SIZE, BLOCK_K, ASSEMBLY, IN_WORDS,
+            )  # fmt: skip
+        elif x_scales is not None:
+            values = tl.trans(load_columns(x, x_rows, is_pair, K, k_tile, BLOCK_K))
             # FP8 instructions keep few bits of a running sum, so each tile of K starts from zero.
             block = tl.dot(load_columns(codes, rows, is_row, code_stride, k_tile, BLOCK_K), values)
             w_scale = tl.load(
@@ -305,6 +290,7 @@ def _matmul(
             x_scale = tl.load(x_scales + x_rows * k_tiles + k_tile, mask=is_pair, other=0)
             acc = tl.fma(block, w_scale[:, None] * x_scale[None, :], acc)
         else:
+            values = tl.trans(load_columns(x, x_rows, is_pair, K, k_tile, BLOCK_K))
             weights = dequantise_tile(
                 rows, is_row, k_tile, codes, high_bits, levels, scales, scale_steps, offsets, offset_steps,
                 code_stride, high_stride, K, zero, KIND, BITS, GROUP_SIZE, BASE_GROUP_SIZE, BLOCK_K,
@@ -324,35 +310,87 @@ def _matmul(
 
 
 @triton.jit
+def _add_int4_tile(
+    acc: tl.tensor,
+    x: tl.tensor,
+    x_rows: tl.tensor,
+    rows: tl.tensor,
+    k_tile: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    scale_steps: tl.tensor,
+    offsets: tl.tensor,
+    offset_steps: tl.tensor,
+    code_stride: tl.tensor,
+    K: tl.tensor,
+    zero: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BASE_GROUP_SIZE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    ASSEMBLY: tl.constexpr,
+    IN_WORDS: tl.constexpr,
+) -> tl.tensor:
+    """A quarter of a unit at a time (see `int4.py`). Padding repeats a real row, so no load needs a mask."""
+    lanes = tl.arange(0, int4.QUARTER)[None, :]
+    dtype: tl.constexpr = x.dtype.element_ty
+    for quarter in tl.static_range(BLOCK_K // int4.QUARTER):
+        if quarter % 4 == 0:
+            halfwords = tl.load(codes + rows[:, None] * code_stride + (k_tile * (BLOCK_K // 4) + 8 * quarter) + lanes)
+        if quarter * int4.QUARTER % GROUP_SIZE == 0:
+            exact = _int4_values(
+                scales, scale_steps, rows, k_tile, quarter, K, GROUP_SIZE, BASE_GROUP_SIZE, BLOCK_K, IN_WORDS
+            )
+            scale, offset = exact.to(dtype), tl.zeros([], dtype)
+            if offsets is not None:
+                own = _int4_values(
+                    offsets, offset_steps, rows, k_tile, quarter, K, GROUP_SIZE, BASE_GROUP_SIZE, BLOCK_K, IN_WORDS
+                )
+                offset = (exact * (8 - zero) + own).to(dtype)
+        weights = int4.dequantise_quarter(halfwords, quarter % 4, scale, offset, ASSEMBLY)
+        values = tl.load(x + x_rows[:, None] * K + (k_tile * BLOCK_K + quarter * int4.QUARTER) + lanes)
+        acc = tl.dot(weights, tl.trans(values), acc)
+    return acc
+
+
+@triton.jit
+def _int4_values(
+    bases: tl.tensor,
+    steps: tl.tensor,
+    rows: tl.tensor,
+    k_tile: tl.tensor,
+    quarter: tl.constexpr,
+    K: tl.tensor,
+    GROUP_SIZE: tl.constexpr,
+    BASE_GROUP_SIZE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    IN_WORDS: tl.constexpr,
+) -> tl.tensor:
+    """[rows, 1]: the scales or offsets of one quarter of a unit, counted from the tile's start.
+
+    Triton prefetches nothing under 32 bits, so 16-bit ones come in pairs. Only if a constant picks the half do they
+    go straight to the threads that need them.
+    """
+    if IN_WORDS and steps is None and bases.dtype.element_ty.primitive_bitwidth == 16:
+        word = k_tile * BLOCK_K // (2 * GROUP_SIZE) + quarter * 32 // (2 * GROUP_SIZE)
+        words = tl.load(bases.to(tl.pointer_type(tl.int32)) + rows[:, None] * (K // (2 * GROUP_SIZE)) + word)
+        if BLOCK_K % (2 * GROUP_SIZE) == 0:
+            words >>= quarter * 32 // GROUP_SIZE % 2 * 16
+        else:
+            words >>= k_tile * BLOCK_K // GROUP_SIZE % 2 * 16
+        values = words.to(tl.int16).to(bases.dtype.element_ty, bitcast=True).to(tl.float32)
+    else:
+        step = k_tile * (BLOCK_K // int4.QUARTER) + quarter
+        values = group_values(bases, steps, rows, None, step, K, 4, GROUP_SIZE, BASE_GROUP_SIZE, 32)
+    return values
+
+
+@triton.jit
 def _in_grouped_order(program: tl.tensor, m_tiles: tl.tensor, n_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A program's tile along M and along N. Consecutive programs go down `_GROUP_M` tiles of M, and then along N."""
     first_tile = program // (_GROUP_M * n_tiles) * _GROUP_M
     place = program % (_GROUP_M * n_tiles)
     group_m = tl.minimum(m_tiles - first_tile, _GROUP_M)
     return first_tile + place % group_m, place // group_m
-
-
-@triton.jit
-def _find_tile(
-    m_tile: tl.tensor,
-    order: tl.tensor,
-    tile_members: tl.tensor,
-    is_sorted: tl.tensor,
-    num_rows: tl.tensor,
-    per_row: tl.tensor,
-    sorted_block_m: tl.tensor,
-    BLOCK_M: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's member and its [BLOCK_M] pairs, padded with -1. If the member is negative, the pairs may be anything."""
-    if is_sorted:
-        member = tl.load(tile_members + m_tile * BLOCK_M // sorted_block_m)
-        pairs = tl.load(order + m_tile * BLOCK_M + tl.arange(0, BLOCK_M))
-    else:
-        tiles_per_member = (num_rows + (BLOCK_M - 1)) // BLOCK_M
-        member = m_tile // tiles_per_member
-        rows = m_tile % tiles_per_member * BLOCK_M + tl.arange(0, BLOCK_M)
-        pairs = tl.where(rows < num_rows, rows * per_row + member, -1)
-    return member, pairs
 
 
 # The epilogue. `_matmul` fuses it, except for split-K, torch's sums and LoRA, which take a kernel of their own.
@@ -366,7 +404,7 @@ def _epilogue_arguments(gpu: Gpu, weights: Weights, out: torch.Tensor, residual:
         "out": out,
         "N": weights.N,
         "out_width": weights.N // (1 + weights.is_gated),
-        "bias": _or_placeholder(gpu, weights.planes.get("bias"), torch.float32),
+        "bias": or_placeholder(gpu, weights.planes.get("bias"), torch.float32),
         "has_bias": "bias" in weights.planes,
         "residual": out if residual is None else residual.contiguous(),
         "has_residual": residual is not None,
@@ -377,12 +415,12 @@ def _epilogue_arguments(gpu: Gpu, weights: Weights, out: torch.Tensor, residual:
 def _run_epilogue(
     gpu: Gpu, sums: torch.Tensor, pairs: Pairs, epilogue: dict[str, Any], expansion: dict[str, Any]
 ) -> None:
-    grid = pairs.num_tiles(_SMALL_BLOCK_M), triton.cdiv(sums.shape[2], _EPILOGUE_BLOCK_N)
-    keywords = pairs.arguments(gpu) | epilogue | expansion | {"BLOCK_M": _SMALL_BLOCK_M, "BLOCK_N": _EPILOGUE_BLOCK_N}
+    grid = pairs.num_tiles(SMALL_BLOCK_M), triton.cdiv(sums.shape[2], _EPILOGUE_BLOCK_N)
+    keywords = pairs.arguments(gpu) | epilogue | expansion | {"BLOCK_M": SMALL_BLOCK_M, "BLOCK_N": _EPILOGUE_BLOCK_N}
     gpu.launch(_epilogue, grid, sums, len(sums), **keywords, num_stages=1)
 
 
-@triton.jit(do_not_specialize=["split_k", "num_slots", "shrunk_splits", "function", *_PAIR_NUMBERS])
+@triton.jit(do_not_specialize=["split_k", "num_slots", "shrunk_splits", "function", *PAIR_NUMBERS])
 def _epilogue(
     sums: tl.tensor,
     split_k: tl.tensor,
@@ -415,7 +453,7 @@ def _epilogue(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Sums [split_k, M, N], added in order, to out [M, out_width]. Grid: (M tiles, N tiles)."""
-    member, pairs = _find_tile(
+    member, pairs = find_tile(
         tl.program_id(0), order, tile_members, is_sorted, num_rows, per_row, sorted_block_m, BLOCK_M
     )
     if member < 0:
@@ -500,13 +538,13 @@ def _run_shrink(gpu: Gpu, x: torch.Tensor, pairs: Pairs, lora: Lora | None) -> d
         "num_slots": num_slots,
         "lora_capacity": lora_capacity,
     }
-    grid = pairs.num_tiles(_SMALL_BLOCK_M), num_slots * lora_capacity // LORA_BLOCK.value, split_k
-    keywords = shared | pairs.arguments(gpu) | {"BLOCK_M": _SMALL_BLOCK_M, "BLOCK_K": _SHRINK_BLOCK_K}
+    grid = pairs.num_tiles(SMALL_BLOCK_M), num_slots * lora_capacity // LORA_BLOCK.value, split_k
+    keywords = shared | pairs.arguments(gpu) | {"BLOCK_M": SMALL_BLOCK_M, "BLOCK_K": _SHRINK_BLOCK_K}
     gpu.launch(_shrink, grid, x, adapters.lora_a, K, len(pairs) // len(x), **keywords)
     return shared | {"lora_b": adapters.lora_b, "shrunk_splits": split_k}
 
 
-@triton.jit(do_not_specialize=["pairs_per_x", "num_slots", *_PAIR_NUMBERS])
+@triton.jit(do_not_specialize=["pairs_per_x", "num_slots", *PAIR_NUMBERS])
 def _shrink(
     x: tl.tensor,
     lora_a: tl.tensor,
@@ -530,7 +568,7 @@ def _shrink(
 
     Grid: (M tiles, slots * lora_capacity / LORA_BLOCK, split_k).
     """
-    member, pairs = _find_tile(
+    member, pairs = find_tile(
         tl.program_id(0), order, tile_members, is_sorted, num_rows, per_row, sorted_block_m, BLOCK_M
     )
     if member < 0:
@@ -590,91 +628,3 @@ def _expand(
 @triton.jit
 def _slots_of(pairs: tl.tensor, slots: tl.tensor, per_row: tl.tensor) -> tl.tensor:
     return tl.load(slots + pairs // per_row, mask=pairs >= 0, other=0).to(tl.int32)
-
-
-# What some formats need done to x first: a Hadamard transform, GPTQ's activation order, or quantising to FP8
-
-_REORDER_BLOCK_K = 128
-_FP8_BLOCK_M = 8
-
-
-def hadamard(gpu: Gpu, x: torch.Tensor, size: int) -> torch.Tensor:
-    """The Hadamard transform of each `size` columns, as one more product."""
-    if size == 1:
-        return x
-    runs = x.view(-1, size)
-    matrix = _hadamard_matrix(size, gpu.dtype, gpu.device)
-    return multiply(gpu, runs, matrix, Pairs.in_groups(len(runs), 1)).view(x.shape)
-
-
-@functools.cache
-def _hadamard_matrix(size: int, dtype: torch.dtype, device: torch.device) -> Weights:
-    matrix = torch.from_numpy(host_weights.hadamard(np.eye(size, dtype=np.float32), size))
-    return Weights(WeightFormat("plain"), size, {"codes": matrix.to(device, dtype)})
-
-
-def _run_reorder(gpu: Gpu, x: torch.Tensor, input_orders: torch.Tensor, pairs: Pairs) -> torch.Tensor:
-    K = x.shape[1]
-    out = gpu.empty(len(pairs), K, dtype=x.dtype)
-    grid = pairs.num_tiles(_SMALL_BLOCK_M), triton.cdiv(K, _REORDER_BLOCK_K)
-    arguments = x, input_orders, out, K, len(pairs) // len(x)
-    gpu.launch(_reorder, grid, *arguments, **pairs.arguments(gpu), BLOCK_M=_SMALL_BLOCK_M, BLOCK_K=_REORDER_BLOCK_K)
-    return out
-
-
-@triton.jit(do_not_specialize=["pairs_per_x", *_PAIR_NUMBERS])
-def _reorder(
-    x: tl.tensor,
-    input_orders: tl.tensor,
-    out: tl.tensor,
-    K: tl.tensor,
-    pairs_per_x: tl.tensor,
-    order: tl.tensor,
-    tile_members: tl.tensor,
-    is_sorted: tl.tensor,
-    num_rows: tl.tensor,
-    per_row: tl.tensor,
-    sorted_block_m: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> None:
-    """x [M / pairs_per_x, K] to out [M, K], with columns as input_orders [members, K] says. Grid: tiles of M, K."""
-    m_tile = tl.program_id(0)
-    columns = (tl.program_id(1) * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
-    member, pairs = _find_tile(m_tile, order, tile_members, is_sorted, num_rows, per_row, sorted_block_m, BLOCK_M)
-    if member >= 0:
-        sources = tl.load(input_orders + member * K + columns, mask=columns < K, other=0)
-        rows = pairs.to(tl.int64)[:, None]
-        mask = (pairs >= 0)[:, None] & (columns < K)
-        values = tl.load(x + rows // pairs_per_x * K + sources, mask=mask)
-        tl.store(out + rows * K + columns, values, mask=mask)
-
-
-def _run_to_fp8(gpu: Gpu, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    M, K = x.shape
-    codes = gpu.empty(M, K, dtype=torch.uint8)
-    scales = gpu.empty(M, triton.cdiv(K, FP8_GROUP), dtype=torch.float32)
-    grid = triton.cdiv(M, _FP8_BLOCK_M), scales.shape[1]
-    gpu.launch(_to_fp8, grid, x, codes, scales, M, K, BLOCK_M=_FP8_BLOCK_M, GROUP_SIZE=FP8_GROUP)
-    return codes.view(torch.float8_e4m3fn), scales
-
-
-@triton.jit(do_not_specialize=["M"])
-def _to_fp8(
-    x: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    M: tl.tensor,
-    K: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-) -> None:
-    """x [M, K] to E4M3 codes [M, K] and scales [M, K / GROUP_SIZE]. Grid: (M tiles, groups)."""
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    group = tl.program_id(1)
-    values = load_columns(x, rows, rows < M, K, group, GROUP_SIZE).to(tl.float32)
-    scale = absmax_scales(values, 448.0)
-    tl.store(scales + rows * tl.num_programs(1) + group, scale, mask=rows < M)
-    columns = (group * GROUP_SIZE + tl.arange(0, GROUP_SIZE))[None, :]
-    mask = (rows < M)[:, None] & (columns < K)
-    tl.store(codes + rows[:, None] * K + columns, encode(values / scale[:, None], "float8_e4m3fn"), mask=mask)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from octavo.backends.base import NORMALISING_EPS, RoutingRule
-from octavo.backends.gpu.kernels.matmul import Pairs, choose_block_m
+from octavo.backends.gpu.kernels.pairs import Pairs, choose_expert_block_m
 from octavo.backends.gpu.kernels.primitives import without_nan
 from octavo.backends.gpu.runtime.device import Gpu
 
@@ -161,12 +161,13 @@ def _gate(
 _SCAN = 1024
 
 
-def sort_by_expert(gpu: Gpu, routes: torch.Tensor, first_expert: int, num_experts: int) -> Pairs:
+def sort_by_expert(gpu: Gpu, routes: torch.Tensor, experts: range, all_experts: int) -> Pairs:
     """Sort the routes that lead to these experts. There is room for the worst case, so no count reaches the host."""
     num_rows = len(routes)
     per_row = routes.shape[1] // 2
     num_pairs = num_rows * per_row
-    block_m = choose_block_m(num_pairs // num_experts)
+    first_expert, num_experts = experts.start, len(experts)
+    block_m = choose_expert_block_m(num_pairs, all_experts)
     num_tiles = (num_pairs + min(num_experts, num_pairs) * (block_m - 1)) // block_m
     counts = gpu.empty(num_experts, dtype=torch.int32)
     order = gpu.empty(num_tiles, block_m, dtype=torch.int32)

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from octavo.backends.base import Activation, HostMatrix, HostTensor, IntegerTensor, LowRank, QuantisedTensor
+from octavo.backends.gpu.kernels import int4
 from octavo.backends.gpu.kernels.primitives import decode, load_columns, power_of_two
 from octavo.backends.gpu.runtime.device import Gpu
 
@@ -33,7 +34,8 @@ _GROUP_PLANES = ("scales", "scale_steps", "offsets", "offset_steps")
 class WeightFormat:
     """How values are coded. `IntegerTensor` explains the fields; its `run` is the group size."""
 
-    kind: Literal["plain", "fp8", "fp4", "integer"]
+    kind: Literal["plain", "fp8", "fp4", "integer", "int4"]
+    """The last is integers in the layout of `int4.py`."""
     bits: int = 8
     group_size: int = WHOLE_ROW
     base_group_size: int = WHOLE_ROW
@@ -159,12 +161,16 @@ def _upload_floats(gpu: Gpu, part: QuantisedTensor) -> Part:
 def _upload_integers(gpu: Gpu, part: IntegerTensor) -> Part:
     codes = gpu.tensor(part.codes)
     low_bits = 1 << part.bits.bit_length() - 1
-    planes = {"codes": codes if part.bits == 8 else _pack(codes & 2**low_bits - 1, low_bits)}
+    group_size = part.run if part.run < part.shape[1] else WHOLE_ROW
+    is_repacked = _takes_int4_layout(gpu, part, group_size)
+    if is_repacked:
+        planes = {"codes": int4.repack(codes)}
+    else:
+        planes = {"codes": codes if part.bits == 8 else _pack(codes & 2**low_bits - 1, low_bits)}
     if part.bits > low_bits:
         planes["high_bits"] = _pack(codes >> low_bits, part.bits - low_bits)
     if part.levels is not None:
         planes["levels"] = gpu.tensor(np.ascontiguousarray(part.levels).view(np.int32))
-    group_size = part.run if part.run < part.shape[1] else WHOLE_ROW
     values = {"scale": part.scales} | ({} if part.offsets is None else {"offset": part.offsets})
     stepped = [one for one in values.values() if one.steps is not None]
     sharing = _BASE_GROUP_SIZE // group_size if _BASE_GROUP_SIZE % group_size == 0 else 1
@@ -174,7 +180,14 @@ def _upload_integers(gpu: Gpu, part: IntegerTensor) -> Part:
         if one.steps is not None:
             steps = gpu.tensor(one.steps)
             planes[f"{name}_steps"] = _pack(steps, 4) if part.bits == 2 else steps
-    return WeightFormat("integer", part.bits, group_size, group_size * sharing, part.zero, part.rotation), planes
+    sizes = part.bits, group_size, group_size * sharing, part.zero, part.rotation
+    return WeightFormat("int4" if is_repacked else "integer", *sizes), planes
+
+
+def _takes_int4_layout(gpu: Gpu, part: IntegerTensor, group_size: int) -> bool:
+    is_even = part.bits == 4 and part.levels is None and (part.zero == 8 or part.offsets is not None)
+    is_whole = part.shape[1] % int4.UNIT.value == 0 and (group_size in (32, 64) or group_size % int4.UNIT.value == 0)
+    return is_even and is_whole and gpu.dtype.itemsize == 2
 
 
 def _pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
@@ -239,7 +252,7 @@ def dequantise_tile(
     code_stride: tl.tensor,
     high_stride: tl.tensor,
     K: tl.tensor,
-    zero: tl.tensor,
+    zero: tl.constexpr,
     KIND: tl.constexpr,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -248,7 +261,9 @@ def dequantise_tile(
 ) -> tl.tensor:
     """[rows, BLOCK_K] weights of one tile of K: plain ones as stored, others in float32. Padding is finite."""
     LOW_BITS: tl.constexpr = 4 if BITS >= 4 else 2
-    if BITS == 8:
+    if KIND == "int4":
+        values = int4.load_codes(codes, rows, is_row, code_stride, k_tile * BLOCK_K + tl.arange(0, BLOCK_K))
+    elif BITS == 8:
         values = load_columns(codes, rows, is_row, code_stride, k_tile, BLOCK_K)
     else:
         values = _unpack(load_columns(codes, rows, is_row, code_stride, k_tile, BLOCK_K * LOW_BITS // 8), LOW_BITS)
@@ -266,16 +281,14 @@ def dequantise_tile(
         values = bits.to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
     elif levels is not None:
         values = _look_up(levels, rows, is_row, values)
-    elif KIND == "integer":
+    elif KIND != "plain":
         # The code becomes the low bits of 2 ** 23: a conversion instruction would run at an eighth of the rate.
         values = (values.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + zero)
 
     if KIND != "plain":
-        values *= _group_values(
-            scales, scale_steps, rows, is_row, k_tile, K, BITS, GROUP_SIZE, BASE_GROUP_SIZE, BLOCK_K
-        )
+        values *= group_values(scales, scale_steps, rows, is_row, k_tile, K, BITS, GROUP_SIZE, BASE_GROUP_SIZE, BLOCK_K)
     if offsets is not None:
-        values += _group_values(
+        values += group_values(
             offsets, offset_steps, rows, is_row, k_tile, K, BITS, GROUP_SIZE, BASE_GROUP_SIZE, BLOCK_K
         )
     return values
@@ -305,7 +318,7 @@ def _look_up(levels: tl.tensor, rows: tl.tensor, is_row: tl.tensor, codes: tl.te
 
 
 @triton.jit
-def _group_values(
+def group_values(
     bases: tl.tensor,
     steps: tl.tensor,
     rows: tl.tensor,
@@ -317,10 +330,13 @@ def _group_values(
     BASE_GROUP_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, BLOCK_K]: each weight's scale or offset, loaded once for each SPAN of inputs, which lies in one group."""
+    """[rows, BLOCK_K]: each weight's scale or offset, loaded once for each SPAN of inputs, which lies in one group.
+
+    Without `is_row`, all are there.
+    """
     SPAN: tl.constexpr = BLOCK_K if GROUP_SIZE % BLOCK_K == 0 else GROUP_SIZE & -GROUP_SIZE
     firsts = (k_tile * BLOCK_K + tl.arange(0, BLOCK_K // SPAN) * SPAN)[None, :]
-    mask = is_row[:, None] & (firsts < K)
+    mask = True if is_row is None else is_row[:, None] & (firsts < K)
     places = rows[:, None] * ((K - 1) // GROUP_SIZE + 1) + firsts // GROUP_SIZE
     if steps is not None:
         values = tl.load(
@@ -361,7 +377,7 @@ def _embed(
     code_stride: tl.tensor,
     high_stride: tl.tensor,
     K: tl.tensor,
-    zero: tl.tensor,
+    zero: tl.constexpr,
     KIND: tl.constexpr,
     BITS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,

@@ -66,6 +66,8 @@ class GpuBatch:
     """[rows]"""
     picture_rows: tuple[torch.Tensor, torch.Tensor] | None = None
     """int64 rows and their float32 embeddings. A step that has them runs op by op."""
+    on_host: Batch | None = None
+    """Only in a step that runs op by op, whose ops may then choose kernels by its lengths."""
 
     @property
     def num_rows(self) -> int:
@@ -172,6 +174,7 @@ def send_batch(gpu: Gpu, batch: Batch, pool: TablePool) -> GpuBatch:
         batch = replace(batch, block_tables=dense_tables(batch.listed_tables))
     on_device = shape.view(send(gpu, shape.pack(batch, starts)), None if starts is None else pool)
     carry_tokens(gpu, batch.carried, on_device)
+    on_device = replace(on_device, on_host=batch)
     if (pictures := batch.picture_rows) is None:
         return on_device
     return replace(on_device, picture_rows=(send(gpu, pictures.rows.astype(np.int64)), send(gpu, pictures.embeddings)))

@@ -66,7 +66,7 @@ class Specialisation:
 
     def describe(self) -> str:
         constants = (one for one in self.parameters if one.type == "constexpr" and one.name.isupper())
-        listed = ", ".join(f"{one.name}={one.constant}" for one in constants)
+        listed = ", ".join(f"{one.name}={one.constant}" for one in constants if one.name != "ASSEMBLY")
         return f"{self.name}({listed})"
 
     def build(self, target: Target) -> Any:
