@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from octavo.backends.base import Batch
+from octavo.backends.base import Activation, Batch, LowRank
 from octavo.backends.portable.backend import PortableBackend
 
 BF16 = ml_dtypes.bfloat16
@@ -117,3 +117,58 @@ def test_norm_matches_the_portable_op(make_backend, rows, width):
         return backend.to_host(backend.rms_norm(x, weight, 1e-2))
 
     assert_close(run(make_backend()), run(PortableBackend(exact=True)), True)
+
+
+# Matrices that are loaded `in_bulk`, which AMX multiplies in three byte products
+
+
+def bulk_linear(backend, x, weight):
+    return backend.to_host(backend.linear(backend.from_host(x), backend.load_matrix([weight], in_bulk=True)))
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float16])
+@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 64), (17, 35, 320), (41, 32, 1088), (3, 33, 70)])
+def test_products_in_bulk_match_float64(make_backend, dtype, rows, outputs, inputs):
+    backend = make_backend(False)
+    x, residual, bias = normal(rows, inputs), normal(rows, 2 * outputs, seed=1), normal(2 * outputs)
+    parts = [normal(outputs, inputs, dtype=dtype, seed=seed) for seed in (2, 3)]
+    sums = x.astype(float) @ np.concatenate(parts).astype(float).T + bias
+    gate, up = np.split(sums, 2, axis=1)
+    plain = backend.load_matrix(parts, bias, activation=Activation("relu"), in_bulk=True)
+    gated = backend.load_gated_matrix(*parts, bias, in_bulk=True)
+    x, residual_rows = backend.from_host(x), backend.from_host(residual)
+    assert_close(backend.to_host(backend.linear(x, plain, residual_rows)), np.maximum(sums, 0) + residual, False)
+    assert_close(backend.to_host(backend.gated_linear(x, gated)), gate * (1 + np.tanh(gate / 2)) / 2 * up, False)
+
+
+def test_a_row_in_bulk_has_the_same_bits_in_any_batch_and_beside_an_adapter(make_backend):
+    x, weight = normal(300, 576), normal(37, 576, dtype=np.float16)
+    together = bulk_linear(make_backend(False), x, weight)
+    alone = make_backend(False, threads=1)
+    matrix = alone.load_matrix([weight], in_bulk=True)
+    for rows in (1, 15, 16, 17, 33):
+        np.testing.assert_array_equal(alone.to_host(alone.linear(alone.from_host(x[-rows:]), matrix)), together[-rows:])
+
+    a, b = normal(4, 576, dtype=BF16).astype(np.float32), normal(37, 4, dtype=BF16).astype(np.float32)
+    alone.set_adapter(matrix, 1, [LowRank(0, a, b)])
+    slots = alone.from_host(np.float32(np.arange(40) % 2)[:, None])
+    mixed = alone.to_host(alone.linear(alone.from_host(x[:40]), matrix, slots=slots))
+    np.testing.assert_array_equal(mixed[::2], together[:40:2])
+    assert_close(mixed[1::2], x[1:40:2].astype(float) @ (weight + b.astype(float) @ a).T, False)
+
+
+@pytest.mark.parametrize("outlier", [1, 30, 255, 1e4])
+def test_products_in_bulk_are_closer_than_bfloat16s(make_backend, outlier):
+    x, weight = normal(32, 1024), normal(64, 1024, dtype=np.float16)
+    x[np.arange(32), np.arange(32) * 31] *= outlier
+    weight[np.arange(64), np.arange(64) * 13] *= min(outlier, 20)
+    exact = x.astype(float) @ weight.astype(float).T
+    rounded = x.astype(BF16).astype(float) @ weight.astype(BF16).astype(float).T
+    assert np.linalg.norm(bulk_linear(make_backend(False), x, weight) - exact) < np.linalg.norm(rounded - exact) / 2
+
+
+def test_a_value_that_is_not_finite_spoils_just_its_row_in_bulk(make_backend):
+    x = normal(4, 128)
+    x[0, 5], x[1, 100], x[2] = np.nan, np.inf, 0
+    out = bulk_linear(make_backend(False), x, normal(5, 128, dtype=BF16))
+    assert not np.isfinite(out[:2]).any() and not out[2].any() and np.isfinite(out[3]).all()

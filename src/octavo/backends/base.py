@@ -468,12 +468,27 @@ class Backend(Protocol):
     # Loading
 
     def load_matrix(
-        self, parts: Sequence[HostMatrix], bias: HostTensor | None = None, *, activation: Activation | None = None
+        self,
+        parts: Sequence[HostMatrix],
+        bias: HostTensor | None = None,
+        *,
+        activation: Activation | None = None,
+        in_bulk: bool = False,
     ) -> Matrix:
-        """Stack [N, K] parts, stored alike, along N. Quantised ones stay packed."""
+        """Stack [N, K] parts, stored alike, along N. Quantised ones stay packed.
+
+        `in_bulk` says that only `linear` reads it, for whole texts or pictures and never in decoding, so that it may take
+        a form that suits many rows.
+        """
 
     def load_gated_matrix(
-        self, gate: HostMatrix, up: HostMatrix, bias: HostTensor | None = None, *, activation: Activation = SILU
+        self,
+        gate: HostMatrix,
+        up: HostMatrix,
+        bias: HostTensor | None = None,
+        *,
+        activation: Activation = SILU,
+        in_bulk: bool = False,
     ) -> Matrix:
         """Load the two halves of `gated_linear`. The bias is the gate's followed by the other's."""
 

@@ -47,12 +47,16 @@ class RankBuilder:
     """Without it, every handle is None."""
     users: tuple[User, ...] = ()
     is_for_tower: bool = False
+    is_in_bulk: bool = False
 
     def used_by(self, *users: User) -> "RankBuilder":
         return replace(self, users=users)
 
     def for_tower(self) -> "RankBuilder":
-        return replace(self, users=(End.BEGIN,), is_for_tower=True)
+        return replace(self, users=(End.BEGIN,), is_for_tower=True, is_in_bulk=True)
+
+    def in_bulk(self) -> "RankBuilder":
+        return replace(self, is_in_bulk=True)
 
     def count(self, units: Units) -> int:
         return len(self._share(units)) // units.size
@@ -374,7 +378,8 @@ class RankBuilder:
                 self._note_values(f"{module}.bias", (size,), self.inventory.storage.dtype)
         if not plain:  # The head is plain, and meets only a few of a step's rows at a time.
             self._note_row(inputs + sum(outputs.values()))
-        return Product((tuple(parts),), sum(outputs.values()), inputs, bias=bias, plain=plain)
+        in_bulk = self.is_in_bulk and not plain
+        return Product((tuple(parts),), sum(outputs.values()), inputs, bias=bias, plain=plain, in_bulk=in_bulk)
 
     def _expert_stacks(self, experts: Experts) -> tuple[Stack, Stack]:
         hidden = experts.hidden

@@ -59,6 +59,8 @@ class Product:
     bias: bool = False
     plain: bool = False
     """As in `Builder.matrix`."""
+    in_bulk: bool = False
+    """As in `Backend.load_matrix`."""
     gated: bool = False
     activation: Activation | None = None
     separable: bool = False

@@ -67,8 +67,10 @@ class Loader:
         if product.gated:
             gate, up = pieces
             assert product.activation is not None
-            return self._backend.load_gated_matrix(gate, up, bias, activation=product.activation)
-        return self._backend.load_matrix(pieces, bias, activation=product.activation)
+            return self._backend.load_gated_matrix(
+                gate, up, bias, activation=product.activation, in_bulk=product.in_bulk
+            )
+        return self._backend.load_matrix(pieces, bias, activation=product.activation, in_bulk=product.in_bulk)
 
     def _bias(self, part: Part) -> HostTensor:
         values = self._vector(f"{part.tensor.removesuffix('.weight')}.bias", part.member)

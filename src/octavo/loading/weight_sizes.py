@@ -45,7 +45,7 @@ def matrix_bytes_by_format(
         count = len(product.members)
         kind = product.formats(format_of, conversion)[0]
         row_bytes = _row_bytes(product.inputs, kind)
-        if kind.name == "bfloat16":
+        if kind.name == "bfloat16" and not product.in_bulk:
             row_bytes -= _round_up(product.inputs, TILE_INPUTS) * (16 - bfloat16_bits) // 8
         if kind.name in ("bfloat16", "float16") and bfloat16_bits < 16:  # In fixed point, each input may have a scale.
             sizes[kind.name] += count * _round_up(product.inputs, TILE_OUTPUTS) * FLOAT32.itemsize

@@ -103,6 +103,9 @@ class Builder(Protocol):
         What its splits cannot divide stays whole, so a tower rules out no layout.
         """
 
+    def in_bulk(self) -> "Builder":
+        """A builder for layers that take whole texts or pictures, and never a decoding step."""
+
     def count(self, units: Units) -> int:
         """How many of them this rank holds."""
 

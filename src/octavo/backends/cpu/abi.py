@@ -25,16 +25,17 @@ class Format(IntEnum):
     BFLOAT16 = 2
     FIXED16 = 3
     FIXED12 = 4
-    FP8 = 5
-    E8M0 = 6
-    BFLOAT16_QUADS = 7
-    INT2 = 8
-    INT3 = 9
-    INT4 = 10
-    INT5 = 11
-    INT6 = 12
-    INT8 = 13
-    LUT4 = 14
+    SPLIT16 = 5
+    FP8 = 6
+    E8M0 = 7
+    BFLOAT16_QUADS = 8
+    INT2 = 9
+    INT3 = 10
+    INT4 = 11
+    INT5 = 12
+    INT6 = 13
+    INT8 = 14
+    LUT4 = 15
 
 
 FLOAT_FORMATS: dict[type, Format] = {

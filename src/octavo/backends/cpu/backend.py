@@ -69,15 +69,26 @@ class CpuBackend:
         self.library.close()
 
     def load_matrix(
-        self, parts: Sequence[HostMatrix], bias: HostTensor | None = None, *, activation: Activation | None = None
+        self,
+        parts: Sequence[HostMatrix],
+        bias: HostTensor | None = None,
+        *,
+        activation: Activation | None = None,
+        in_bulk: bool = False,
     ) -> PackedMatrix:
-        return ops.with_activation(self._packer.pack(parts, bias, gated=False), activation)
+        return ops.with_activation(self._packer.pack(parts, bias, gated=False, in_bulk=in_bulk), activation)
 
     def load_gated_matrix(
-        self, gate: HostMatrix, up: HostMatrix, bias: HostTensor | None = None, *, activation: Activation = SILU
+        self,
+        gate: HostMatrix,
+        up: HostMatrix,
+        bias: HostTensor | None = None,
+        *,
+        activation: Activation = SILU,
+        in_bulk: bool = False,
     ) -> PackedMatrix:
         assert gate.shape == up.shape
-        return ops.with_activation(self._packer.pack([gate, up], bias, gated=True), activation)
+        return ops.with_activation(self._packer.pack([gate, up], bias, gated=True, in_bulk=in_bulk), activation)
 
     def load_stack(self, matrices: Sequence[PackedMatrix]) -> PackedStack:
         return PackedStack(matrices)

@@ -34,6 +34,8 @@ class Library:
         native.octavo_pool_bind.argtypes = [c_void_p, c_int32, c_int32, c_void_p, c_int32]
         native.octavo_run.argtypes = [c_void_p, c_void_p, c_int32]
         native.octavo_matrix_bytes.restype = c_int64
+        native.octavo_has_tiles.restype = ctypes.c_bool
+        self.has_tiles: bool = native.octavo_has_tiles()
         self._pool = native.octavo_pool_create(threads)
         if not self._pool:
             raise StartupError(f"The system refused to start {threads} threads; set OCTAVO_NUM_THREADS lower.")

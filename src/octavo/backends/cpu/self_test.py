@@ -53,6 +53,9 @@ def _products(backend: CpuBackend) -> Iterator[Comparison]:
         for rows in (1, len(x)):
             actual = backend.linear(backend.from_host(x[:rows]), matrix)
             yield f"{weight.dtype} products", actual.values, expected[:rows]
+    whole_steps = source[:, :128].astype(np.float16)
+    in_bulk = backend.linear(backend.from_host(x[:, :128]), backend.load_matrix([whole_steps], in_bulk=True))
+    yield "products in bulk", in_bulk.values, np.einsum("ri,oi->ro", x[:, :128], whole_steps.astype(np.float32))
     gate, up = np.split(expected, 2, axis=1)
     gated = backend.gated_linear(backend.from_host(x), backend.load_gated_matrix(*np.split(source, 2)))
     yield "the gated activation", gated.values, gate * (1 + np.tanh(gate / 2)) / 2 * up

@@ -19,6 +19,10 @@ from octavo.backends.host_weights import FP4_LEVELS, SCALE_DTYPES, RunValues, fo
 
 # float16 has more significant bits than the 12-bit code can hold.
 _INTEGER_FORMATS = {abi.Format.BFLOAT16: abi.Format.FIXED12, abi.Format.FLOAT16: abi.Format.FIXED16}
+_SPLIT_FORMATS = dict.fromkeys(_INTEGER_FORMATS, abi.Format.SPLIT16)
+_SPLIT_STEP = 64
+"""The inputs that one of its tiles takes."""
+_FIXED_FORMATS = {*_INTEGER_FORMATS.values(), abi.Format.SPLIT16}
 
 
 @dataclass
@@ -58,7 +62,13 @@ class Packer:
         """Whether 16-bit weights multiply as int16."""
 
     def pack(
-        self, parts: Sequence[HostMatrix], bias: HostTensor | None, *, gated: bool, arena: Arena | None = None
+        self,
+        parts: Sequence[HostMatrix],
+        bias: HostTensor | None,
+        *,
+        gated: bool,
+        in_bulk: bool = False,
+        arena: Arena | None = None,
     ) -> PackedMatrix:
         K = parts[0].shape[1]
         num_rows = sum(part.shape[0] for part in parts)
@@ -70,6 +80,8 @@ class Packer:
         elif fp4 := [part for part in parts if isinstance(part, QuantisedTensor) and part.kind != "fp8"]:
             source = _IntegerSource([_fp4_pairs(part) for part in fp4], K, abi.Format.INT4, gated=gated)
             source.arguments.matrix.activation_bytes = 0 if self._exact else fp4[0].activation_bytes
+        elif in_bulk and self.integer_products and self._library.has_tiles and K % _SPLIT_STEP == 0:
+            source = _Source(parts, _SPLIT_FORMATS)
         else:
             source = _Source(parts, _INTEGER_FORMATS if self.integer_products else {})
         native = source.arguments.matrix
@@ -78,7 +90,7 @@ class Packer:
         native.gated = gated
         arena = arena or self.arena
         input_scales = None
-        if isinstance(source, _Source) and native.format in _INTEGER_FORMATS.values():
+        if isinstance(source, _Source) and native.format in _FIXED_FORMATS:
             input_scales = self._input_scales(source, K, arena)
         native.input_scales = abi.address(input_scales)
         data = arena.take(self._library.matrix_bytes(native))
@@ -108,7 +120,7 @@ class Packer:
 
     def _pack_adapter(self, base: abi.Matrix, parts: Sequence[LowRank]) -> tuple[PackedMatrix, PackedMatrix]:
         """Joins the parts into one pair of factors, which multiply as int16 if their base multiplies integers."""
-        as_integers = base.format in _INTEGER_FORMATS.values() or (base.activation_bytes and self.integer_products)
+        as_integers = base.format in _FIXED_FORMATS or (base.activation_bytes and self.integer_products)
         dtype = ml_dtypes.bfloat16 if as_integers else np.float32
         parts = [_normalise_lora_a(part) for part in parts] if as_integers else parts
         a = np.concatenate([part.a for part in parts]).astype(dtype, order="C")

@@ -129,12 +129,23 @@ class GpuBackend:
     # Loading
 
     def load_matrix(
-        self, parts: Sequence[HostMatrix], bias: HostTensor | None = None, *, activation: Activation | None = None
+        self,
+        parts: Sequence[HostMatrix],
+        bias: HostTensor | None = None,
+        *,
+        activation: Activation | None = None,
+        in_bulk: bool = False,
     ) -> GpuMatrix:
         return self._keep(weights.upload(self.gpu, parts, bias, is_gated=False, activation=activation), len(parts))
 
     def load_gated_matrix(
-        self, gate: HostMatrix, up: HostMatrix, bias: HostTensor | None = None, *, activation: Activation = SILU
+        self,
+        gate: HostMatrix,
+        up: HostMatrix,
+        bias: HostTensor | None = None,
+        *,
+        activation: Activation = SILU,
+        in_bulk: bool = False,
     ) -> GpuMatrix:
         return self._keep(weights.upload(self.gpu, [gate, up], bias, is_gated=True, activation=activation), 2)
 
@@ -460,12 +471,23 @@ class TracingBackend(GpuBackend):
     _known: dict[Hashable, GpuMatrix] | None = None
 
     def load_matrix(
-        self, parts: Sequence[HostMatrix], bias: HostTensor | None = None, *, activation: Activation | None = None
+        self,
+        parts: Sequence[HostMatrix],
+        bias: HostTensor | None = None,
+        *,
+        activation: Activation | None = None,
+        in_bulk: bool = False,
     ) -> GpuMatrix:
         return self._once(partial(super().load_matrix, parts, bias, activation=activation), *parts, bias, activation)
 
     def load_gated_matrix(
-        self, gate: HostMatrix, up: HostMatrix, bias: HostTensor | None = None, *, activation: Activation = SILU
+        self,
+        gate: HostMatrix,
+        up: HostMatrix,
+        bias: HostTensor | None = None,
+        *,
+        activation: Activation = SILU,
+        in_bulk: bool = False,
     ) -> GpuMatrix:
         return self._once(
             partial(super().load_gated_matrix, gate, up, bias, activation=activation),

@@ -72,14 +72,25 @@ class PortableBackend:
     # Loading
 
     def load_matrix(
-        self, parts: Sequence[HostMatrix], bias: HostTensor | None = None, *, activation: Activation | None = None
+        self,
+        parts: Sequence[HostMatrix],
+        bias: HostTensor | None = None,
+        *,
+        activation: Activation | None = None,
+        in_bulk: bool = False,
     ) -> PortableMatrix:
         kept, sizes = zip(*(products.keep(self._library, part) for part in parts), strict=True)
         self._loaded_bytes += sum(sizes)
         return PortableMatrix(kept, None if bias is None else self.load_vector(bias), activation=activation)
 
     def load_gated_matrix(
-        self, gate: HostMatrix, up: HostMatrix, bias: HostTensor | None = None, *, activation: Activation = SILU
+        self,
+        gate: HostMatrix,
+        up: HostMatrix,
+        bias: HostTensor | None = None,
+        *,
+        activation: Activation = SILU,
+        in_bulk: bool = False,
     ) -> PortableMatrix:
         return replace(self.load_matrix([gate, up], bias, activation=activation), is_gated=True)
 

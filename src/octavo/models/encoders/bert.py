@@ -85,7 +85,7 @@ class BertModel(base.Encoder):
             table = build.named_vector("encoder.relative_attention_bias.weight", (config.num_bias_buckets, heads))
             bias = RelativeBias(table, build.constant(_distance_buckets()), heads)
         attention = EncoderAttention(heads, heads, config.head_dim, config.head_dim**-0.5, relative_bias=bias)
-        self.layers = [BertLayer(build, index, config, attention) for index in range(config.num_layers)]
+        self.layers = [BertLayer(build.in_bulk(), index, config, attention) for index in range(config.num_layers)]
 
     def forward(self, ops: Ops, cache: Cache, batch: DeviceBatch) -> Rows:
         x = ops.embed(self.words, batch)

@@ -49,7 +49,7 @@ class BidirectionalAttention(Attention):
 
 class EmbeddingGemmaModel(GemmaModel[EmbeddingGemmaConfig]):
     def build_layer(self, build: Builder, config: GemmaConfig, index: int, rope: Rope, window: int | None) -> Layer:
-        name = f"model.layers.{index}"
+        build, name = build.in_bulk(), f"model.layers.{index}"
         self_attn = BidirectionalAttention(build, f"{name}.self_attn", config, rope, window)
         return PostNormLayer(build, name, config, self_attn, build_gemma_mlp(build, name, config), pre_norms=True)
 

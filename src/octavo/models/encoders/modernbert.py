@@ -64,7 +64,8 @@ class ModernBertModel(base.Encoder):
             FULL: EncoderAttention(*shape, build_rope(build, config.full_rope, config.head_dim)),
             SLIDING: EncoderAttention(*shape, build_rope(build, config.window_rope, config.head_dim), config.reach),
         }
-        self.layers = [ModernBertLayer(build, i, config, kinds[kind]) for i, kind in enumerate(config.layer_kinds)]
+        bulk = build.in_bulk()
+        self.layers = [ModernBertLayer(bulk, i, config, kinds[kind]) for i, kind in enumerate(config.layer_kinds)]
         self.final_norm = _norm(build, "final_norm", config)
 
     def forward(self, ops: Ops, cache: Cache, batch: DeviceBatch) -> Rows:

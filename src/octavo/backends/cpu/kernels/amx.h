@@ -3,6 +3,7 @@
 //
 // They find the very same integer sums as the vector kernels do, so the number of rows may choose between the two.
 #pragma once
+#include "epilogue.h"
 #include "panel.h"
 
 // Older compilers come with assemblers that lack the instructions. Their build of this variant uses vectors alone.
@@ -24,6 +25,15 @@ INLINE bool pays_on_amx(const Matrix *matrix, const Operand *x) {
 
 // A macro, so that even an unoptimised build without AMX drops the calls that it guards, which it could not link.
 #define suits_amx(matrix, x) (HAS_AMX && pays_on_amx(matrix, x))
+
+#define is_split(matrix) (HAS_AMX && (matrix)->format == SPLIT16)
+
+void pack_split_panel(const PackArguments *pack, int panel);
+void prepare_split_row(const Matrix *matrix, const float *x, const Operand *operand, int row);
+
+// As multiply_panel. It also runs the epilogue, unless that is NULL.
+void multiply_split(const Matrix *matrix, int panel, const Operand *x, int rows, float (*sums)[PANEL],
+                    const Epilogue *epilogue);
 
 // Turns `count` int16 activations into the form that multiply_fixed_on_amx reads, in place.
 void split_activations(int16_t *row, int count);
@@ -77,6 +87,13 @@ INLINE void shape_tiles(int m, int k) {
   TILE_GET_SHAPES(present);
   if (memcmp(&wanted, &present, sizeof wanted)) TILE_SET_SHAPES(wanted);
 }
+
+enum { HIGH, LOW };
+typedef uint8_t SplitRow[2][GROUP];  // [high or low][input]
+
+// Of the int16 values in two vectors.
+INLINE Words high_bytes(Words first, Words second) { return (first >> 8 & 0x00ff00ff) | (second & 0xff00ff00); }
+INLINE Words low_bytes(Words first, Words second) { return (first & 0x00ff00ff) | (second << 8 & 0xff00ff00); }
 
 // Tiles have one height, so the last may reach back over rows that are done.
 INLINE int tile_height(int rows) { return CEIL_DIV(rows, CEIL_DIV(rows, AMX_M)); }

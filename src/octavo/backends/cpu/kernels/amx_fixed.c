@@ -8,17 +8,12 @@
 
 #if HAS_AMX
 
-enum { HIGH, LOW };
 enum { HIGH_SUMS, MIXED_SUMS, LOW_SUMS, SUM_TILES };
 enum { HIGH_X = FIRST_X_TILE, LOW_X, HIGH_WEIGHTS = FIRST_WEIGHT_TILE, LOW_WEIGHTS };
 
 // A quad's bytes lie in the order of inputs 0, 2, 1, 3, which is the cheapest to make from two pairs.
-typedef uint8_t SplitRow[2][GROUP];                     // [high or low][input]
 typedef uint8_t SplitWeights[2][2][GROUP / QUAD][LINE];  // [half of the panel][high or low][quad][column, input]
 _Static_assert(sizeof(SplitWeights) <= sizeof(DecodedGroup), "it is kept in a DecodedGroup's memory");
-
-INLINE Words high_bytes(Words first, Words second) { return (first >> 8 & 0x00ff00ff) | (second & 0xff00ff00); }
-INLINE Words low_bytes(Words first, Words second) { return (first & 0x00ff00ff) | (second << 8 & 0xff00ff00); }
 
 void split_activations(int16_t *row, int count) {
   int padded = ROUND_UP(count, AMX_K);

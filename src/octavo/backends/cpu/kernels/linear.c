@@ -3,17 +3,12 @@
 // out[M][N] = x[M][K] @ W[N][K].T, where each of the M entries is one row times one of the op's matrices. Entries are
 // sorted by matrix and then by adapter, and cut into blocks of up to BLOCK_M that share a matrix.
 // An item of work is one block times one panel, so all the experts of a layer make a single queue.
-#include "activations.h"
+#include "amx.h"
+#include "epilogue.h"
 #include "panel.h"
 #include "pool.h"
 
-enum { BLOCK_M = 256, RUN_ROWS = 48, PREPARE_ROWS = 4, ROWS_AHEAD = 16 };
-
-typedef struct {
-  const float *x, *residual;
-  float *out;
-  int slot, block;
-} Entry;
+enum { BLOCK_M = 256, RUN_ROWS = 48, PREPARE_ROWS = 4 };
 
 typedef struct {
   const Matrix *matrix;
@@ -77,48 +72,6 @@ static void shrink_run(const void *job, int item, const Worker *worker) {
   }
 }
 
-// Rows lie too far apart for the hardware prefetcher, and are often still in another core's cache.
-INLINE void prefetch_row(const Entry *entry, int first, int count) {
-  for (int c = first; c < first + count; c += LINE / sizeof(float)) {
-    __builtin_prefetch(entry->out + c, 1);
-    if (entry->residual) __builtin_prefetch(entry->residual + c);
-  }
-}
-
-INLINE void activate_as(const Matrix *matrix, float (*sums)[PANEL], int rows, const ActivationFunction function) {
-  const Activation activation = matrix->activation;
-  for (float *row = sums[0]; row < sums[rows]; row += PANEL) {
-    if (matrix->gated)
-      UNROLL for (int c = 0; c < HALF_PANEL; c += LANES)
-        v_store(row + c, v_gate(v_load(row + c), v_load(row + HALF_PANEL + c), function, &activation));
-    else
-      UNROLL for (int c = 0; c < PANEL; c += LANES)
-        v_store(row + c, v_activate(v_load(row + c), function, activation.alpha));
-  }
-}
-
-// The epilogue's first half, in place: the bias is in the sums already. Each function has a loop of its own.
-static void activate(const Matrix *matrix, float (*sums)[PANEL], int rows) {
-  switch ((ActivationFunction)matrix->activation.function) {
-    case IDENTITY: break;
-    case SILU: activate_as(matrix, sums, rows, SILU); break;
-    case GELU: activate_as(matrix, sums, rows, GELU); break;
-    case GELU_TANH: activate_as(matrix, sums, rows, GELU_TANH); break;
-    case RELU: activate_as(matrix, sums, rows, RELU); break;
-    case RELU2: activate_as(matrix, sums, rows, RELU2); break;
-    case TANH: activate_as(matrix, sums, rows, TANH); break;
-  }
-}
-
-// Its second half: adds any residual, and stores `count` outputs.
-INLINE void store_row(const Entry *entry, int first, int count, const float *sums) {
-  for (int c = 0; c < count; c += LANES) {
-    Floats value = v_load(sums + c);
-    if (entry->residual) value += v_load_some(entry->residual + first + c, count - c);
-    v_store_some(entry->out + first + c, value, count - c);
-  }
-}
-
 static void multiply_block(const void *job, int item, const Worker *worker) {
   const Product *product = job;
   const Block *block = &product->blocks[item / product->panels];
@@ -126,29 +79,23 @@ static void multiply_block(const void *job, int item, const Worker *worker) {
   Scratch *scratch = worker->scratch;
   int panel = item % product->panels, rows = block->x.rows;
   int first = panel * panel_outputs(matrix);
-  int count = MIN(panel_outputs(matrix), matrix->N - first);
+  Epilogue epilogue = {matrix, block->entries, scratch->sums, rows, first, MIN(panel_outputs(matrix), matrix->N - first)};
   for (int c = 0; c < PANEL; c += LANES) {
     Floats start = matrix->bias ? v_load(matrix->bias + panel * PANEL + c) : v_splat(0);
     for (int row = 0; row < rows; row++) v_store(&scratch->sums[row][c], start);
   }
-  for (int row = 0; row < MIN(rows, ROWS_AHEAD); row++) prefetch_row(&block->entries[row], first, count);
-  multiply_panel(matrix, panel, &block->x, 0, rows, scratch->sums, &scratch->decoded);
+  begin_epilogue(&epilogue);
+  if (is_split(matrix) && !block->runs) return multiply_split(matrix, panel, &block->x, rows, scratch->sums, &epilogue);
+  if (is_split(matrix))
+    multiply_split(matrix, panel, &block->x, rows, scratch->sums, NULL);
+  else
+    multiply_panel(matrix, panel, &block->x, 0, rows, scratch->sums, &scratch->decoded);
   for (int index = 0; index < block->runs; index++) {
     const Run *run = &product->runs[block->first_run + index];
     multiply_panel(run->adapter->expand, panel, &run->shrunk, 0, run->shrunk.rows, scratch->sums + run->first_row,
                    &scratch->decoded);
   }
-  activate(matrix, scratch->sums, rows);
-  for (int row = 0; row < rows; row++) {
-    if (row + ROWS_AHEAD < rows) prefetch_row(&block->entries[row + ROWS_AHEAD], first, count);
-    // A constant count drops the code for tails.
-    if (count == PANEL)
-      store_row(&block->entries[row], first, PANEL, scratch->sums[row]);
-    else if (count == HALF_PANEL)
-      store_row(&block->entries[row], first, HALF_PANEL, scratch->sums[row]);
-    else
-      store_row(&block->entries[row], first, count, scratch->sums[row]);
-  }
+  finish_rows(&epilogue, 0, rows);
 }
 
 static void *take(Product *product, size_t bytes) {
@@ -207,7 +154,8 @@ static void add_block(Product *product, const Matrix *matrix, Entry *entries, in
     while (end < MIN(rows, first + RUN_ROWS) && entries[end].slot == entries[first].slot) entries[end++].block = index;
     const Adapter *adapter = adapter_of(matrix, entries[first].slot);
     if (!adapter) continue;
-    bool reads_alike = !is_integer(matrix->format) && !matrix->input_scales && !adapter->shrink->input_scales;
+    bool reads_alike =
+        !is_integer(matrix->format) && !is_split(matrix) && !matrix->input_scales && !adapter->shrink->input_scales;
     Operand x = reads_alike ? block->x : take_operand(product, adapter->shrink, end - first);
     product->runs[product->run_count++] =
         (Run){block, adapter, first, x, take_operand(product, adapter->expand, end - first)};

@@ -11,6 +11,7 @@
 //   FIXED12            the same integers in 12 bits. Each four inputs take three 64-byte lines: the first pair's
 //                      magnitudes, the second pair's, and a nibble for each that picks its factor from FIXED12_FACTORS.
 //                      Even bytes belong to columns 0-15 and odd bytes to 16-31.
+//   SPLIT16            scales as in FIXED16, then for each 64 inputs the tiles [half][high, low] of amx_split.c
 //   FP8                float32 scales [run][column], then codes [input pair][16 words]. Byte 2i + h of word c is input
 //                      i of column 16h + c.
 //   INT2 to LUT4       see integers.h
@@ -40,13 +41,14 @@ enum { QUAD = 4, STRIDE = 16 };  // the inputs that fill whole lines: in float a
 
 static const int8_t FIXED12_FACTORS[16] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0};
 
-INLINE bool is_fixed(Format format) { return format == FIXED16 || format == FIXED12; }
+INLINE bool is_fixed(Format format) { return format == FIXED16 || format == FIXED12 || format == SPLIT16; }
 INLINE bool is_integer(Format format) { return format >= INT2; }
 
 INLINE int value_bits(Format format) {
   static const int bits[] = {[FLOAT32] = 32, [FLOAT16] = 16, [BFLOAT16] = 16, [FIXED16] = 16, [FIXED12] = 12,
                              [FP8] = 8,      [E8M0] = 8,     [INT2] = 2,      [INT3] = 3,     [INT4] = 4,
-                             [INT5] = 5,     [INT6] = 6,     [INT8] = 8,      [LUT4] = 4,     [BFLOAT16_QUADS] = 16};
+                             [INT5] = 5,     [INT6] = 6,     [INT8] = 8,      [LUT4] = 4,     [SPLIT16] = 16,
+                             [BFLOAT16_QUADS] = 16};
   return bits[format];
 }
 INLINE int value_bytes(Format format) { return value_bits(format) / 8; }

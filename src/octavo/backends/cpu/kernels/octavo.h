@@ -3,6 +3,7 @@
 // Every op is `int op(Pool *, const Arguments *)` and returns 0, or ENOMEM if it found no scratch memory.
 // Ops read sizes that change from step to step through pointers, so a list of calls is recorded once and replayed.
 #pragma once
+#include <stdbool.h>
 #include <stdint.h>
 
 #define EXPORT __attribute__((visibility("default")))
@@ -10,7 +11,8 @@
 typedef struct Pool Pool;
 
 typedef enum {
-  FLOAT32, FLOAT16, BFLOAT16, FIXED16, FIXED12, FP8, E8M0, BFLOAT16_QUADS, INT2, INT3, INT4, INT5, INT6, INT8, LUT4
+  FLOAT32, FLOAT16, BFLOAT16, FIXED16, FIXED12, SPLIT16, FP8, E8M0, BFLOAT16_QUADS,
+  INT2, INT3, INT4, INT5, INT6, INT8, LUT4
 } Format;
 typedef enum { CACHE_FLOAT32, CACHE_FLOAT16, CACHE_E4M3, CACHE_E5M2, CACHE_INT16, CACHE_INT8 } CacheFormat;
 
@@ -289,6 +291,9 @@ EXPORT int octavo_pool_bind(Pool *pool, int32_t first, int32_t end, const int32_
 EXPORT int octavo_run(Pool *pool, const Call *calls, int32_t count);
 
 EXPORT int64_t octavo_matrix_bytes(const Matrix *matrix);
+
+// Whether this build multiplies SPLIT16.
+EXPORT bool octavo_has_tiles(void);
 
 EXPORT int octavo_input_scales(Pool *pool, const void *input_scales_arguments);
 EXPORT int octavo_pack(Pool *pool, const void *pack_arguments);

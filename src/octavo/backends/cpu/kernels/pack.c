@@ -1,4 +1,5 @@
 // Packs a checkpoint's weight rows into the layout of matrix.h.
+#include "amx.h"
 #include "integers.h"
 #include "pool.h"
 
@@ -126,6 +127,7 @@ static void pack_fixed(const PackArguments *pack, int panel, int start, int coun
 
 static void pack_panel(const void *job, int panel, const Worker *worker) {
   const PackArguments *pack = job;
+  if (is_split(&pack->matrix)) return pack_split_panel(pack, panel);
   for (int start = 0; start < pack->matrix.K; start += GROUP) {
     int count = MIN(GROUP, pack->matrix.K - start);
     uint8_t *out = group_at(&pack->matrix, panel, start / GROUP);

@@ -72,6 +72,7 @@ void prepare_group(const Matrix *matrix, const float *values, int count, const O
 }
 
 void prepare_row(const Matrix *matrix, const float *x, const Operand *operand, int row) {
+  if (is_split(matrix)) return prepare_split_row(matrix, x, operand, row);
   for (int start = 0; start < matrix->K; start += GROUP) {
     int count = MIN(GROUP, matrix->K - start);
     int group = start / GROUP;
@@ -150,15 +151,20 @@ static void add_remainders(Tile tile, Format format, const Operand *x, int slot,
   }
 }
 
-INLINE void multiply_on_amx(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
-                            float (*sums)[PANEL], DecodedGroup *decoded) {
-  if (matrix->activation_bytes) return multiply_bytes_on_amx(matrix, panel, x, first_row, rows, sums, decoded);
+INLINE void multiply_fixed_panel_on_amx(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
+                                        float (*sums)[PANEL], DecodedGroup *decoded) {
   for (int start = 0, slot = first_row; start < matrix->K; start += GROUP, slot += x->rows) {
     const uint8_t *group = group_at(matrix, panel, start / GROUP);
     int inputs = MIN(GROUP, matrix->K - start);
     multiply_fixed_on_amx(matrix, group, inputs, x, slot, rows, sums, decoded);
     add_remainders(tile_of(matrix, group, inputs, decoded), matrix->format, x, slot, rows, sums);
   }
+}
+
+INLINE void multiply_one_byte(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
+                              float (*sums)[PANEL], DecodedGroup *decoded) {
+  if (suits_amx(matrix, x)) return multiply_bytes_on_amx(matrix, panel, x, first_row, rows, sums, decoded);
+  multiply_bytes(matrix, panel, x, first_row, rows, sums, decoded);
 }
 
 static void multiply_two_bytes(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
@@ -169,10 +175,7 @@ static void multiply_two_bytes(const Matrix *matrix, int panel, const Operand *x
   for (int done = 0; done < rows; done += ROWS_AT_ONCE) {
     int count = MIN(ROWS_AT_ONCE, rows - done);
     memset(parts, 0, 2 * count * sizeof parts[0]);
-    if (suits_amx(matrix, &doubled))
-      multiply_bytes_on_amx(matrix, panel, &doubled, 2 * (first_row + done), 2 * count, parts, decoded);
-    else
-      multiply_bytes(matrix, panel, &doubled, 2 * (first_row + done), 2 * count, parts, decoded);
+    multiply_one_byte(matrix, panel, &doubled, 2 * (first_row + done), 2 * count, parts, decoded);
     for (int row = 0; row < count; row++) {
       UNROLL for (int c = 0; c < PANEL; c += LANES) {
         float *sum = &sums[done + row][c];
@@ -185,8 +188,8 @@ static void multiply_two_bytes(const Matrix *matrix, int panel, const Operand *x
 void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],
                     DecodedGroup *decoded) {
   if (matrix->activation_bytes == 2) return multiply_two_bytes(matrix, panel, x, first_row, rows, sums, decoded);
-  if (suits_amx(matrix, x)) return multiply_on_amx(matrix, panel, x, first_row, rows, sums, decoded);
-  if (matrix->activation_bytes) return multiply_bytes(matrix, panel, x, first_row, rows, sums, decoded);
+  if (matrix->activation_bytes) return multiply_one_byte(matrix, panel, x, first_row, rows, sums, decoded);
+  if (suits_amx(matrix, x)) return multiply_fixed_panel_on_amx(matrix, panel, x, first_row, rows, sums, decoded);
   Format format = is_integer(matrix->format) ? FLOAT32 : matrix->format;
   Format later_format = decoded_format(format);
   int first = first_tile_m(format, rows);

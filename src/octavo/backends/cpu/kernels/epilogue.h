@@ -1,0 +1,25 @@
+// What follows a product, on a panel's sums [rows][PANEL]: the activation, any residual, and the store.
+#pragma once
+#include "activations.h"
+#include "matrix.h"
+
+// One row times one matrix.
+typedef struct {
+  const float *x, *residual;
+  float *out;
+  int slot, block;
+} Entry;
+
+typedef struct {
+  const Matrix *matrix;
+  const Entry *entries;
+  float (*sums)[PANEL];  // with the bias in them
+  int rows;
+  int first, count;  // the panel's outputs
+} Epilogue;
+
+// Call it before the product, to fetch the first rows' lines meanwhile.
+void begin_epilogue(const Epilogue *epilogue);
+
+// Takes rows [start, end) in order, once their sums are whole.
+void finish_rows(const Epilogue *epilogue, int start, int end);
