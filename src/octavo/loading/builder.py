@@ -370,6 +370,7 @@ class RankBuilder:
         plain: bool = False,
     ) -> Product:
         parts = []
+        in_bulk = self.is_in_bulk and not plain
         plain = plain or self.is_for_tower
         for module, size in outputs.items():
             tensor = self._weight(module, (size, inputs), plain=plain)
@@ -378,7 +379,6 @@ class RankBuilder:
                 self._note_values(f"{module}.bias", (size,), self.inventory.storage.dtype)
         if not plain:  # The head is plain, and meets only a few of a step's rows at a time.
             self._note_row(inputs + sum(outputs.values()))
-        in_bulk = self.is_in_bulk and not plain
         return Product((tuple(parts),), sum(outputs.values()), inputs, bias=bias, plain=plain, in_bulk=in_bulk)
 
     def _expert_stacks(self, experts: Experts) -> tuple[Stack, Stack]:
