@@ -68,7 +68,7 @@ def test_a_long_load_names_the_rank_that_is_behind_and_goes_on(monkeypatch):
 
 def test_the_terminal_goes_to_the_one_rank_that_draws_a_progress_bar(monkeypatch):
     shown = []
-    monkeypatch.setattr(local_group, "_spawn", lambda _, shows_progress: shown.append(shows_progress))
+    monkeypatch.setattr(local_group, "spawn", lambda _, shows_progress: shown.append(shows_progress))
     args = EngineArgs("unused", pipeline_parallel_size=2, data_parallel_size=2)
     for group in local_group.start_local_groups(args, on_cards=False):
         group._processes.clear()

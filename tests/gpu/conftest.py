@@ -17,6 +17,12 @@ def adjusted_interpreter(monkeypatch):
         interpreter.adjust(monkeypatch)
 
 
+@pytest.fixture(autouse=True)
+def engine_in_this_process(monkeypatch):
+    """Where the tests' patches reach it, and where the card is open already."""
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+
+
 @pytest.fixture
 def gpu():
     """With float32 activations."""

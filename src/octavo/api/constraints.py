@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from typing import TypeAlias
 
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError, ValidationError
@@ -25,6 +26,8 @@ from octavo.text.parsing.reasoning import REASONING_FORMATS, ReasoningFormat
 from octavo.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+OpenPool: TypeAlias = Callable[[Callable[[], Vocabulary], Budget], GrammarPool]
 
 _MARKER_TOKENS = 32
 """So many of a prompt's last tokens hold any marker that it ends with."""
@@ -55,6 +58,7 @@ class Constraints:
         vocab_size: int,
         eos_token_ids: Sequence[int],
         grammar_budget: Budget = Budget(),
+        open_pool: OpenPool = GrammarPool,
     ) -> None:
         if config.backend not in ("auto", "guidance"):
             logger.warning("Structured output runs on llguidance, in place of %s.", config.backend)
@@ -64,6 +68,7 @@ class Constraints:
         self._eos_token_ids = eos_token_ids
         self._lock = threading.Lock()
         self._grammar_budget = grammar_budget
+        self._open_pool = open_pool
         self._pool: GrammarPool | None = None
         self._has_fallen_back = False
 
@@ -111,7 +116,7 @@ class Constraints:
         budget = ThinkingBudget(
             params.thinking_token_budget, params.reasoning, closing, self._tokenizer, self._vocab_size
         )
-        return lambda: BudgetGuide(budget, None if follow_grammar is None else follow_grammar())
+        return partial(_keep_to_budget, budget, follow_grammar)
 
     def close(self) -> None:
         """End the grammar processes. Dropping this object does so too."""
@@ -122,9 +127,13 @@ class Constraints:
         with self._lock:
             if self._pool is None:
                 vocabulary = partial(_describe_vocabulary, self._tokenizer, self._vocab_size, self._eos_token_ids)
-                self._pool = GrammarPool(vocabulary, self._grammar_budget)
+                self._pool = self._open_pool(vocabulary, self._grammar_budget)
                 weakref.finalize(self, self._pool.close)
             return self._pool
+
+
+def _keep_to_budget(budget: ThinkingBudget, follow_grammar: Callable[[], Guide] | None) -> Guide:
+    return BudgetGuide(budget, None if follow_grammar is None else follow_grammar())
 
 
 @contextmanager

@@ -82,7 +82,7 @@ class EngineThread:
         self._cause: BaseException | None = None
 
         self._is_stalled = False
-        """Whether every sequence waits for its grammar, so that no step can run until a command comes."""
+        """Whether no step can end until a command comes: all wait for grammars, or the step is in another process."""
         engine.on_late_masks(partial(self._inbox.put, _do_nothing))
         self._thread = threading.Thread(target=self._run, args=(engine,), name="octavo-engine", daemon=True)
         self._thread.start()
@@ -242,6 +242,8 @@ class EngineThread:
 
     def _check_ranks(self, engine: Engine) -> None:
         """It is timed as a step is, so that a frozen rank shows in the same way."""
+        if engine.last_step.is_under_way:
+            return
         self.step_log.begin_step()
         engine.check_ranks()
         self.step_log.cancel_step()
@@ -273,6 +275,8 @@ class EngineThread:
         self._add(held, engine)
 
     def _answer(self, question: Callable[[Engine], T], answer: Future[T], engine: Engine) -> None:
+        for _ in range(engine.hold()):
+            self._step(engine)
         answer.set_result(question(engine))
         self._answers.remove(answer)
 
@@ -282,9 +286,11 @@ class EngineThread:
         updates = engine.step()
         now = time.time()
         self._is_stalled = engine.last_step.is_stalled
+        if engine.last_step.is_under_way:
+            return
         self.step_log.end_step(engine.last_step.num_tokens, updates)
         for sequence_id in engine.last_step.started_ids:
-            self._owners[sequence_id].note_scheduled(start)
+            self._owners[sequence_id].note_scheduled(engine.last_step.began_at or start)
         self._stats = engine.stats()
         due = []
         for update in updates:

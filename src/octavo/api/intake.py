@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from octavo.api.constraints import Constraints, is_constrained, named_reasoning_format, prompt_ending
+from octavo.api.constraints import Constraints, OpenPool, is_constrained, named_reasoning_format, prompt_ending
 from octavo.api.generation_defaults import GenerationDefaults
 from octavo.api.inputs import PromptType
 from octavo.api.offload import text_size
@@ -26,7 +26,7 @@ from octavo.core.sampling_params import SamplingParams
 from octavo.core.sequence import Guide
 from octavo.core.structured_outputs import Reasoning, StructuredOutputsConfig
 from octavo.media.processors.base import Picture
-from octavo.text.grammar.pool import Grammar
+from octavo.text.grammar.pool import Grammar, GrammarPool
 from octavo.text.output_text import StopStrings
 from octavo.text.tokenizer import Tokenizer
 
@@ -95,7 +95,12 @@ class Intake:
     """Any thread may use it."""
 
     def __init__(
-        self, args: EngineArgs, info: EngineInfo, tokenizer: Tokenizer | None, defaults: GenerationDefaults
+        self,
+        args: EngineArgs,
+        info: EngineInfo,
+        tokenizer: Tokenizer | None,
+        defaults: GenerationDefaults,
+        open_pool: OpenPool = GrammarPool,
     ) -> None:
         self._args = args
         self._tokenizer = tokenizer
@@ -114,7 +119,9 @@ class Intake:
         self.pictures = PictureIntake(args, info, tokenizer)
         self.reasoning_format = named_reasoning_format(args)
         config = StructuredOutputsConfig.read(args.structured_outputs_config)
-        self._constraints = None if tokenizer is None else Constraints(config, tokenizer, self._vocab_size, eos_ids)
+        self._constraints: Constraints | None = None
+        if tokenizer is not None:
+            self._constraints = Constraints(config, tokenizer, self._vocab_size, eos_ids, open_pool=open_pool)
 
     def close(self) -> None:
         if self._constraints is not None:

@@ -17,6 +17,7 @@ from typing import Any, TypeVar, cast
 
 from octavo.api.adapters import Adapters
 from octavo.api.control import Control
+from octavo.api.engine_process.front import EngineProcess, wants_own_process
 from octavo.api.engine_thread import EngineThread, Submitted
 from octavo.api.intake import CheckedRequest, Intake
 from octavo.api.pooling_intake import CheckedBatch, CheckedInput, PoolingIntake
@@ -35,6 +36,7 @@ from octavo.core.lora_request import LoRARequest
 from octavo.core.processors import chosen_processors
 from octavo.engine.engine import Engine
 from octavo.engine.startup import start_engines
+from octavo.text.grammar.pool import GrammarPool
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -49,7 +51,8 @@ class Replicas:
     def __init__(self, args: EngineArgs) -> None:
         self.generation_defaults, self._tokenizer, config = read_small_files(args)
         with on_chosen_processors(has_ranks=args.is_distributed):
-            self._engines = start_engines(args)
+            process = EngineProcess(args) if wants_own_process(args) else None
+            self._engines = process.engines if process else start_engines(args)
             self._threads = [EngineThread(engine) for engine in self._engines]
         self._finalizer = weakref.finalize(self, _stop, self._threads)
         self.stopped: Future[None] = Future()
@@ -60,7 +63,8 @@ class Replicas:
         self.step_logs = [thread.step_log for thread in self._threads]
         self.info = self._engines[0].info
         self.model_config = ModelSummary.of(args, self.info, config)
-        self.intake = Intake(args, self.info, self._tokenizer, self.generation_defaults)
+        open_pool = process.open_grammars if process else GrammarPool
+        self.intake = Intake(args, self.info, self._tokenizer, self.generation_defaults, open_pool)
         self.pooling_intake = PoolingIntake(self.intake, self.info)
         # A step that ran on the caller's thread would leave the processors that the engine is bound to.
         self._may_run_here = self._engines[0].can_run_at_once and not chosen_processors()

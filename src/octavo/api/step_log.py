@@ -38,7 +38,8 @@ class StepLog:
         return 0.0 if start is None else time.monotonic() - start
 
     def begin_step(self) -> None:
-        self._step_start = time.monotonic()
+        """A step that has not ended keeps its start."""
+        self._step_start = self._step_start or time.monotonic()
 
     def cancel_step(self) -> None:
         self._step_start = None

@@ -126,6 +126,10 @@ class StepSummary:
     """The sequences that it admitted for the first time."""
     is_stalled: bool = False
     """Whether nothing could run. Until a sequence is added or a late mask comes, nothing will."""
+    is_under_way: bool = False
+    """Only from an engine in another process, with `is_stalled`: its step has not ended yet."""
+    began_at: float | None = None
+    """Only from such an engine: when its step began, as `time.time` gives it."""
 
 
 @dataclass(frozen=True)

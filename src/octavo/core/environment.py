@@ -31,6 +31,7 @@ SWITCHES: Mapping[str, str] = {
     "VLLM_ENABLE_RESPONSES_API_STORE": "Keeps the answers of `/v1/responses` in memory",
     "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "Lets `--max-model-len` exceed the model's context",
     "VLLM_SKIP_MODEL_NAME_VALIDATION": "Answers any unknown `model` with the base model",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "Gives the engine a process of its own, as a GPU does unless this is 0",
     "VLLM_BATCH_INVARIANT": "Turns on `--batch-invariant`",
     "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0 refuses a picture whose URL is redirected",
 }
@@ -49,7 +50,7 @@ TEXTS: Mapping[str, str] = {
 IGNORED: Mapping[str, tuple[str, ...]] = {
     "Octavo sends no usage statistics": ("VLLM_NO_USAGE_STATS", "VLLM_DO_NOT_TRACK", "VLLM_USAGE_SOURCE"),
     "Octavo downloads only from the Hugging Face hub, into its cache": ("VLLM_USE_MODELSCOPE", "VLLM_CACHE_ROOT"),
-    "the server and the engine share one process": ("VLLM_ENABLE_V1_MULTIPROCESSING", "VLLM_ENGINE_READY_TIMEOUT_S"),
+    "a start has no time limit, since a download can take hours": ("VLLM_ENGINE_READY_TIMEOUT_S",),
     "ranks are always fresh processes, on loopback or at Ray's addresses": (
         "VLLM_WORKER_MULTIPROC_METHOD",
         "VLLM_PORT",

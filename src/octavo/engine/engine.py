@@ -97,6 +97,10 @@ class Engine:
         pairs = zip(requests, results, strict=True)
         return [SequenceUpdate(one.sequence_id, finish_reason="stop", pooled=[result.pooled]) for one, result in pairs]
 
+    def hold(self) -> int:
+        """Run no step until the next `step`. Returns how many have ended unseen, as they can in another process."""
+        return 0
+
     def check_ranks(self) -> None:
         """For idle times, when no step would show that a rank has died or frozen."""
         if isinstance(self._executor, Remote):

@@ -48,7 +48,7 @@ class Tokenizer:
         """`mode` is a value of `--tokenizer-mode` or a `model_type`. One with a built-in chat format selects it."""
         parts = read_tokenizer_folder(metadata) if isinstance(metadata, Path) else read_gguf_tokenizer(metadata)
         self._backend, self.special_tokens_map, templates, implied = parts
-        self._pieces = TokenBytes(self._backend)
+        self.pieces = TokenBytes(self._backend)
         self._built_in = DeepSeekChat(mode) if mode in FORMATS else implied
         self._templates = ChatTemplates(templates, self.special_tokens_map, self._built_in)
 
@@ -156,23 +156,23 @@ class Tokenizer:
         if kept_token_ids:
             skipped = skipped.difference(kept_token_ids)
         return Detokenizer(
-            self._pieces,
+            self.pieces,
             skipped_ids=skipped,
             unspaced_ids=frozenset() if spaces_between_special_tokens else self._special_ids,
-            at_start=not any(self._pieces[token_id] for token_id in prompt_token_ids if token_id not in skipped),
+            at_start=not any(self.pieces[token_id] for token_id in prompt_token_ids if token_id not in skipped),
         )
 
     def token_bytes(self, token_id: int) -> bytes:
         """Exactly what the token adds to a text, a leading space included. It may be part of a character."""
-        return self._pieces[token_id]
+        return self.pieces[token_id]
 
     def token_text(self, token_id: int) -> str:
         """`token_bytes` as text, with U+FFFD for a part of a character."""
-        return self._pieces[token_id].decode(errors="replace")
+        return self.pieces[token_id].decode(errors="replace")
 
     def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
         """The vocabulary's spelling of one id or of several; None for an unknown one."""
-        return list(map(self._pieces.spelling, ids)) if isinstance(ids, Iterable) else self._pieces.spelling(ids)
+        return list(map(self.pieces.spelling, ids)) if isinstance(ids, Iterable) else self.pieces.spelling(ids)
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         """The id of one token or of several; None for an unknown one."""

@@ -22,6 +22,7 @@ from octavo.executor.group import RankLostError, Seat
 from octavo.executor.local.rank import frame, read_frame
 
 _EXIT_SECONDS = 5.0
+_RANK = "octavo.executor.local.rank"
 
 
 def start_local_groups(args: EngineArgs, *, on_cards: bool, shares_memory: bool = False) -> list["LocalGroup"]:
@@ -63,7 +64,7 @@ class LocalGroup:
             self._selector.register(ours, selectors.EVENT_READ, rank.index)
             with theirs:
                 descriptors = [theirs.fileno(), descriptor]
-                self._processes.append(_spawn(descriptors, shows_progress=replica == 0 and rank.reports))
+                self._processes.append(spawn(descriptors, shows_progress=replica == 0 and rank.reports))
 
     def send(self, index: int, order: bytes) -> None:
         self._unsent[index].append(memoryview(frame(order)))
@@ -77,7 +78,7 @@ class LocalGroup:
                     try:
                         return key.data, read_frame(self._connections[key.data])
                     except EOFError:
-                        raise RankLostError(key.data, _describe_end(self._processes[key.data])) from None
+                        raise RankLostError(key.data, describe_end(self._processes[key.data])) from None
                 self._flush(key.data)
         return None
 
@@ -85,10 +86,7 @@ class LocalGroup:
         for process in self._processes:
             process.kill()
         for process in self._processes:
-            assert process.stdin is not None
-            process.stdin.close()
-            with contextlib.suppress(subprocess.TimeoutExpired):  # A wedged driver can hold even a killed process.
-                process.wait(_EXIT_SECONDS)
+            end_process(process)
         self._selector.close()
         self._resources.close()
 
@@ -110,9 +108,9 @@ class LocalGroup:
         self._selector.modify(connection, selectors.EVENT_READ | selectors.EVENT_WRITE * bool(unsent), index)
 
 
-def _spawn(descriptors: Sequence[int], *, shows_progress: bool) -> "subprocess.Popen[bytes]":
+def spawn(descriptors: Sequence[int], *, shows_progress: bool, program: str = _RANK) -> "subprocess.Popen[bytes]":
     """Linux ends the child with the thread that started it, so that thread lives as long as the child does."""
-    command = [sys.executable, "-P", "-m", "octavo.executor.local.rank", str(descriptors[0]), str(os.getpid())]
+    command = [sys.executable, "-P", "-m", program, str(descriptors[0]), str(os.getpid())]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     if not shows_progress:
         env |= {"TERM": "dumb", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -132,7 +130,15 @@ def _spawn(descriptors: Sequence[int], *, shows_progress: bool) -> "subprocess.P
     return started.result()
 
 
-def _describe_end(process: "subprocess.Popen[bytes]") -> str:
+def end_process(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    assert process.stdin is not None
+    process.stdin.close()
+    with contextlib.suppress(subprocess.TimeoutExpired):  # A wedged driver can hold even a killed process.
+        process.wait(_EXIT_SECONDS)
+
+
+def describe_end(process: "subprocess.Popen[bytes]") -> str:
     try:
         status = process.wait(_EXIT_SECONDS)
     except subprocess.TimeoutExpired:

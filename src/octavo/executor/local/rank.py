@@ -37,7 +37,7 @@ def _read(connection: socket.socket, count: int) -> bytes:
 
 
 def main(descriptor: int, parent_id: int) -> None:
-    _end_with_parent(parent_id)
+    end_with_parent(parent_id)
     connection = socket.socket(fileno=descriptor)
     worker = Worker()
     with contextlib.suppress(EOFError, ConnectionError):
@@ -47,7 +47,7 @@ def main(descriptor: int, parent_id: int) -> None:
     os._exit(0)  # Tearing down a process group waits for peers that may be gone.
 
 
-def _end_with_parent(parent_id: int) -> None:
+def end_with_parent(parent_id: int) -> None:
     """Linux does it even for a rank that is stopped. Elsewhere a thread waits for the engine's pipe to close."""
     host.die_with_parent()
     if os.getppid() != parent_id:

@@ -118,6 +118,11 @@ class GrammarPool:
                 raise EngineDeadError(_SHUT_DOWN)
             return asyncio.run_coroutine_threadsafe(self._first_that_compiles(recipes), self._loop)
 
+    def find(self, recipe: Recipe) -> Grammar:
+        """It compiles nothing. A grammar that has no worker gets one with its first task."""
+        with self._lock:
+            return self._grammars.setdefault(recipe, Grammar(recipe))
+
     def open_cursor(self, grammar: Grammar) -> Cursor:
         return Cursor(grammar, next(self._ids), self._budget.mask_seconds)
 
@@ -186,8 +191,7 @@ class GrammarPool:
         return await self._compiled(recipes[-1])
 
     async def _compiled(self, recipe: Recipe) -> Grammar:
-        with self._lock:
-            grammar = self._grammars.setdefault(recipe, Grammar(recipe))
+        grammar = self.find(recipe)
         if not grammar.start.done():
             grammar.open_ids.add(waiter_id := next(self._ids))
             self._wake(grammar)

@@ -1,0 +1,166 @@
+"""The messages between the front and the engine's process, as pickles.
+
+A sequence's stop matcher and guide refer to things that both sides have, or that only the engine's side really has:
+the tokenizer, the grammars' pool and its grammars. Those travel by name. An adapter travels once, for as long as it is
+among the last used.
+"""
+
+import io
+import pickle
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple, TypeAlias
+from weakref import WeakValueDictionary
+
+from octavo.core.adapter import Adapter, WeightUpdate
+from octavo.core.engine_args import EngineArgs
+from octavo.core.engine_info import EngineStats, StepSummary
+from octavo.core.sequence import SequenceUpdate
+from octavo.text.detokenizer import TokenBytes
+from octavo.text.grammar.pool import Grammar, GrammarPool
+from octavo.text.grammar.recipe import Recipe
+from octavo.text.tokenizer import Tokenizer
+
+
+class Order(NamedTuple):
+    """From the front."""
+
+    ticket: int | None
+    """Names the answer, if one is wanted."""
+    replica: int | None
+    """The engine whose thread is to run it between steps. None has it run as soon as it arrives."""
+    method: str
+    arguments: bytes
+
+
+NewsKind: TypeAlias = Literal["report", "answer", "failure", "log", "death"]
+"""The engine's process sends a kind, a replica or a ticket or a log level, and the content."""
+
+_USUAL = ("sequence_id", "token_ids", "num_cached_tokens")
+_rare_values = attrgetter(*(field.name for field in fields(SequenceUpdate) if field.name not in _USUAL))
+_NOTHING_RARE = _rare_values(SequenceUpdate(0))
+_PackedUpdate: TypeAlias = SequenceUpdate | tuple[int, Sequence[int], int]
+
+
+@dataclass(slots=True)
+class Report:
+    """An engine's state after a step, or after orders that led to none."""
+
+    stats: EngineStats
+    summary: StepSummary
+    has_work: bool = False
+    num_orders: int = 0
+    """Those that it has run so far."""
+    updates: Sequence[_PackedUpdate] = ()
+
+
+def pack_updates(updates: Sequence[SequenceUpdate]) -> list[_PackedUpdate]:
+    """Most have only a token, and a tuple pickles ten times faster than a dataclass."""
+    return [
+        (one.sequence_id, one.token_ids, one.num_cached_tokens) if _rare_values(one) == _NOTHING_RARE else one
+        for one in updates
+    ]
+
+
+def unpack_updates(packed: Sequence[_PackedUpdate]) -> list[SequenceUpdate]:
+    return [
+        SequenceUpdate(one[0], one[1], num_cached_tokens=one[2]) if isinstance(one, tuple) else one for one in packed
+    ]
+
+
+class PoolStandIn:
+    """Becomes the engine's `GrammarPool` on the way."""
+
+
+class _RecentAdapters(dict[str, Adapter | None]):
+    """By digest, the least recently used first. Both sides note the same uses in the same order."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self._most = max(args.max_cpu_loras or 0, 2 * args.max_loras)
+
+    def note_use(self, digest: str, adapter: Adapter | None = None) -> None:
+        self.pop(digest, None)
+        self[digest] = adapter
+        if len(self) > self._most:
+            del self[next(iter(self))]
+
+
+class Packer:
+    """The front's side. What it packs must be unpacked in the same order."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self._adapters = _RecentAdapters(args)
+
+    def pack(self, value: object) -> bytes:
+        file = io.BytesIO()
+        pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
+        pickler.adapters = self._adapters
+        pickler.dump(value)
+        return file.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    adapters: _RecentAdapters
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Adapter):
+            updates = None if value.digest in self.adapters else value.updates
+            self.adapters.note_use(value.digest)
+            return _by_name, ("find_adapter", value.name, value.digest, updates)
+        if isinstance(value, Grammar):
+            return _by_name, ("find_grammar", value.recipe)
+        if isinstance(value, PoolStandIn):
+            return _by_name, ("find_pool",)
+        if isinstance(value, Tokenizer):
+            return _by_name, ("find_tokenizer",)
+        return (_by_name, ("find_token_bytes",)) if isinstance(value, TokenBytes) else NotImplemented
+
+
+def _by_name(method: str, *arguments: object) -> None:
+    """In a pickle, this stands for a method of the `Unpacker` that reads it."""
+
+
+class Unpacker:
+    """The engine's side."""
+
+    def __init__(self, args: EngineArgs, tokenizer: Tokenizer | None) -> None:
+        self.pool: GrammarPool | None = None
+        self._tokenizer = tokenizer
+        self._recent = _RecentAdapters(args)
+        self._in_use: WeakValueDictionary[str, Adapter] = WeakValueDictionary()
+
+    def unpack(self, data: bytes) -> Any:
+        unpickler = _Unpickler(io.BytesIO(data))
+        unpickler.unpacker = self
+        return unpickler.load()
+
+    def find_adapter(self, name: str, digest: str, updates: Mapping[str, WeightUpdate] | None) -> Adapter:
+        """However often it has travelled, the sequences that wait for an adapter share one copy."""
+        known = self._in_use[digest] if updates is None or digest in self._in_use else Adapter(name, digest, updates)
+        self._in_use[digest] = adapter = Adapter(name, digest, known.updates) if known.name != name else known
+        self._recent.note_use(digest, adapter)
+        return adapter
+
+    def find_grammar(self, recipe: Recipe) -> Grammar:
+        return self.find_pool().find(recipe)
+
+    def find_pool(self) -> GrammarPool:
+        assert self.pool is not None
+        return self.pool
+
+    def find_tokenizer(self) -> Tokenizer:
+        assert self._tokenizer is not None
+        return self._tokenizer
+
+    def find_token_bytes(self) -> TokenBytes:
+        return self.find_tokenizer().pieces
+
+
+class _Unpickler(pickle.Unpickler):
+    unpacker: Unpacker
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _by_name.__name__):
+            return lambda method, *arguments: getattr(self.unpacker, method)(*arguments)
+        return super().find_class(module, name)
