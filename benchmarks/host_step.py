@@ -5,15 +5,16 @@
 Every user streams, with top-p and three penalties, from a vocabulary of Qwen's size. The engine runs in its own
 process, through the whole gpu back end: the plan, the batch and its copies, the sampler, the stops and the report to
 the front. The stand-in launches no kernel and replays no graph, draws tokens at random, and takes 10 ms for a step.
-So the figures leave out the driver's and Triton's own time for a replay and a few launches.
+So the figures leave out the driver's and Triton's own time for the replay and for the launches, which it counts.
 
-"engine" is the CPU time of that process, for each step. "front" is that of this one, which detokenises and builds the
-outputs on another core, and which no step waits for.
+"engine" is the CPU time of that process for each step, less its wait for the card. "front" is that of this one, which
+detokenises and builds the outputs on another core, and which no step waits for.
 """
 
 import argparse
 import asyncio
 import cProfile
+import functools
 import json
 import os
 import pstats
@@ -47,6 +48,7 @@ class StepTimer:
 
     def __init__(self):
         self.users, self.seconds, self.profile, self._start = 0, [], None, None
+        self.launches = self.launches_a_step = 0
 
     def begin(self, users, profiles):
         self.users, self.seconds, self.profile = users, [], cProfile.Profile() if profiles else None
@@ -55,15 +57,25 @@ class StepTimer:
         now, is_decoding = time.process_time(), engine.last_step.num_tokens == engine.stats().num_running == self.users
         if is_decoding and self._start is not None:
             self.seconds.append(now - self._start)
+            self.launches_a_step = self.launches
+        self.launches = 0
         if self.profile:
             (self.profile.enable if is_decoding else self.profile.disable)()
         self._start = time.process_time() if is_decoding else None
+
+    def wait_for_card(self):
+        """CUDA spins, so the core is not given away. That time is left out."""
+        start, deadline = time.process_time(), time.perf_counter() + STEP_SECONDS
+        while time.perf_counter() < deadline:
+            os.sched_yield()  # It lets go of the GIL, as torch does.
+        if self._start is not None:
+            self._start += time.process_time() - start
 
     def end(self):
         if self.profile:
             pstats.Stats(self.profile).sort_stats("tottime").print_stats(40)
             sys.stdout.flush()
-        return self.seconds
+        return self.seconds, self.launches_a_step
 
 
 TIMER = StepTimer()
@@ -83,6 +95,18 @@ def install_stand_in():
     from octavo.runner import runner
 
     rng, step, wait = np.random.default_rng(0), Engine.step, Download.wait
+    kept_tensor = functools.cache(lambda shape, dtype: torch.empty(shape, dtype=dtype))
+
+    class StandInCard(Gpu):
+        """Like torch on a card, it keeps large tensors ready, where the C library would map them anew each time."""
+
+        def empty(self, *shape, dtype=None):
+            return (
+                kept_tensor(shape, dtype or self.dtype) if VOCABULARY in shape else super().empty(*shape, dtype=dtype)
+            )
+
+        def launch(self, *call, **keywords):
+            TIMER.launches += 1
 
     class StandIn(GpuBackend):
         def queue_tokens(self, parts):
@@ -95,13 +119,12 @@ def install_stand_in():
         return lambda: hidden
 
     torch.set_num_threads(1)
-    Gpu.launch = lambda *call, **keywords: None
     CapturedStep._replayer = replayer
-    Download.wait = lambda download: time.sleep(STEP_SECONDS) or wait(download)
+    Download.wait = lambda download: TIMER.wait_for_card() or wait(download)
     Engine.step = lambda engine: TIMER.before_step(engine) or step(engine)
     runner.profiling_steps = lambda *_: ()
     # Batch invariance sends the head's product to a kernel too, and not to torch on this CPU.
-    runner.create_backend = lambda *_: StandIn(Gpu(TARGETS["sm_90"], torch.device("cpu"), torch.float32, True))
+    runner.create_backend = lambda *_: StandIn(StandInCard(TARGETS["sm_90"], torch.device("cpu"), torch.float32, True))
 
 
 def write_model(folder):
@@ -113,7 +136,7 @@ def write_model(folder):
 
 
 async def measure(llm, users, context, steps, profiles):
-    """The engine's seconds for each step, and the front's on average."""
+    """The engine's seconds for each step, its launches in one, and the front's seconds on average."""
     from octavo import SamplingParams
     from octavo.sampling_params import RequestOutputKind
 
@@ -140,11 +163,11 @@ async def measure(llm, users, context, steps, profiles):
     while counts[0] < first + steps:
         await asyncio.sleep(0.05)
     front_seconds = (time.process_time() - start) / (counts[0] - first)
-    seconds = await ask(lambda engine: engine.end_timing())
+    seconds, launches = await ask(lambda engine: engine.end_timing())
     for task in streams:
         task.cancel()
     await asyncio.wait(streams)
-    return seconds, front_seconds
+    return seconds, launches, front_seconds
 
 
 def main():
@@ -165,11 +188,11 @@ def main():
         limits = {"max_num_seqs": args.users, "max_num_batched_tokens": 8192}
         llm = AsyncLLM(EngineArgs(folder, load_format="dummy", **sizes, **limits))
         print(f"Milliseconds a step, for {args.users} users")
-        print(f"{'context':>8}{'engine, median':>16}{'mean':>8}{'front':>8}")
+        print(f"{'context':>8}{'engine, median':>16}{'mean':>8}{'front':>8}{'launches untimed':>18}")
         for context in args.contexts:
-            seconds, front_seconds = asyncio.run(measure(llm, args.users, context, args.steps, args.profile))
+            seconds, launches, front_mean = asyncio.run(measure(llm, args.users, context, args.steps, args.profile))
             median, mean = statistics.median(seconds), statistics.mean(seconds)
-            print(f"{context:8}{median * 1e3:16.2f}{mean * 1e3:8.2f}{front_seconds * 1e3:8.2f}", flush=True)
+            print(f"{context:8}{median * 1e3:16.2f}{mean * 1e3:8.2f}{front_mean * 1e3:8.2f}{launches:18}", flush=True)
         llm.shutdown()
 
 

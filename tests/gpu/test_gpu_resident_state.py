@@ -33,16 +33,19 @@ def test_penalties_follow_the_prompt_the_output_the_token_in_flight_and_the_draf
         counts.reset(seat, prompt)
         counts.add(np.full(len(outputs[seat]), seat), np.array(outputs[seat]))
     carried, drafts = [5, 3, -1], [8, 1, 6, 6]
-    rows = [(3, 2, 1, 0, 0), (0, 0, NOT_CARRIED, 1, 4), (1, 2, NOT_CARRIED, 0, 2), (4, 0, 2, 0, 0)]
+    rows = [(3, 2, 1, 0, 0), (0, 0, 2, 0, 0), (1, 2, NOT_CARRIED, 0, 2), (4, 2, NOT_CARRIED, 1, 4)]
     strengths = np.array([(1.5, 0.25, 0.5), (1, -1, 2), (0.5, 0, 0), (2, 1, 1)], np.float32)
     expected = rng.standard_normal((5, vocab_size), np.float32)
     expected[3, 2] = -np.inf
     logits = gpu.tensor(expected)
     on_device = gpu.tensor(np.array(carried, np.int32))
-    counts.penalise(logits, Penalties(np.array(rows, np.int32), strengths, on_device, np.array(drafts, np.int32)))
+    for step in (slice(0, 2), slice(2, 4)):
+        given = np.array(rows[step], np.int32), strengths[step], on_device, np.array(drafts, np.int32)
+        counts.penalise(logits, Penalties(*given))
 
     for (row, seat, place, start, stop), (repetition, frequency, presence) in zip(rows, strengths, strict=True):
-        said = Counter(outputs[seat] + drafts[start:stop] + [carried[place]] * (place != NOT_CARRIED))
+        outputs[seat] += [carried[place]] * (place != NOT_CARRIED)
+        said = Counter(outputs[seat] + drafts[start:stop])
         for token_id in {*prompts[seat], *said} - {-1}:
             value = expected[row, token_id]
             value = value / repetition if value > 0 else value * repetition

@@ -80,10 +80,11 @@ def test_a_decode_step_reads_no_device_value_and_keeps_its_shapes_and_addresses(
 
     def taped(forward, batch):
         tapes.append(Tape())
-        with tapes[-1]:
+        with tapes[-1], monkeypatch.context() as patch:
+            patch.setattr(backend.gpu, "launch", lambda *call, **keywords: tapes[-1].note(call, keywords))
             return forward(batch)
 
-    backend.gpu.launch = lambda *call, **keywords: tapes and tapes[-1].note(call, keywords)
+    backend.gpu.launch = lambda *call, **keywords: None
     backend.capture = lambda forward, limits: capture(lambda batch: taped(forward, batch), limits)
     monkeypatch.setattr(Download, "wait", lambda self: pytest.fail("the host waited for the device"))
     runner = Runner(args, backend)
@@ -100,10 +101,8 @@ def test_a_decode_step_reads_no_device_value_and_keeps_its_shapes_and_addresses(
         return tapes[-1].calls[:]
 
     decode([2, 2, 2, 2])  # As before a capture, a first run makes what lasts.
-    backend.gpu.launch = lambda *call, **keywords: call[0].__name__ != "_sample" and tapes[-1].note(call, keywords)
     steps = [decode([5, 9, 2]), decode([4096, 300, 17, 129], awaited=1, adapter=Adapter("a", "a", {}))]
-    length = min(map(len, steps))
-    assert length > 20 and steps[0][:length] == steps[1][:length]
+    assert len(steps[0]) > 20 and steps[0] == steps[1]
 
 
 @pytest.mark.full

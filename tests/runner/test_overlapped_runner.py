@@ -44,7 +44,8 @@ class PlainCounts:
     def penalise(self, logits, penalties):
         for (row, seat, place, start, stop), strengths in zip(penalties.rows, penalties.strengths, strict=True):
             carried = [] if place == NOT_CARRIED else [penalties.carried[place]]
-            counts = Counter([*self._outputs[seat], *carried, *penalties.drafts[start:stop]])
+            self._outputs[seat] += carried
+            counts = Counter([*self._outputs[seat], *penalties.drafts[start:stop]])
             token_ids = np.array(list({*counts, *self._prompts[seat]}), np.int32)
             penalty = np.array([counts[i] * strengths[1] + (i in counts) * strengths[2] for i in token_ids])
             zeros = np.zeros(len(token_ids))
@@ -78,6 +79,8 @@ class PretendedAccelerator(CpuBackend):
 
     def begin_profile(self):
         pass
+
+    release_cache = begin_profile
 
     def edit_logits(self, logits, edited):
         self.sample(logits, [Draw(row, 0, 0, 1, 0, 0, 0, edits) for row, edits in edited], keep_processed=True)
@@ -199,4 +202,4 @@ def test_logprobs_and_penalties_in_a_large_batch_take_one_read_of_the_head_and_n
     monkeypatch.setattr("octavo.runner.device_sampler.MAX_LOGIT_ROWS", 4)
     llm.generate([[5, 6]] * NUM_BLOCKS, params, use_tqdm=False)
     assert backend.head_reads == [NUM_BLOCKS] * 6
-    assert backend.num_tokens_sent <= NUM_BLOCKS * (2 + 6)
+    assert backend.num_tokens_sent == NUM_BLOCKS * 2

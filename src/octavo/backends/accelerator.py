@@ -32,7 +32,7 @@ class QueuedScores(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Penalties:
-    """A row's output is what its seat has counted, and then the tokens that are not final: one carried, and drafts."""
+    """A row's output is what its seat has counted, and then a carried token or some drafts."""
 
     rows: Ints
     """[n, 5]: a row of logits, its seat, its place in `carried` or `NOT_CARRIED`, and its range of `drafts`."""
@@ -52,7 +52,7 @@ class TokenCounts(Protocol):
         """Count an output token for each pair. Pairs may repeat."""
 
     def penalise(self, logits: Array, penalties: Penalties) -> None:
-        """The `repetition` and `penalty` of `LogitEdits`, in place."""
+        """The `repetition` and `penalty` of `LogitEdits`, in place. A carried token stays counted; drafts do not."""
 
 
 @runtime_checkable

@@ -45,7 +45,7 @@ class Carried:
 
     token_ids: Array
     rows: Ints
-    places: Sequence[int]
+    places: Ints
 
 
 NO_SLOT = -1

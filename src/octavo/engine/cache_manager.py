@@ -111,11 +111,13 @@ class CacheManager:
         """Prepare for a chunk, if there are blocks enough. After True, the chunk must be planned."""
         if end <= lease.quiet_until:
             return True
-        self.publish(lease, start)
+        if start >= lease.published + self._span:
+            self.publish(lease, start)
         self._slide_windows(lease, start)
         if not self._grow(lease, end):
             return False
-        self.publish(lease, end)
+        if end >= lease.published + self._span:
+            self.publish(lease, end)
         lease.quiet_until = min(
             lease.published + self._span - 1, *map(_quiet_until, self._groups, lease.tables, lease.first_held)
         )
@@ -163,19 +165,21 @@ class CacheManager:
         return False
 
     def _grow(self, lease: Lease, end: int) -> bool:
-        pairs = zip(self._groups, lease.tables, strict=True)
-        missing = [max(_blocks_to(group, end) - len(table), 0) for group, table in pairs]
-        if sum(missing) > self.pool.num_free:
+        takers: list[list[int]] = []
+        for number, table in enumerate(lease.tables):
+            takers += [table] * (_blocks_to(self._groups[number], end) - len(table))
+        if len(takers) > self.pool.num_free:
             return False
-        for table, count in zip(lease.tables, missing, strict=True):
-            table.extend(self.pool.allocate() for _ in range(count))
+        for table in takers:
+            table.append(self.pool.allocate())
         return True
 
     def _slide_windows(self, lease: Lease, start: int) -> None:
         for number, group in enumerate(self._groups):
-            first = _first_read(group, start)
-            self.pool.release(lease.tables[number][lease.first_held[number] : first])
-            lease.first_held[number] = first
+            if group.window is not None:
+                first = _first_read(group, start)
+                self.pool.release(lease.tables[number][lease.first_held[number] : first])
+                lease.first_held[number] = first
 
     def _find_hole(self, chain: KeyChain, position: int) -> int | None:
         """Where some block begins that resuming at `position` needs and the pool lacks."""

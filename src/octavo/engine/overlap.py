@@ -14,7 +14,6 @@ sequence sits out a step. If many would, the whole step waits instead.
 from octavo.core.plan import StepResult
 from octavo.core.sequence import SequenceUpdate
 from octavo.engine.scheduler import Scheduler, Step
-from octavo.engine.sequence_state import SequenceState
 from octavo.engine.speculation.speculator import Speculator
 
 WAITING_COST = 1 / 8
@@ -28,23 +27,18 @@ class OverlappingScheduler(Scheduler):
     """The last step planned, until its result arrives."""
 
     def schedule(self) -> Step:
-        awaited = {} if self._latest is None else self._awaited_tokens(self._latest)
-        if self._speculator and self._latest and not _leave_out_drafting(self._speculator, self._latest, awaited):
-            return Step(0)
+        latest = self._latest or Step(0)
         try:
-            for sequence in awaited:
-                sequence.num_pending_tokens = 1
+            has_guides = self._await_tokens(latest)
+            if self._speculator and not _leave_out_drafting(self._speculator, latest):
+                return Step(0)
             step = super().schedule()
         finally:
-            for sequence in awaited:
+            for sequence in latest.sequences:
                 sequence.num_pending_tokens = 0
-        step.plan.late_masks = late_masks = []
-        for place, (sequence, chunk) in enumerate(zip(step.sequences, step.plan.chunks, strict=True)):
-            if chunk.end > len(sequence.token_ids):
-                chunk.awaited = awaited[sequence]
-                if sequence.guide is not None:
-                    chunk.mask = None
-                    late_masks.append(place)
+        if has_guides:
+            owners = enumerate(zip(step.sequences, step.plan.chunks, strict=True))
+            step.plan.late_masks = [place for place, (one, chunk) in owners if one.guide and chunk.awaited is not None]
         if step.sequences:
             self._latest = step
         return step
@@ -76,27 +70,32 @@ class OverlappingScheduler(Scheduler):
         self._latest = None
         super().discard_plans()
 
-    def _awaited_tokens(self, latest: Step) -> dict[SequenceState, int]:
-        """The running sequences that may go on after the token in flight, each with its chunk's place in that step."""
-        return {
-            sequence: place
-            for place, (sequence, chunk) in enumerate(zip(latest.sequences, latest.plan.chunks, strict=True))
-            if chunk.samples
-            and chunk.end == sequence.num_computed == len(sequence.token_ids) < sequence.last_position
-            and sequence.is_planned_ahead
-            and not sequence.finished
-        }
+    def _await_tokens(self, latest: Step) -> bool:
+        """Give a pending token to each sequence that may go on after the one in flight. True if any has a guide."""
+        has_guides, chunks = False, latest.plan.chunks
+        for place, sequence in enumerate(latest.sequences):
+            chunk = chunks[place]
+            is_next = chunk.end == sequence.num_computed == len(sequence.token_ids) < sequence.last_position
+            if not (is_next and chunk.samples) or sequence.finished:
+                continue
+            if sequence.guide is not None:
+                if sequence in self.held or not sequence.is_planned_ahead:
+                    continue
+                has_guides = True
+            sequence.num_pending_tokens = 1
+            sequence.awaited = place
+        return has_guides
 
 
-def _leave_out_drafting(speculator: Speculator, latest: Step, awaited: dict[SequenceState, int]) -> bool:
-    """Take those who are to sit out from `awaited`. False means that the whole step had better wait."""
+def _leave_out_drafting(speculator: Speculator, latest: Step) -> bool:
+    """Take the pending token from those who are to sit out. False means that the whole step had better wait."""
+    awaiting = [pair for pair in zip(latest.sequences, latest.plan.chunks, strict=True) if pair[0].num_pending_tokens]
     if speculator.has_drafter:  # It follows every sequence, from the tokens on the host.
-        return not awaited
+        return not awaiting
     loss = 0.0  # The tokens that this step would give if it waited, and does not now.
-    for sequence, place in list(awaited.items()):
-        chunk = latest.plan.chunks[place]
-        gain = speculator.expect_gain(sequence, chunk, len(latest.sequences))
+    for (sequence, chunk), gain in zip(awaiting, speculator.expect_gains(awaiting), strict=True):
+        loss += gain
         if chunk.drafts or gain > 1:
-            del awaited[sequence]
-        loss += gain + (sequence not in awaited)
+            sequence.num_pending_tokens = 0
+            loss += 1
     return loss <= WAITING_COST * len(latest.sequences)

@@ -27,6 +27,8 @@ class SequenceState:
     """
 
     __slots__ = (
+        "_plain_until",
+        "awaited",
         "finished",
         "guesser",
         "guide",
@@ -58,6 +60,8 @@ class SequenceState:
         """Whether a chunk may be planned while the token before it is in flight."""
         self.num_pending_tokens = 0
         """Drawn by a step in flight, and planned for although their values are unknown (see overlap.py)."""
+        self.awaited = 0
+        """With a pending token: the place of the chunk that draws it."""
         self.num_computed = 0
         self.num_cached_tokens: int | None = None
         """None until the first admission."""
@@ -73,6 +77,10 @@ class SequenceState:
         self.prompt_logprobs: list[TokenLogprobs] | None = None if request.rule.num_prompt_logprobs is None else []
         """Those gathered so far; None if none are wanted, or once they are delivered."""
         self.next_scored = self._first_unscored()
+        is_watched = self.stop_matcher is not None or self.guide is not None
+        reports = request.rule.num_logprobs is not None or self.prompt_logprobs is not None
+        self._plain_until = 0 if is_watched or reports else self.last_position
+        """Before this position, a token has no report, and only a stop id ends the sequence."""
 
     @property
     def num_tokens(self) -> int:
@@ -100,7 +108,9 @@ class SequenceState:
         chunk.adapter = request.adapter
         chunk.state_route = self.lease.state_route
         self.num_computed = end
-        if samples and self.guide is not None:
+        if samples and self.num_pending_tokens:
+            chunk.awaited = self.awaited
+        elif samples and self.guide is not None:
             chunk.mask = self.guide.mask
         if self.next_scored < self.num_prompt_tokens and self.next_scored <= end:
             chunk.scored = range(self.next_scored, min(end + 1, self.num_prompt_tokens))
@@ -112,6 +122,11 @@ class SequenceState:
 
     def absorb(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate | None:
         """Take a chunk's result. There is an update if it gave tokens or ended the sequence."""
+        token_ids, token_id = self.token_ids, result.token_id
+        goes_on = chunk.end == len(token_ids) < self._plain_until and not result.followers
+        if goes_on and token_id is not None and token_id not in chunk.rule.stop_token_ids:  # As most results do.
+            token_ids.append(token_id)
+            return SequenceUpdate(self.request.sequence_id, [token_id], (), None, self.num_cached_tokens or 0)
         if result.prompt_logprobs and _has_nan(result.prompt_logprobs):
             return SequenceUpdate(self.request.sequence_id, finish_reason="error", stop_reason=NAN_IN_LOGITS)
         if self.prompt_logprobs is not None:

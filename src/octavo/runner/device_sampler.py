@@ -1,8 +1,7 @@
 """`Sampler` for an accelerator: it queues a step's draws and reports, and reads them only when the result is wanted.
 
 All the rows that sample share one read of the head, whatever some of them ask for. Penalties come from counts on the
-device, which take in each token once the host knows it. The token in flight and the drafts are added on top for each
-row, so nothing ever has to be undone.
+device, which take in the token in flight without the host. Drafts are added on top for each row, and never counted.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,22 +26,25 @@ class QueuedStep:
     """Its rows are each sampling chunk's own, followed by those of its drafts."""
 
     chunks: Sequence[Chunk]
-    first_rows: Sequence[int]
-    """Of each chunk, and then the number of rows."""
+    first_rows: list[int] | None = None
+    """Of each chunk, and then the number of rows. None if each chunk has just one."""
     tokens: QueuedTokens | None = None
     reports: list[tuple[list[int], QueuedScores]] = field(default_factory=list)
     """Rows, with their logprobs."""
     prompt_reports: list[tuple[int, Sequence[int], QueuedScores]] = field(default_factory=list)
     """A chunk's place, and some of the tokens that it scores."""
+    awaited_rows: Ints | None = None
+    """For each of the next step's chunks, the row that draws its token, or `NOT_CARRIED`. `carry_into` finds them."""
 
     def carry_into(self, chunks: Sequence[Chunk], row_starts: Ints) -> Carried | None:
         """Where the next step's rows find the tokens that they await."""
-        awaiting = [place for place, chunk in enumerate(chunks) if chunk.awaited is not None]
-        if not awaiting or self.tokens is None:
+        first_rows = self.first_rows or range(len(self.chunks))
+        listed = [NOT_CARRIED if chunk.awaited is None else first_rows[chunk.awaited] for chunk in chunks]
+        self.awaited_rows = places = np.array(listed, np.int32)
+        (awaiting,) = (places != NOT_CARRIED).nonzero()
+        if not len(awaiting) or self.tokens is None:
             return None
-        first_rows = self.first_rows
-        places = [first_rows[chunk.awaited] for chunk in chunks if chunk.awaited is not None]
-        return Carried(self.tokens.on_device, row_starts[1:][awaiting] - 1, places)
+        return Carried(self.tokens.on_device, row_starts[awaiting + 1] - 1, places[awaiting])
 
     def read(self) -> StepResult:
         """Waits for the device."""
@@ -53,7 +55,7 @@ class QueuedStep:
         for rows, scores in self.reports:
             for row, report in zip(rows, as_reports([token_ids[row] for row in rows], scores.wait()), strict=True):
                 results[row].logprobs = report
-        if not isinstance(self.first_rows, range):
+        if self.first_rows is not None:
             spans = zip(self.chunks, self.first_rows, self.first_rows[1:], strict=False)
             results = [
                 results[start] if stop - start == 1 else accept(chunk.drafts, results[start:stop] or [ChunkResult()])
@@ -70,10 +72,9 @@ class QueuedStep:
 class _Rows:
     """What a step's rows need, as the host gathers it."""
 
-    seats: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    penalised: list[int] = field(default_factory=list)
-    """`Penalties.rows`, flattened."""
+    table: Ints
+    """`Penalties.rows`, for all the rows."""
+    positions: Ints
     drafts: list[int] = field(default_factory=list)
     edits: dict[int, LogitEdits] = field(default_factory=dict)
     reported: dict[int, Chunk] = field(default_factory=dict)
@@ -96,74 +97,63 @@ class DeviceSampler:
     ) -> QueuedStep:
         """It reads the previous step only for a bad word, which the host matches against the token in flight."""
         sampling = [chunk for chunk in chunks if chunk.samples]
-        rows = self._gather(sampling, () if previous is None else previous.first_rows, read_previous)
-        num_rows = len(rows.seats)
-        step = QueuedStep(chunks, range(num_rows + 1))
+        previous = previous or QueuedStep(())
+        awaited_rows = previous.awaited_rows
+        if awaited_rows is not None and len(sampling) < len(chunks):
+            awaited_rows = awaited_rows[[chunk.samples for chunk in chunks]]
+        rows = self._gather(sampling, awaited_rows, read_previous)
+        num_rows = len(rows.table)
+        step = QueuedStep(chunks)
         if not len(chunks) == len(sampling) == num_rows:
             step.first_rows = list(accumulate([chunk.samples + len(chunk.drafts) for chunk in chunks], initial=0))
         if num_rows:
-            carried = None if previous is None or previous.tokens is None else previous.tokens.on_device
+            carried = None if previous.tokens is None else previous.tokens.on_device
             # A full batch and some drafts still take one read of the head.
             slices = row_slices(num_rows, self._max_sequences + MAX_LOGIT_ROWS)
             parts = [self._draw(step, rows, start, stop, head(start, stop), carried) for start, stop in slices]
             step.tokens = self._device.queue_tokens(parts)
-        for place, chunk in enumerate(chunks):
-            if chunk.scored:
-                self._score_prompt(step, place, head, num_rows)
-                num_rows += len(chunk.scored)
+        for place in [place for place, chunk in enumerate(chunks) if chunk.scored]:
+            self._score_prompt(step, place, head, num_rows)
+            num_rows += len(chunks[place].scored)
         return step
 
     def _gather(
-        self, chunks: Sequence[Chunk], awaited_rows: Sequence[int], read_previous: Callable[[], StepResult]
+        self, chunks: Sequence[Chunk], awaited_rows: Ints | None, read_previous: Callable[[], StepResult]
     ) -> _Rows:
-        rows, listed_tokens = _Rows(), ListedTokens()
-        seats, positions, penalised = rows.seats, rows.positions, rows.penalised
+        indices, unusual = self._seats.find(chunks)
+        rows = _Rows(np.zeros((len(chunks), 5), np.int32), np.array([chunk.end for chunk in chunks], np.int32))
+        rows.table[:, 1] = indices
+        rows.table[:, 2] = NOT_CARRIED if awaited_rows is None else awaited_rows
+        if any(chunks[place].drafts for place in unusual):
+            counts = [1 + len(chunk.drafts) for chunk in chunks]
+            rows = _Rows(rows.table.repeat(counts, axis=0), rows.positions.repeat(counts))
+        rows.table[:, 0] = np.arange(len(rows.table))
+
+        listed_tokens = ListedTokens()
         counting_seats: list[int] = []
         counted: list[int] = []
-        for chunk, seat in zip(chunks, self._seats.find(chunks), strict=True):
-            row, index, end, awaited = len(seats), seat.index, chunk.end, chunk.awaited
-            seats.append(index)
-            positions.append(end)
-            if seat.penalises:
-                num_known = end if awaited is None else end - 1
-                if num_known == seat.num_counted + 1:
-                    counting_seats.append(index)
-                    counted.append(chunk.token_ids[num_known - 1])
-                else:
-                    new = self._uncounted(seat, chunk, num_known)
-                    counting_seats += [index] * len(new)
-                    counted += new
-                seat.num_counted = num_known
-                penalised += (row, index, NOT_CARRIED if awaited is None else awaited_rows[awaited], 0, 0)
-            if end < seat.edited_until or chunk.mask is not None or chunk.drafts or seat.rule.num_logprobs is not None:
-                if awaited is not None and seat.rule.bad_words:
-                    (chunk,) = fill_in([chunk], read_previous())
-                self._gather_extras(rows, chunk, seat, listed_tokens)
+        for place, seat in unusual.items():
+            chunk = chunks[place]
+            if self._seats.penalises[seat.index]:
+                new = self._uncounted(seat, chunk)
+                counting_seats += [seat.index] * len(new)
+                counted += new
+            seat.num_counted = chunk.end
+            if chunk.awaited is not None and chunk.rule.bad_words:
+                (chunk,) = fill_in([chunk], read_previous())
+            if chunk.end < seat.plain_from or chunk.mask is not None or chunk.drafts:
+                _gather_extras(rows, place + len(rows.drafts), chunk, listed_tokens)
         if counted:
             self._token_counts().add(np.array(counting_seats, np.int32), np.array(counted, np.int32))
         return rows
 
-    def _uncounted(self, seat: Seat, chunk: Chunk, num_known: int) -> Sequence[int]:
+    def _uncounted(self, seat: Seat, chunk: Chunk) -> Sequence[int]:
+        """The output that the host knows and the seat has not counted."""
+        num_known, num_prompt = chunk.end - (chunk.awaited is not None), chunk.num_prompt_tokens
         if seat.num_counted <= num_known:
             return chunk.token_ids[seat.num_counted : num_known]
-        num_prompt = chunk.num_prompt_tokens
         self._token_counts().reset(seat.index, chunk.token_ids[: num_prompt * (seat.rule.repetition_penalty != 1)])
         return chunk.token_ids[num_prompt:num_known]
-
-    def _gather_extras(self, rows: _Rows, chunk: Chunk, seat: Seat, listed_tokens: ListedTokens) -> None:
-        """The edits and the report of the row just added, and a further row for each of its drafts."""
-        first_draft = len(rows.drafts)
-        rows.drafts += chunk.drafts
-        for count, own in enumerate((chunk, *after_drafts(chunk))):
-            if count:
-                if seat.penalises:
-                    rows.penalised += (len(rows.seats), seat.index, NOT_CARRIED, first_draft, first_draft + count)
-                rows.seats.append(seat.index)
-                rows.positions.append(own.end)
-            if edits := logit_edits(own, listed_tokens, with_penalties=False):
-                rows.edits[len(rows.seats) - 1] = edits
-            if seat.rule.num_logprobs is not None:
-                rows.reported[len(rows.seats) - 1] = own
 
     def _draw(self, step: QueuedStep, rows: _Rows, start: int, stop: int, logits: Array, carried: Array) -> Array:
         device, seats = self._device, self._seats
@@ -171,14 +161,11 @@ class DeviceSampler:
         raw = self._raw_copy(logits, reported, start) if reported and not self._reports_processed else None
         if edited := [(row - start, edits) for row, edits in rows.edits.items() if start <= row < stop]:
             device.edit_logits(logits, edited)
-        if rows.penalised:
-            own = np.array(rows.penalised, np.int32).reshape(-1, 5)
-            own = own[slice(*own[:, 0].searchsorted([start, stop]))]
-            own[:, 0] -= start
-            if len(own):
-                penalties = Penalties(own, seats.strengths[own[:, 1]], carried, np.array(rows.drafts, np.int32))
-                self._token_counts().penalise(logits, penalties)
-        indices = np.array(rows.seats[start:stop])
+        indices = rows.table[start:stop, 1]
+        if len(penalised := rows.table[start:stop][seats.penalises[indices]]):
+            penalised[:, 0] -= start
+            penalties = Penalties(penalised, seats.strengths[penalised[:, 1]], carried, np.array(rows.drafts, np.int32))
+            self._token_counts().penalise(logits, penalties)
         numbers = seats.numbers[indices]
         numbers[:, 0] = np.arange(stop - start)
         numbers[:, 3] = rows.positions[start:stop]
@@ -216,3 +203,18 @@ class DeviceSampler:
         if self._counts is None:
             self._counts = self._device.new_token_counts(self._max_sequences, self._vocab_size)
         return self._counts
+
+
+def _gather_extras(rows: _Rows, first_row: int, chunk: Chunk, listed_tokens: ListedTokens) -> None:
+    """The edits and the reports of a chunk's row and of its drafts' rows."""
+    first_draft = len(rows.drafts)
+    rows.drafts += chunk.drafts
+    for count, own in enumerate((chunk, *after_drafts(chunk))):
+        row = first_row + count
+        if count:
+            rows.table[row, 3:] = first_draft, first_draft + count
+            rows.positions[row] = own.end
+        if edits := logit_edits(own, listed_tokens, with_penalties=False):
+            rows.edits[row] = edits
+        if chunk.rule.num_logprobs is not None:
+            rows.reported[row] = own

@@ -6,68 +6,90 @@ Nobody tells the runner that a sequence has ended, so the seat that has been idl
 
 import sys
 from collections.abc import Sequence
-from operator import attrgetter
 
 import numpy as np
 
-from octavo.core.plan import Chunk
+from octavo.backends.base import Ints
+from octavo.core.plan import Chunk, SamplingRule
+
+_NEVER = sys.maxsize
 
 
 class Seat:
-    __slots__ = ("edited_until", "index", "key", "last_used", "num_counted", "penalises", "rule", "token_ids")
+    __slots__ = ("index", "num_counted", "plain_from", "rule", "token_ids")
 
     def __init__(self, index: int, chunk: Chunk) -> None:
         rule = chunk.rule
         self.index = index
-        self.token_ids, self.rule = chunk.token_ids, rule
-        """Held, so that nothing else can get the ids in the key."""
-        self.key = id(chunk.token_ids), id(rule)
-        self.last_used = 0
-        self.penalises = rule.repetition_penalty != 1 or rule.frequency_penalty != 0 or rule.presence_penalty != 0
-        self.num_counted = sys.maxsize
+        self.rule = rule
+        self.token_ids = chunk.token_ids
+        """Held, so that no other list can get the `id` that serves as the key."""
+        self.num_counted = _NEVER
         """The device has counted the tokens before this position. More than are known means that it must start anew."""
         has_lists = rule.logit_bias or rule.bad_words or rule.allowed_token_ids is not None
-        self.edited_until = sys.maxsize if has_lists else chunk.num_prompt_tokens + rule.min_tokens
-        """From this position on, only a mask and the penalties change its logits."""
+        is_plain = not has_lists and rule.num_logprobs is None
+        self.plain_from = chunk.num_prompt_tokens + rule.min_tokens if is_plain else _NEVER
+        """From this position on, it needs no edit and no report, unless it has a mask."""
 
 
 class Seats:
+    """Each array has a row for each seat."""
+
     def __init__(self, count: int, vocab_size: int) -> None:
         """No step has more than `count` chunks."""
         self.numbers = np.zeros((count, 4), np.uint64)
         self.filters = np.zeros((count, 3), np.float32)
-        """Each seat's row for `Accelerator.draw`, but for the row of logits and the position."""
+        """For `Accelerator.draw`, but for the row of logits and the position."""
         self.strengths = np.zeros((count, 3), np.float32)
-        """Its row of `Penalties.strengths`."""
-        self._count = count
+        """For `Penalties`."""
+        self.penalises = np.zeros(count, bool)
         self._vocab_size = vocab_size
-        self._taken: dict[tuple[int, int], Seat] = {}
+        self._nobody = Seat(count, Chunk((), 0, 0, 0, (), SamplingRule(), False))
+        self._seats = [self._nobody] * count
+        self._by_list: dict[int, Seat] = {}
+        self._last_used = np.zeros(count + 1, np.int64)
         self._num_steps = 0
 
-    def find(self, chunks: Sequence[Chunk]) -> list[Seat]:
-        """A seat for each of a step's chunks that sample."""
-        self._num_steps = now = self._num_steps + 1
-        taken = self._taken
-        found = [taken.get((id(chunk.token_ids), id(chunk.rule))) for chunk in chunks]
-        seats = list(filter(None, found))
-        for seat in seats:
-            seat.last_used = now
-        if len(seats) == len(chunks):
-            return seats
-        idle = [seat for seat in taken.values() if seat.last_used < now]
-        idle.sort(key=attrgetter("last_used"), reverse=True)
-        return [seat or self._give(chunk, idle) for seat, chunk in zip(found, chunks, strict=True)]
+    def find(self, chunks: Sequence[Chunk]) -> tuple[Ints, dict[int, Seat]]:
+        """The seat's index for each of a step's chunks that sample, and by their places the seats that need more.
 
-    def _give(self, chunk: Chunk, idle: list[Seat]) -> Seat:
-        taken, rule = self._taken, chunk.rule
-        if twin := taken.get((id(chunk.token_ids), id(rule))):
-            return twin
-        index = len(taken) if len(taken) < self._count else taken.pop(idle.pop().key).index
-        seat = Seat(index, chunk)
-        seat.last_used = self._num_steps
-        taken[seat.key] = seat
+        Most need nothing: they take the token in flight, which the device counts by itself, and draw the next.
+        """
+        get, nobody = self._by_list.get, self._nobody
+        listed: list[int] = []
+        unusual: dict[int, Seat] = {}
+        for chunk in chunks:
+            seat, end = get(id(chunk.token_ids), nobody), chunk.end
+            follows = seat.plain_from <= end == seat.num_counted + 1 and seat.rule is chunk.rule
+            if follows and chunk.awaited is not None and chunk.mask is None:
+                seat.num_counted = end
+                listed.append(seat.index)
+            else:
+                unusual[len(listed)] = seat
+                listed.append(nobody.index)
+        self._num_steps = now = self._num_steps + 1
+        indices, last_used = np.array(listed, np.int32), self._last_used
+        last_used[indices] = now
+        # All that have a seat keep it before any is given one.
+        for place, seat in unusual.items():
+            if seat.rule is not chunks[place].rule or last_used[seat.index] == now:
+                unusual[place] = nobody
+            last_used[unusual[place].index] = now
+        for place, seat in unusual.items():
+            if seat is nobody:
+                seat = unusual[place] = self._give(int(last_used.argmin()), chunks[place])
+                last_used[seat.index] = now
+            indices[place] = seat.index
+        return indices, unusual
+
+    def _give(self, index: int, chunk: Chunk) -> Seat:
+        old, rule = self._seats[index], chunk.rule
+        if self._by_list.get(id(old.token_ids)) is old:
+            del self._by_list[id(old.token_ids)]
+        seat = self._seats[index] = self._by_list[id(chunk.token_ids)] = Seat(index, chunk)
         self.numbers[index, 1] = min(rule.top_k, self._vocab_size)
         self.numbers[index, 2] = rule.seed
         self.filters[index] = rule.temperature, rule.top_p, rule.min_p
-        self.strengths[index] = rule.repetition_penalty, rule.frequency_penalty, rule.presence_penalty
+        self.strengths[index] = strengths = rule.repetition_penalty, rule.frequency_penalty, rule.presence_penalty
+        self.penalises[index] = strengths != (1, 0, 0)
         return seat

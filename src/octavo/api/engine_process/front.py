@@ -217,7 +217,7 @@ class RemoteEngine:
         report, open_ids = self._reports.popleft(), self._open_ids
         # An abort may have crossed the step.
         started_ids = [one for one in report.summary.started_ids if one in open_ids]
-        updates = [one for one in unpack_updates(report.updates) if one.sequence_id in open_ids]
+        updates = [one for one in unpack_updates(*report.updates) if one.sequence_id in open_ids]
         open_ids.difference_update([one.sequence_id for one in updates if one.finish_reason is not None])
         self.last_step = replace(report.summary, started_ids=started_ids, is_stalled=False)
         return updates

@@ -40,7 +40,7 @@ NewsKind: TypeAlias = Literal["report", "answer", "failure", "log", "death"]
 _USUAL = ("sequence_id", "token_ids", "num_cached_tokens")
 _rare_values = attrgetter(*(field.name for field in fields(SequenceUpdate) if field.name not in _USUAL))
 _NOTHING_RARE = _rare_values(SequenceUpdate(0))
-_PackedUpdate: TypeAlias = SequenceUpdate | tuple[int, Sequence[int], int]
+_PackedUpdates: TypeAlias = tuple[Sequence[int], Sequence[SequenceUpdate]]
 
 
 @dataclass(slots=True)
@@ -52,21 +52,24 @@ class Report:
     has_work: bool = False
     num_orders: int = 0
     """Those that it has run so far."""
-    updates: Sequence[_PackedUpdate] = ()
+    updates: _PackedUpdates = (), ()
 
 
-def pack_updates(updates: Sequence[SequenceUpdate]) -> list[_PackedUpdate]:
-    """Most have only a token, and a tuple pickles ten times faster than a dataclass."""
-    return [
-        (one.sequence_id, one.token_ids, one.num_cached_tokens) if _rare_values(one) == _NOTHING_RARE else one
-        for one in updates
-    ]
+def pack_updates(updates: Sequence[SequenceUpdate]) -> _PackedUpdates:
+    """Most have only a token, and numbers pickle far faster than objects."""
+    numbers: list[int] = []
+    others = []
+    for one in updates:
+        if len(one.token_ids) == 1 and _rare_values(one) == _NOTHING_RARE:
+            numbers += (one.sequence_id, one.token_ids[0], one.num_cached_tokens)
+        else:
+            others.append(one)
+    return numbers, others
 
 
-def unpack_updates(packed: Sequence[_PackedUpdate]) -> list[SequenceUpdate]:
-    return [
-        SequenceUpdate(one[0], one[1], num_cached_tokens=one[2]) if isinstance(one, tuple) else one for one in packed
-    ]
+def unpack_updates(numbers: Sequence[int], others: Sequence[SequenceUpdate]) -> list[SequenceUpdate]:
+    usual = zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
+    return [SequenceUpdate(one, [token_id], (), None, num_cached) for one, token_id, num_cached in usual] + [*others]
 
 
 class PoolStandIn:

@@ -44,12 +44,14 @@ class Odds:
 class Guesser:
     """Its guesses come from the runner's drafter, with each result, or else from a lookup."""
 
-    __slots__ = ("_guess", "_lookup", "_position", "_tables", "is_in_use", "odds", "streak")
+    __slots__ = ("_guess", "_lookup", "_position", "_tables", "is_in_use", "is_promising", "odds", "streak")
 
     def __init__(self, odds: Odds, lookup: Lookup | None) -> None:
         self.odds = odds
         self.is_in_use = False
         """Whether its last step checked a draft."""
+        self.is_promising = False
+        """Under overlap: whether a draft is expected to pay, once the token in flight is known."""
         self.streak = 0
         """How many of its latest guesses began right."""
         self._lookup = lookup

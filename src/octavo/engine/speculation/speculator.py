@@ -70,11 +70,21 @@ class Speculator:
                 if is_probing or self._hope(sequence) >= min_chance:
                     self._order(sequence, chunk, longest, min_chance)
 
-    def expect_gain(self, sequence: SequenceState, chunk: Chunk, num_sequences: int) -> float:
-        """The tokens that looked-up drafts would add to the step after this chunk's, which is in flight."""
-        longest = self._config.longest_draft(num_sequences)
-        chances = self._offer(sequence, chunk, longest + 1, self._steps_since_probe == 0)[1][1:] if longest else ()
-        return sum(chance for chance in chances if chance >= _LEAST_CHANCE)
+    def expect_gains(self, in_flight: Sequence[tuple[SequenceState, Chunk]]) -> list[float]:
+        """For each, the tokens that looked-up drafts would add to the step after its chunk's."""
+        count = len(in_flight)
+        if not count or not (longest := self._config.longest_draft(count)):
+            return [0.0] * count
+        context = sum(chunk.end for _, chunk in in_flight) / count
+        least = max(_LEAST_CHANCE, self._min_chance(count, 0, context))
+        gains = []
+        for sequence, chunk in in_flight:
+            # The first guess is at the token in flight.
+            _, chances = self._offer(sequence, chunk, longest + 1, is_probing=self._steps_since_probe == 0)
+            gains.append(sum(chance for chance in chances[1:] if chance >= least))
+            if sequence.guesser is not None:
+                sequence.guesser.is_promising = gains[-1] > 0
+        return gains
 
     def learn(self, sequence: SequenceState, chunk: Chunk, result: ChunkResult) -> None:
         """Call it once the sequence has absorbed the result."""
@@ -119,7 +129,8 @@ class Speculator:
     def _offer(
         self, sequence: SequenceState, chunk: Chunk, longest: int, is_probing: bool
     ) -> tuple[list[int], list[float]]:
-        if not (is_probing or self.has_drafter or (sequence.guesser and sequence.guesser.is_in_use)):
+        guesser = sequence.guesser
+        if not (is_probing or self.has_drafter or (guesser and (guesser.is_in_use or guesser.is_promising))):
             return [], []
         count = min(longest, self._room(sequence, chunk.end))
         if count <= 0 or not sequence.num_prompt_tokens < chunk.end <= len(sequence.token_ids):

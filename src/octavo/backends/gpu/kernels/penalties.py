@@ -40,7 +40,7 @@ class GpuTokenCounts:
         # One copy takes both. The drafts follow the rows, so that no array is ever empty.
         numbers = send(gpu, np.concatenate([rows.reshape(-1), penalties.drafts]))
         carried = numbers if penalties.carried is None else penalties.carried
-        grid = len(rows), triton.cdiv(self._vocab_size, _TILE)
+        grid = len(rows), -(-self._vocab_size // _TILE)
         gpu.launch(_apply_counts, grid, logits, self._counts, numbers, carried, self._vocab_size, BLOCK=_TILE)
 
 
@@ -70,9 +70,11 @@ def _apply_counts(
     own = numbers + 8 * tl.program_id(0)
     tokens = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = tokens < vocab_size
-    found = tl.load(counts + tl.load(own + 1).to(tl.int64) * vocab_size + tokens, mask=inside, other=0)
+    counts += tl.load(own + 1).to(tl.int64) * vocab_size + tokens
     place = tl.load(own + 2)
-    found += tl.where(tokens == tl.load(carried + place, mask=place >= 0, other=-1), 2, 0)
+    is_carried = tokens == tl.load(carried + place, mask=place >= 0, other=-1)
+    found = tl.load(counts, mask=inside, other=0) + tl.where(is_carried, 2, 0)
+    tl.store(counts, found, mask=is_carried)  # A seat with a carried token has no other row.
     for index in range(tl.load(own + 3), tl.load(own + 4)):
         found += tl.where(tokens == tl.load(numbers + 8 * tl.num_programs(0) + index), 2, 0)
 

@@ -5,7 +5,7 @@ For a captured graph the views have fixed addresses and more rows than the step.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 
 from octavo.backends.base import NO_SLOT, ROPE_AXES, Batch, Carried, Ints, dense_tables
 from octavo.backends.gpu.runtime.device import Gpu
+from octavo.backends.gpu.runtime.patching import patch
 from octavo.backends.gpu.runtime.tables import TablePool, starts_in_array
 
 NO_POSITION = -1
+_NO_CHANGES: Ints = np.empty((2, 0), np.int32)
 _ALIGNED_INTS = 4
 """Triton builds another binary for an address that is not a multiple of 16 bytes."""
 
@@ -102,12 +104,11 @@ class BatchShape:
         parts = self._parts
         own_tables = batch.block_tables if pooled_starts is None else batch.block_tables[:, :, :0]
         token_ids, positions, slots, types, row_starts, output_rows, *rest = parts[_SLOT_PARTS:]
-        rope_offsets, lookahead, *table_starts, tables = rest
-        packed = np.zeros(tables.start + own_tables.size, np.int32)
+        rope_offsets, lookahead, *table_starts, _ = rest
+        packed = np.concatenate([self._padding, own_tables.reshape(-1)], dtype=np.int32)
         num_rows = len(batch.token_ids)
         num_sequences = own_tables.shape[1]
         packed[token_ids][:num_rows] = batch.token_ids
-        packed[positions] = NO_POSITION
         packed[positions][:num_rows] = batch.positions
         if batch.adapter_slots is not None:
             packed[slots][:num_rows] = batch.adapter_slots
@@ -120,19 +121,15 @@ class BatchShape:
         packed[row_starts] = num_rows
         packed[row_starts][: num_sequences + 1] = batch.row_starts
         packed[output_rows][: len(batch.output_rows)] = batch.output_rows
-        owners: Ints = np.arange(num_sequences, dtype=np.int32).repeat(np.diff(batch.row_starts))
+        owners: Ints = np.arange(num_sequences, dtype=np.int32).repeat(batch.row_starts[1:] - batch.row_starts[:-1])
         by_sequence = starts_in_array(own_tables) if pooled_starts is None else pooled_starts
         for part, starts in zip(table_starts, by_sequence, strict=True):
             packed[part][:num_rows] = starts[owners]
+        packed[parts[_SLOT_PARTS - 1]][:num_rows] = owners
         if access := batch.slot_access:
             given = access.sources, access.num_pending, access.saves, access.pending_slots, access.pending_indices
-        else:
-            given = (np.empty(0, np.int32),) * 5
-        paddings = NO_SLOT, 0, NO_SLOT, NO_SLOT, 0, 0
-        for part, values, padding in zip(parts[:_SLOT_PARTS], (*given, owners), paddings, strict=True):
-            packed[part] = padding
-            packed[part][: len(values)] = values
-        packed[tables] = own_tables.reshape(-1)
+            for part, values in zip(parts, given, strict=False):
+                packed[part][: len(values)] = values
         return packed
 
     def view(self, buffer: torch.Tensor, pool: TablePool | None = None) -> GpuBatch:
@@ -142,6 +139,15 @@ class BatchShape:
         tables = tables if pool is None else pool.entries
         by_row = token_ids, positions, slots, types
         return GpuBatch(*by_row, row_starts, outputs, tuple(starts), tables, self.max_context, access, offsets, ahead)
+
+    @cached_property
+    def _padding(self) -> Ints:
+        """A buffer with no rows, up to its tables."""
+        sources, _, saves, pending_slots, _, _, _, positions, *_ = self._parts
+        padding = np.zeros(self.tables_start, np.int32)
+        padding[sources] = padding[saves] = padding[pending_slots] = NO_SLOT
+        padding[positions] = NO_POSITION
+        return padding
 
     @cached_property
     def _parts(self) -> list[slice]:
@@ -157,9 +163,16 @@ class BatchShape:
 # overtake the replay before it.
 
 
+@cache
+def _torch_type(dtype: np.dtype[Any]) -> torch.dtype:
+    """numpy takes microseconds to spell a type's name."""
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
 def send(gpu: Gpu, values: NDArray[Any], into: torch.Tensor | None = None) -> torch.Tensor:
     """Queue a copy of `values` to a new tensor, or to the front of a flat one."""
-    dtype: torch.dtype = getattr(torch, values.dtype.name)
+    dtype = _torch_type(values.dtype)
     target = gpu.empty(*values.shape, dtype=dtype) if into is None else into[: len(values)]
     staged = torch.empty(values.shape, dtype=dtype, pin_memory=gpu.is_card)
     staged.numpy()[...] = values
@@ -169,33 +182,26 @@ def send(gpu: Gpu, values: NDArray[Any], into: torch.Tensor | None = None) -> to
 def send_batch(gpu: Gpu, batch: Batch, pool: TablePool) -> GpuBatch:
     """For a step that runs op by op. An array of tables stays out of the pool, which a later batch may clear."""
     gpu.enter()  # Steps run on another thread than the one that opened the card.
-    shape, starts = BatchShape.of(batch), None
-    if batch.listed_tables is not None and (starts := send_tables(gpu, batch, pool)) is None:
-        batch = replace(batch, block_tables=dense_tables(batch.listed_tables))
+    shape, starts, changes = BatchShape.of(batch), None, _NO_CHANGES
+    if batch.listed_tables is not None:
+        if placed := pool.place(batch):
+            starts, changes = placed
+        else:
+            batch = replace(batch, block_tables=dense_tables(batch.listed_tables))
     on_device = shape.view(send(gpu, shape.pack(batch, starts)), None if starts is None else pool)
-    carry_tokens(gpu, batch.carried, on_device)
+    send_changes(gpu, changes, batch.carried, on_device, pool)
     on_device = replace(on_device, on_host=batch)
     if (pictures := batch.picture_rows) is None:
         return on_device
     return replace(on_device, picture_rows=(send(gpu, pictures.rows.astype(np.int64)), send(gpu, pictures.embeddings)))
 
 
-def send_tables(gpu: Gpu, batch: Batch, pool: TablePool) -> Ints | None:
-    """Returns where they begin in the pool, or None if they do not fit."""
-    if (placed := pool.place(batch)) is None:
-        return None
-    starts, changes = placed
-    if changes.size:
-        places, blocks = send(gpu, changes.astype(np.int64))
-        pool.entries.index_copy_(0, places, blocks.int())
-    return starts
-
-
-def carry_tokens(gpu: Gpu, carried: Carried | None, on_device: GpuBatch) -> None:
-    if carried is not None:
-        rows, places = send(gpu, np.array([carried.rows, carried.places], np.int64))
-        # A draw that gave no token is -1. Its sequence has ended, so any token will do.
-        on_device.token_ids.index_copy_(0, rows, carried.token_ids.index_select(0, places).clamp_(min=0))
+def send_changes(gpu: Gpu, changes: Ints, carried: Carried | None, on_device: GpuBatch, pool: TablePool) -> None:
+    """What `TablePool.place` has asked for, and the carried tokens, in one copy and one launch."""
+    pairs = changes if carried is None else np.hstack([changes, [carried.rows, carried.places]], dtype=np.int32)
+    if pairs.size:
+        drawn = pool.entries if carried is None else carried.token_ids
+        patch(gpu, send(gpu, pairs), changes.shape[1], pool.entries, on_device.token_ids, drawn)
 
 
 class Download:

@@ -6,15 +6,17 @@ them.
 """
 
 import gc
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 
 from octavo.backends.base import Batch, StepLimits
-from octavo.backends.gpu.runtime.batch import BatchShape, GpuBatch, carry_tokens, send, send_batch, send_tables
+from octavo.backends.gpu.runtime.batch import BatchShape, GpuBatch, send, send_batch, send_changes
 from octavo.backends.gpu.runtime.device import Gpu
 from octavo.backends.gpu.runtime.tables import TablePool
 from octavo.core.cache_layout import CacheLayout
@@ -60,11 +62,13 @@ class CapturedStep:
     def __call__(self, batch: Batch) -> torch.Tensor:
         gpu, needed = self._gpu, BatchShape.of(batch)
         gpu.enter()
-        graph = next((graph for graph in self._graphs if graph.shape.holds(needed)), None)
-        if graph is None or batch.picture_rows or (starts := send_tables(gpu, batch, self._tables)) is None:
+        first = bisect_left(self._graphs, needed.rows, key=attrgetter("shape.rows"))
+        graph = next((graph for graph in self._graphs[first:] if graph.shape.holds(needed)), None)
+        if graph is None or batch.picture_rows or (placed := self._tables.place(batch)) is None:
             return self._forward(send_batch(gpu, batch, self._tables))
+        starts, changes = placed
         send(gpu, graph.shape.pack(batch, starts), self._inputs)
-        carry_tokens(gpu, batch.carried, graph.inputs)
+        send_changes(gpu, changes, batch.carried, graph.inputs, self._tables)
         return graph.replay()[: needed.outputs]
 
     def release(self) -> None:

@@ -5,6 +5,7 @@ starts again with the tables of the step at hand. Work is queued on one stream, 
 """
 
 from collections.abc import Sequence
+from itertools import chain, repeat
 
 import numpy as np
 import torch
@@ -19,12 +20,16 @@ _LEAST_ROOM = 32
 class _Run:
     __slots__ = ("num_sent", "room", "start", "table")
 
-    def __init__(self, table: Sequence[int], start: int) -> None:
+    def __init__(self, table: Sequence[int], start: int, room: int) -> None:
         self.table = table
         """Held, so that no other list can get the `id` that serves as the key."""
         self.start = start
-        self.room = len(table) + max(len(table) // 4, _LEAST_ROOM)
+        self.room = room
         self.num_sent = 0
+
+
+_NO_RUN = _Run([0], 0, -1)
+"""It is out of date, and too small for any table."""
 
 
 class TablePool:
@@ -53,23 +58,22 @@ class TablePool:
 
     def _place_lists(self, batch: Batch) -> tuple[Ints, Ints]:
         assert batch.listed_tables is not None
-        runs = self._runs
-        starts: list[int] = []
+        by_list, tables = self._runs, list(chain.from_iterable(batch.listed_tables))
+        runs = list(map(by_list.get, map(id, tables), repeat(_NO_RUN)))
         places: list[int] = []
         blocks: list[int] = []
-        for tables in batch.listed_tables:
-            for table in tables:
-                run = runs.get(id(table))
-                if run is None or run.num_sent != len(table):
-                    if run is None or len(table) > run.room:
-                        run = runs[id(table)] = _Run(table, self._used)
-                        self._used += run.room
-                    places += range(run.start + run.num_sent, run.start + len(table))
-                    blocks += table[run.num_sent :]
-                    run.num_sent = len(table)
-                starts.append(run.start)
+        for index in [index for index, run in enumerate(runs) if run.num_sent != len(run.table)]:
+            table = tables[index]
+            if len(table) > (run := by_list.get(id(table), _NO_RUN)).room:
+                run = by_list[id(table)] = _Run(table, self._used, len(table) + max(len(table) // 4, _LEAST_ROOM))
+                self._used += run.room
+            places += range(run.start + run.num_sent, run.start + len(table))
+            blocks += table[run.num_sent :]
+            run.num_sent = len(table)
+            runs[index] = run
         groups, sequences, _ = batch.block_tables.shape
-        return np.array(starts, np.int32).reshape(sequences, groups).T, np.array([places, blocks], np.int32)
+        starts = np.array([run.start for run in runs], np.int32)
+        return starts.reshape(sequences, groups).T, np.array([places, blocks], np.int32)
 
     def _place_array(self, tables: Ints) -> tuple[Ints, Ints]:
         first = self._used
