@@ -64,7 +64,7 @@ NOTED = lines("""
 """)
 REFUSED = lines("""
     --load-format bitsandbytes; --kv-cache-dtype fp8_inc; --diffusion-config.a 1
-    --cpu-offload-gb 1; --kv-offloading-size 1
+    --cpu-offload-gb 1
     -dcp 2; -n 2; -r 1
     --device tpu
     --enable-mm-embeds; --kv-transfer-config.a 1; --kv-events-config.a 1

@@ -51,7 +51,7 @@ def audit_pool(pool, holds):
 
 
 class Rig:
-    def __init__(self, shape="full", **settings):
+    def __init__(self, shape="full", transfer=None, **settings):
         self.states = (SHAPES | HYBRID_SHAPES)[shape]
         self.args = EngineArgs("fake", **{"block_size": 4, **settings})
         method = self.args.drafting and self.args.drafting.method
@@ -61,6 +61,7 @@ class Rig:
             sizes = {"num_parameters": 90_000_000, "num_active_parameters": 90_000_000, "weight_bytes": 400_000_000}
             self.executor.model_info = replace(self.executor.model_info, **sizes)
         self.executor.max_steps_in_flight = 2 if self.args.async_scheduling else self.args.pipeline_parallel_size
+        self.executor.transfer = transfer and transfer(self.executor)
         self.engine = build_engine(self.args, self.executor)
         self.scheduler = self.engine._scheduler
         self.pool = self.scheduler._cache.pool

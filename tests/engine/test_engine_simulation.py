@@ -38,7 +38,7 @@ def random_rig(rng, shape, method, **settings):
         max_num_batched_tokens=budget,
         max_num_seqs=rng.choice([1, 3, 8, 8]),
         enable_chunked_prefill=chunked,
-        enable_prefix_caching=rng.random() < 0.7,
+        enable_prefix_caching=rng.random() < 0.7 or "transfer" in settings,
         scheduling_policy=rng.choice(["fcfs", "priority"]),
         enable_lora=rng.random() < 0.4,
         max_loras=rng.choice([1, 2]),

@@ -120,6 +120,9 @@ class ThreadRanks:
     def submit(self, plan):
         return SimpleNamespace(result=partial(self.execute, plan))
 
+    def transfer(self, order):
+        return [answer for runner in self.runners for answer in runner.transfer(order)]
+
     def close(self):
         self._pool.shutdown()
         for runner in self.runners:

@@ -18,6 +18,7 @@ COUNTERS = (
     ("num_preemptions", "num_preemptions", "Times that a sequence gave up its blocks."),
     ("prefix_cache_queries", "prefix_cache_queries", "Tokens looked up in the prefix cache."),
     ("prefix_cache_hits", "prefix_cache_hits", "Tokens found in the prefix cache."),
+    ("external_prefix_cache_hits", "restored_tokens", "Tokens loaded into it from host memory or a folder."),
 )
 SPECULATION_COUNTERS = (
     ("spec_decode_num_drafts", "num_drafts", "Drafts that the model checked."),

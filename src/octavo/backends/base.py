@@ -512,6 +512,12 @@ class Backend(Protocol):
     def allocate_cache(self, layout: CacheLayout) -> Cache:
         """Reserve the pool. A block or a slot may hold anything, NaN too, wherever it has not been written."""
 
+    def read_cache(self, cache: Cache, start: int, out: NDArray[np.uint8]) -> None:
+        """Copy bytes of the pool to the host. Any thread may call it, beside steps that do not write them."""
+
+    def write_cache(self, cache: Cache, start: int, content: NDArray[np.uint8]) -> None:
+        """The reverse. It comes after the work that is queued already, and is complete when it returns."""
+
     # Running
 
     def upload(self, batch: Batch) -> DeviceBatch: ...

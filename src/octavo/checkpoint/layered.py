@@ -29,6 +29,7 @@ class OpenedSource:
 
     def __init__(self, source: Source, files: Sequence[Path]) -> None:
         self.source = source
+        self.files = files
         self._stamps = {path: _stamp(path) for path in files}
 
     def changed_file(self) -> Path | None:

@@ -56,6 +56,7 @@ def format_summary(
         "Memory": f"{format_bytes(info.loaded_weight_bytes)} of weights, and {cache}"
         + ", on each rank" * (engine_args.num_ranks > 1),
         **({"States": f"up to {states}"} if slots.count else {}),
+        **({"Prefixes": _tiers(engine_args)} if engine_args.has_tiers and info.enable_prefix_caching else {}),
         "Context": f"{info.max_model_len} tokens; a step takes up to {info.max_num_batched_tokens} tokens "
         f"and {info.max_num_seqs} sequences",
         "Features": ", ".join(name for name, is_on in features.items() if is_on) or "none",
@@ -97,6 +98,13 @@ def _url(args: ServerArgs, listener: Listener) -> str:
     else:
         reach = "open to other machines" + ("" if args.api_key else ", with no --api-key")
     return f"{listener.url} ({reach})"
+
+
+def _tiers(args: EngineArgs) -> str:
+    tiers = [f"{args.kv_offloading_size:g} GiB of host memory"] if args.kv_offloading_size else []
+    if args.prefix_cache_dir is not None:
+        tiers.append(f"{format_bytes(args.prefix_cache_dir_size)} in {args.prefix_cache_dir}")
+    return "also kept in up to " + " and ".join(tiers)
 
 
 def _ranks(args: EngineArgs) -> str:

@@ -116,6 +116,11 @@ class EngineArgs:
     ] = option("auto", "The cache's type; auto has 16 bits, or 32 under --dtype float32.")
     block_size: int = option(32, "Tokens in a block of the KV cache.")
     enable_prefix_caching: bool = option(True, "Reuse the cache of prompts that begin alike.")
+    prefix_cache_dir: str | None = option(None, "A folder that keeps cached prefixes across restarts.")
+    prefix_cache_dir_size: int = option(32 << 30, "The most bytes that all servers keep in that folder.", size=True)
+    kv_offloading_size: float | None = option(
+        None, "The GiB of host memory in which a replica's ranks keep prefixes that a GPU's cache would drop."
+    )
 
     enable_chunked_prefill: bool = option(True, "Spread long prompts over several steps.")
     max_num_seqs: int | None = option(None, "The most sequences in a step: 128 on a CPU, and 256 on a GPU.")
@@ -172,6 +177,11 @@ class EngineArgs:
     def is_distributed(self) -> bool:
         """Whether the ranks are processes of their own."""
         return self.num_ranks > 1 or self.distributed_executor_backend in ("mp", "ray")
+
+    @property
+    def has_tiers(self) -> bool:
+        """Whether prefixes are also kept outside the cache."""
+        return self.prefix_cache_dir is not None or bool(self.kv_offloading_size)
 
     @property
     def drafting(self) -> SpeculativeConfig | None:

@@ -145,6 +145,8 @@ class EngineStats:
     generated_tokens: int = 0
     prefix_cache_queries: int = 0
     prefix_cache_hits: int = 0
+    restored_tokens: int = 0
+    """Those that were loaded from host memory or a folder."""
     num_preemptions: int = 0
     running_adapters: frozenset[str] = frozenset()
     waiting_adapters: frozenset[str] = frozenset()

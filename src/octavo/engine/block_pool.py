@@ -6,6 +6,20 @@ or untouched. Untouched blocks cost nothing, here or on the device, and are hand
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class Journal:
+    """What has happened to a pool's blocks since its reader last cleared it."""
+
+    allocated: list[int] = field(default_factory=list)
+    used: list[int] = field(default_factory=list)
+    """Those that were published, or became idle."""
+
+    def clear(self) -> None:
+        self.allocated.clear()
+        self.used.clear()
 
 
 class BlockPool:
@@ -13,6 +27,7 @@ class BlockPool:
         """Blank blocks always go first; `grow_before_evicting` puts untouched ones before idle ones."""
         self.num_blocks = num_blocks
         self.num_free = num_blocks
+        self.journal: Journal | None = None
         self._grow_before_evicting = grow_before_evicting
         self._holders: list[int] = []
         """For each block touched so far."""
@@ -28,6 +43,13 @@ class BlockPool:
     def find(self, key: Hashable) -> int | None:
         return self._block_of.get(key)
 
+    def key_of(self, block: int) -> Hashable | None:
+        return self._key_of.get(block)
+
+    def note_use(self, block: int) -> None:
+        if self.journal is not None and block in self._key_of:
+            self.journal.used.append(block)
+
     def allocate(self) -> int:
         assert self.num_free > 0
         can_grow = len(self._holders) < self.num_blocks
@@ -40,6 +62,8 @@ class BlockPool:
             block = self._next_evicted()
             del self._idle[block]
             del self._block_of[self._key_of.pop(block)]
+        if self.journal is not None:
+            self.journal.allocated.append(block)
         self._holders[block] = 1
         self.num_free -= 1
         return block
@@ -60,6 +84,7 @@ class BlockPool:
                 self.num_free += 1
                 if block in self._key_of:
                     self._idle[block] = None
+                    self.note_use(block)
                 else:
                     self._blank.append(block)
 
@@ -69,6 +94,7 @@ class BlockPool:
             self.forget(older)
         self._block_of[key] = block
         self._key_of[block] = key
+        self.note_use(block)
 
     def forget(self, block: int) -> None:
         """Take a block's key away."""

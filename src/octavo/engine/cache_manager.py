@@ -10,7 +10,8 @@ write is not published until they are accepted; a rejected draft's place is simp
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, cast
 
 from octavo.core.cache_layout import CacheGroup, CacheLayout
 from octavo.core.memory import peak_blocks
@@ -18,6 +19,9 @@ from octavo.core.plan import StateRoute
 from octavo.core.sequence import SequenceRequest
 from octavo.engine.block_keys import KeyChain
 from octavo.engine.block_pool import BlockPool
+
+if TYPE_CHECKING:
+    from octavo.engine.tiers import Tiers
 
 
 class Lease:
@@ -48,6 +52,9 @@ class Lease:
 class CacheManager:
     def __init__(self, layout: CacheLayout, *, max_chunk: int, prefix_caching: bool, key_lookahead: int = 0) -> None:
         self.pool = BlockPool(layout.num_blocks, grow_before_evicting=prefix_caching)
+        self.pools: list[BlockPool] = [self.pool]
+        """With that of the slots, if there are any."""
+        self.tiers: Tiers | None = None
         self.prefix_caching = prefix_caching
         self._groups = layout.groups
         self._span = layout.largest_block_size
@@ -64,15 +71,36 @@ class CacheManager:
         chain = KeyChain(token_ids, self._span, namespace, self._key_lookahead, request.tile_spans)
         return Lease(chain, len(self._groups))
 
-    def find_prefix(self, lease: Lease, limit: int) -> int:
-        """The furthest position, up to `limit`, at which the cache lets the sequence resume."""
+    @property
+    def span(self) -> int:
+        return self._span
+
+    def find_prefix(self, lease: Lease, limit: int, elsewhere: Container[Hashable] = ()) -> int:
+        """The furthest position, up to `limit`, at which the cache and the keys `elsewhere` let the sequence resume."""
         if lease.chain is None:
             return 0
         spans = limit // self._span
         # A missing block rules out every boundary from its own span's end up to the one being tried.
-        while (hole := self._find_hole(lease.chain, spans * self._span)) is not None:
+        while (hole := self._find_hole(lease.chain, spans * self._span, elsewhere)) is not None:
             spans = hole // self._span
         return spans * self._span
+
+    def list_missing(self, lease: Lease, position: int, limit: int) -> list[tuple[Hashable, bool]]:
+        """The keys that the cache lacks between two positions, in order, each with whether all later ones need it."""
+        missing: list[tuple[Hashable, bool]] = []
+        for start in range(position, limit - self._span + 1, self._span) if lease.chain else ():
+            missing += self._missing_in_span(cast(KeyChain, lease.chain), start)
+        return missing
+
+    def list_needed(self, lease: Lease, position: int) -> list[list[Hashable]]:
+        """For each of `pools`, the keys that resuming at `position` takes, heads first."""
+        assert lease.chain is not None
+        blocks = sorted(
+            (index * group.block_size, number, index)
+            for number, group in enumerate(self._groups)
+            for index in range(_first_read(group, position), position // group.block_size)
+        )
+        return [[self._key(lease.chain, number, index) for _, number, index in blocks]]
 
     def resume_at(self, lease: Lease, position: int) -> None:
         """Trade whatever the lease holds for the prefix that `find_prefix` found."""
@@ -144,15 +172,23 @@ class CacheManager:
             lease.published = boundary
 
     def release(self, lease: Lease) -> None:
+        if self.tiers:
+            self.tiers.forget(lease)
         self.pool.release(lease.blocks())
         lease.tables = [[] for _ in self._groups]
         lease.first_held = [0] * len(self._groups)
         lease.published = lease.quiet_until = 0
 
     def forget_keys(self) -> None:
+        if self.tiers:
+            self.tiers.forget_all()
         self.pool.forget_keys()
 
-    # Blocks serve any boundary, and at once. Only snapshots need the next three.
+    def must_wait(self, lease: Lease, position: int, limit: int) -> bool:
+        """Whether a sequence that would resume at `position` is to wait for a further one, which is on its way."""
+        return self.tiers is not None and self.tiers.must_wait(lease, position, limit)
+
+    # Blocks serve any boundary, and at once. Only snapshots need the next two.
 
     def begin_step(self) -> None:
         """The last step is planned in full."""
@@ -160,9 +196,11 @@ class CacheManager:
     def foresee(self, lease: Lease, start: int, end: int, waiting: Iterable[Lease]) -> None:
         """A prompt's chunk is about to be planned, and these sequences will come after it."""
 
-    def must_wait(self, lease: Lease, position: int, limit: int) -> bool:
-        """Whether a sequence that would resume at `position` is to wait for the further one of the next step."""
-        return False
+    def _missing_in_span(self, chain: KeyChain, start: int) -> Iterator[tuple[Hashable, bool]]:
+        for number, group in enumerate(self._groups):
+            for index in range(start // group.block_size, (start + self._span) // group.block_size):
+                if self.pool.find(key := self._key(chain, number, index)) is None:
+                    yield key, group.window is None
 
     def _grow(self, lease: Lease, end: int) -> bool:
         takers: list[list[int]] = []
@@ -181,11 +219,11 @@ class CacheManager:
                 self.pool.release(lease.tables[number][lease.first_held[number] : first])
                 lease.first_held[number] = first
 
-    def _find_hole(self, chain: KeyChain, position: int) -> int | None:
+    def _find_hole(self, chain: KeyChain, position: int, elsewhere: Container[Hashable]) -> int | None:
         """Where some block begins that resuming at `position` needs and the pool lacks."""
         for number, group in enumerate(self._groups):
             for index in range(_first_read(group, position), position // group.block_size):
-                if self.pool.find(self._key(chain, number, index)) is None:
+                if self.pool.find(key := self._key(chain, number, index)) is None and key not in elsewhere:
                     return index * group.block_size
         return None
 

@@ -5,6 +5,8 @@ An executor may ask for several steps in flight. `step` then tops them up, and w
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import cast
 
 from octavo.core.engine_info import EngineInfo, EngineStats, StepSummary
@@ -13,22 +15,24 @@ from octavo.core.new_weights import NewWeights
 from octavo.core.sequence import SequenceRequest, SequenceUpdate
 from octavo.engine.encoder_scheduler import EncoderScheduler
 from octavo.engine.scheduler import Scheduler, Step
+from octavo.engine.tiers import Tiers
 from octavo.engine.tower_queue import check_spans
 from octavo.executor.base import Executor, Local, Remote
 
 
 class Engine:
-    def __init__(self, info: EngineInfo, scheduler: Scheduler, executor: Executor) -> None:
+    def __init__(self, info: EngineInfo, scheduler: Scheduler, executor: Executor, tiers: Tiers | None = None) -> None:
         self.info = info
         self.last_step = StepSummary()
         self.has_remote_ranks = isinstance(executor, Remote)
         self._scheduler = scheduler
         self._executor = executor
+        self._tiers = tiers
         self._max_in_flight = 1 if info.model.pooling else executor.max_steps_in_flight  # See pooling.py.
         self.can_run_at_once = isinstance(scheduler, EncoderScheduler) and isinstance(executor, Local)
         self._in_flight: deque[Step | None] = deque()
         """Oldest first. None stands for a step whose result is no longer wanted."""
-        self._closed = False
+        self._closed = self._has_lost_ranks = False
         self._is_suspended = False
         """From `sleep` or `stage_weights` until `wake`. Sequences stay queued meanwhile."""
 
@@ -69,11 +73,12 @@ class Engine:
         try:
             self.last_step.started_ids = self._submit_steps()
             if not self._in_flight:
-                self.last_step.is_stalled = True
+                self.last_step.is_stalled = not (self._tiers and self._tiers.wait())
                 return []
             step = self._in_flight.popleft()
             result = self._executor.collect()
-        except BaseException:
+        except BaseException as error:
+            self._has_lost_ranks = isinstance(error, EngineDeadError)
             self._discard_plans()
             raise
         if step is None:
@@ -82,6 +87,10 @@ class Engine:
         updates = self._scheduler.update(step, result)
         if self._in_flight and (following := self._in_flight[0]) and following.plan.late_masks:
             self._executor.supply_masks(self._scheduler.find_late_masks(following))
+        if self._tiers:
+            if not self.has_work:
+                self._scheduler.cache.begin_step()  # It publishes the last step's snapshots.
+            self._tiers.save(len(self._in_flight))
         return updates
 
     def run_at_once(self, requests: Sequence[SequenceRequest]) -> list[SequenceUpdate] | None:
@@ -104,14 +113,17 @@ class Engine:
     def check_ranks(self) -> None:
         """For idle times, when no step would show that a rank has died or frozen."""
         if isinstance(self._executor, Remote):
+            self._has_lost_ranks = True
             self._executor.check()
+            self._has_lost_ranks = False
 
     def count_cached_tokens(self, request: SequenceRequest) -> int:
         """How much of the prompt the cache has just now. This only looks keys up, so any thread may call it."""
         return self._scheduler.count_cached_tokens(request)
 
     def stats(self) -> EngineStats:
-        return self._scheduler.stats()
+        stats = self._scheduler.stats()
+        return replace(stats, restored_tokens=self._tiers.num_restored_tokens) if self._tiers else stats
 
     def reset_prefix_cache(self, recompute_running: bool = False) -> bool:
         """Forget every cached prefix. Running sequences make it do nothing and return False, or else start again."""
@@ -149,16 +161,23 @@ class Engine:
     def close(self) -> None:
         if not self._closed:
             self._closed = True
+            if self._tiers and not self._has_lost_ranks:
+                with suppress(EngineDeadError):
+                    self._tiers.flush()
             self._executor.close()
 
     def _submit_steps(self) -> list[int]:
         """Returns the sequences that were admitted for the first time."""
         started_ids = []
+        if self._tiers:
+            self._tiers.poll()
         while len(self._in_flight) < self._max_in_flight:
             step = self._scheduler.schedule()
             started_ids += step.started_ids
             if not (step.sequences or step.plan.tower):
                 break
+            if self._tiers:
+                self._tiers.precede_plan()
             self._executor.submit(step.plan)
             self._in_flight.append(step)
         return started_ids
@@ -172,6 +191,8 @@ class Engine:
             self._in_flight.popleft()
             self._executor.collect()
         self._scheduler.discard_plans()
+        if self._tiers:
+            self._tiers.flush()
 
     def _check_open(self) -> None:
         if self._closed:

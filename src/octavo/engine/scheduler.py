@@ -113,6 +113,10 @@ class Scheduler:
     def has_work(self) -> bool:
         return len(self._jobs) > 0
 
+    @property
+    def cache(self) -> CacheManager:
+        return self._cache
+
     def __contains__(self, sequence_id: int) -> bool:
         return sequence_id in self._jobs
 
@@ -284,9 +288,12 @@ class Scheduler:
     def _awaits_tower(self, sequence: SequenceState) -> bool:
         if (tower := self._tower) is None or not sequence.request.tile_spans:
             return False
-        return tower.is_shut_out(sequence) or not tower.is_ready(
-            sequence, self._cache.find_prefix(sequence.lease, sequence.max_reusable)
-        )
+        if tower.is_shut_out(sequence):
+            return True
+        cache, lease, limit = self._cache, sequence.lease, sequence.max_reusable
+        if cache.tiers and cache.tiers.must_wait(lease, cache.find_prefix(lease, limit), limit):
+            return True  # What comes from a tier needs no tower.
+        return not tower.is_ready(sequence, cache.find_prefix(lease, limit))
 
     def _admit(self, step: Step, place: int, index: int, min_victims: int) -> bool:
         """Move `waiting[place]` to `running[index]`, if need be at the cost of those from there on."""

@@ -1,5 +1,7 @@
 """Checks on the settings that need no knowledge of the model, so that they can run before anything is downloaded."""
 
+import math
+import os
 from typing import Literal, NoReturn, get_args, get_origin, get_type_hints
 
 from octavo.core.engine_args import EngineArgs
@@ -24,6 +26,7 @@ _WHOLE_NUMBERS = {
     "max_num_seqs": range(1, MAX_COUNT + 1),
     "num_gpu_blocks_override": range(1, MAX_COUNT + 1),
     "pipeline_parallel_size": range(1, MAX_RANKS + 1),
+    "prefix_cache_dir_size": range(1, 2**63),
     "seed": range(-(2**63), 2**64),
     "stream_interval": range(1, MAX_COUNT + 1),
     "tensor_parallel_size": range(1, MAX_RANKS + 1),
@@ -48,6 +51,7 @@ def check_settings(args: EngineArgs) -> None:
     WeightTransferConfig.read(args.weight_transfer_config)
     if args.drafting and not args.speculation:  # Reading it checks it.
         raise SettingError("--no-speculation and --speculative-config disagree; remove one of them.")
+    _check_tiers(args)
     share = args.gpu_memory_utilization
     if share is not None and not (isinstance(share, int | float) and 0 < share <= 1):
         _refuse("gpu_memory_utilization", share, "above 0 and at most 1")
@@ -60,6 +64,16 @@ def check_settings(args: EngineArgs) -> None:
         )
     if args.num_ranks > MAX_RANKS:
         raise SettingError(f"These flags ask for {args.num_ranks} ranks, but the most is {MAX_RANKS}: lower the sizes.")
+
+
+def _check_tiers(args: EngineArgs) -> None:
+    folder, gib = args.prefix_cache_dir, args.kv_offloading_size
+    if folder is not None and not (folder and isinstance(folder, str | os.PathLike)):
+        _refuse("prefix_cache_dir", folder, "a folder")
+    if gib is not None and not (type(gib) in (int, float) and 0 <= gib < math.inf):
+        _refuse("kv_offloading_size", gib, "a number of GiB, 0 or more")
+    if args.has_tiers and not args.enable_prefix_caching:
+        raise SettingError("--prefix-cache-dir and --kv-offloading-size keep prefixes; leave prefix caching on.")
 
 
 def _refuse(name: str, value: object, expected: str) -> NoReturn:

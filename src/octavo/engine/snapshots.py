@@ -13,7 +13,7 @@ published only then. So no chunk touches a slot that another chunk of its step w
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -62,6 +62,7 @@ class SnapshottingCacheManager(CacheManager):
     def __init__(self, layout: CacheLayout, *, max_chunk: int, prefix_caching: bool, key_lookahead: int = 0) -> None:
         super().__init__(layout, max_chunk=max_chunk, prefix_caching=prefix_caching, key_lookahead=key_lookahead)
         self.slots = SlotPool(layout.slots.count, grow_before_evicting=prefix_caching)
+        self.pools.append(self.slots)
         self._holdings: dict[Lease, _Holding] = {}
         self._held_for_step: list[int] = []
         self._unwritten: dict[bytes, _Unwritten] = {}
@@ -78,16 +79,23 @@ class SnapshottingCacheManager(CacheManager):
 
     def forget_keys(self) -> None:
         self.begin_step()
-        self.slots.forget_keys()
         super().forget_keys()
+        self.slots.forget_keys()
 
-    def find_prefix(self, lease: Lease, limit: int) -> int:
-        position = super().find_prefix(lease, limit)
-        while position and self._find_snapshot(lease, position) is None:
-            earlier = range(position - self._span, 0, -self._span)
-            limit = next((boundary for boundary in earlier if self._find_snapshot(lease, boundary) is not None), 0)
-            position = super().find_prefix(lease, limit)  # A window's blocks may be gone there.
+    def find_prefix(self, lease: Lease, limit: int, elsewhere: Container[Hashable] = ()) -> int:
+        def has_snapshot(boundary: int) -> bool:
+            assert lease.chain is not None
+            return self.slots.find(key := self._name(lease.chain, boundary)) is not None or key in elsewhere
+
+        position = super().find_prefix(lease, limit, elsewhere)
+        while position and not has_snapshot(position):
+            limit = next(filter(has_snapshot, range(position - self._span, 0, -self._span)), 0)
+            position = super().find_prefix(lease, limit, elsewhere)  # A window's blocks may be gone there.
         return position
+
+    def list_needed(self, lease: Lease, position: int) -> list[list[Hashable]]:
+        assert lease.chain is not None
+        return [*super().list_needed(lease, position), [self._name(lease.chain, position)]]
 
     def must_wait(self, lease: Lease, position: int, limit: int) -> bool:
         least = position + 1 + self._last_step_waited * (self._max_chunk // _WAIT_SHARE)
@@ -95,7 +103,7 @@ class SnapshottingCacheManager(CacheManager):
             least <= snapshot.position <= limit and self._name(lease.chain, snapshot.position) == key
             for key, snapshot in self._unwritten.items()
         )
-        return self._step_waits
+        return self._step_waits or super().must_wait(lease, position, limit)
 
     def count_victims(self, lease: Lease, position: int, num_tokens: int, victims: Sequence[Lease]) -> int | None:
         """There are more slots than seats, so only those that are held for a step or two can leave too few."""
@@ -148,6 +156,11 @@ class SnapshottingCacheManager(CacheManager):
                 self._leave_last_snapshot(holding, lease.chain, lease.published)
             self.slots.release([*holding.borrowed(), holding.slot])
         super().release(lease)
+
+    def _missing_in_span(self, chain: KeyChain, start: int) -> Iterator[tuple[Hashable, bool]]:
+        yield from super()._missing_in_span(chain, start)
+        if self.slots.find(key := self._name(chain, start + self._span)) is None:
+            yield key, False
 
     def _choose_marks(self, lease: Lease, position: int) -> dict[int, Worth]:
         if lease.chain is None:
@@ -220,6 +233,7 @@ class SnapshottingCacheManager(CacheManager):
         """Returns whether there is such a snapshot, or will be."""
         if (slot := self.slots.find(key)) is not None:
             self.slots.worth[slot] = max(self.slots.worth[slot], worth)
+            self.slots.note_use(slot)
         return slot is not None or key in self._unwritten
 
     def _find_latest(self, holding: _Holding) -> int | None:

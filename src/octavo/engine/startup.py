@@ -21,6 +21,7 @@ from octavo.engine.settings import check_settings
 from octavo.engine.snapshots import SnapshottingCacheManager
 from octavo.engine.speculation.costs import Costs
 from octavo.engine.speculation.speculator import Speculator
+from octavo.engine.tiers import Tiers
 from octavo.engine.tower_queue import TOWER_SHARE, TowerQueue
 from octavo.executor.base import Executor, Remote
 
@@ -120,7 +121,13 @@ def _load_engines(args: EngineArgs, executors: Sequence[Executor], speculation: 
         overlaps_planning=executors[0].max_steps_in_flight > args.pipeline_parallel_size and not model.pooling,
     )
     _log_idle_flags(args, info)
-    return [Engine(info, build_scheduler(args, sizes, info), executor) for executor in executors]
+    engines = []
+    for executor in executors:
+        scheduler, tiers = build_scheduler(args, sizes, info), None
+        if args.has_tiers and info.enable_prefix_caching:
+            tiers = Tiers(scheduler.cache, executor.transfer, args.parallelism.num_devices)
+        engines.append(Engine(info, scheduler, executor, tiers))
+    return engines
 
 
 def build_scheduler(args: EngineArgs, sizes: MemorySizes, info: EngineInfo) -> Scheduler:
@@ -181,7 +188,7 @@ def _log_idle_flags(args: EngineArgs, info: EngineInfo) -> None:
         logger.info("--async-scheduling has no effect, as a pooling model runs one step at a time.")
     elif args.async_scheduling and not info.overlaps_planning:
         logger.info("--async-scheduling has no effect, as on a CPU the thread that plans is the one that computes.")
-    sizes_cache = args.kv_cache_memory_bytes or args.num_gpu_blocks_override
+    sizes_cache = args.kv_cache_memory_bytes or args.num_gpu_blocks_override or args.has_tiers
     if info.model.is_encoder and (sizes_cache or args.kv_cache_dtype != "auto"):
         logger.info("The flags of the KV cache have no effect, as an encoder keeps none.")
     if args.enable_expert_parallel and args.tensor_parallel_size == 1:

@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_info import DeviceInfo, ModelInfo
 from octavo.core.plan import StepPlan, StepResult
+from octavo.core.transfers import Answer, TransferOrder
 
 
 class Executor(Protocol):
@@ -36,6 +37,9 @@ class Executor(Protocol):
 
     def collect(self) -> StepResult:
         """Wait for the result of the oldest plan not yet collected."""
+
+    def transfer(self, order: TransferOrder) -> list[Answer]:
+        """Give every rank the order, after the plans so far. Returns those of their answers that have come."""
 
     def call(self, method: str, *arguments: object) -> list[Any]:
         """Call a method of each rank's `Residence`, with no plan in flight, and return their results."""

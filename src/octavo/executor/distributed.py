@@ -13,6 +13,7 @@ from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DeviceInfo, ModelInfo
 from octavo.core.errors import EngineDeadError, StartupError
 from octavo.core.plan import StepPlan, StepResult
+from octavo.core.transfers import Answer, TransferOrder
 from octavo.core.version import __version__
 from octavo.executor.group import LOOPBACK, RankGroup, RankLostError, Seat
 from octavo.executor.plan_codec import PlanEncoder, decode_result
@@ -43,6 +44,7 @@ class DistributedExecutor:
         self._reporter = next(seat.rank.index for seat in group.seats if seat.rank.reports)
         self._plans = PlanEncoder(patience=4 * self.max_steps_in_flight, max_adapters=2 * args.max_loras)
         self._answers: list[deque[Any]] = [deque() for _ in self._everyone]
+        self._transfer_answers: list[Answer] = []
         self._is_profiling = self._is_loading = False
         self._num_in_flight = 0
         self._num_unasked = 0
@@ -123,6 +125,13 @@ class DistributedExecutor:
         for answers in self._answers:
             answers.pop()
 
+    def transfer(self, order: TransferOrder) -> list[Answer]:
+        self._order(self._everyone, "transfer", order)
+        if order.wait_seconds:
+            self.check()
+        answers, self._transfer_answers = self._transfer_answers, []
+        return answers
+
     def call(self, method: str, *arguments: object) -> list[Any]:
         self._order(self._everyone, "call", method, arguments)
         return [result for (result,) in self._gather()]
@@ -179,6 +188,7 @@ class DistributedExecutor:
         if heard is None:
             return None
         reply: Reply = pickle.loads(heard[1])
+        self._transfer_answers += reply.transfer_answers
         for name, level, text in reply.records:
             if text not in self._logged:
                 self._logged.add(text)

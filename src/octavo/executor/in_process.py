@@ -8,6 +8,7 @@ from typing import Any
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.plan import StepPlan, StepResult
+from octavo.core.transfers import Answer, TransferOrder
 from octavo.runner.residence import Residence
 from octavo.runner.runner import Runner
 
@@ -44,6 +45,9 @@ class InProcessExecutor:
 
     def execute(self, plan: StepPlan) -> StepResult:
         return self._residence.runner.execute(plan)
+
+    def transfer(self, order: TransferOrder) -> list[Answer]:
+        return self._residence.transfer(order)
 
     def call(self, method: str, *arguments: object) -> list[Any]:
         return [getattr(self._residence, method)(*arguments)]

@@ -19,6 +19,7 @@ from octavo.core.engine_info import DeviceInfo, ModelInfo
 from octavo.core.errors import OctavoError, StartupError
 from octavo.core.host import bind_to, usable_cores
 from octavo.core.processors import binding_is_off, format_list, shares_of_machine
+from octavo.core.transfers import Answer, TransferOrder
 from octavo.core.version import __version__
 from octavo.executor.group import Seat
 from octavo.executor.plan_codec import EncodedPlan, EncodedResult, PlanDecoder, encode_result
@@ -43,6 +44,8 @@ class Reply:
     failure: Failure | None = None
     records: list[tuple[str, int, str]] = field(default_factory=list)
     """The logger, level and text of what the rank has logged."""
+    transfer_answers: list[Answer] = field(default_factory=list)
+    """They come from every rank, and whenever they are ready, so nothing waits for them as for a value."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Worker:
         self._transport: Transport | None = None
         self._plans = PlanDecoder()
         self._keeper = RecordKeeper()
+        self._transfer_answers: list[Answer] = []
         self._has_failed = False
         logger = logging.getLogger("octavo")
         logger.handlers = [self._keeper]
@@ -90,6 +94,7 @@ class Worker:
             reply.failure = Failure(f"{type(error).__name__}: {error}", traceback.format_exc(), refusal)
         reply.records = self._keeper.records
         self._keeper.records = []
+        reply.transfer_answers, self._transfer_answers = self._transfer_answers, []
         return None if reply == Reply() else pickle.dumps(reply, pickle.HIGHEST_PROTOCOL)
 
     def describe(self, args: EngineArgs, seat: Seat, version: str, log_level: int) -> Description:
@@ -137,6 +142,9 @@ class Worker:
     def execute(self, plan: EncodedPlan) -> EncodedResult | None:
         self.submit(plan)
         return self.collect()
+
+    def transfer(self, order: TransferOrder) -> None:
+        self._transfer_answers = self._residence.transfer(order)
 
     def call(self, method: str, arguments: tuple[object, ...]) -> list[Any]:
         """The result comes in a list, since None would be no answer."""

@@ -5,7 +5,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -71,6 +71,12 @@ class DraftModelSpec(ModelSpec):
             activation_bytes=model.activation_bytes + draft.activation_bytes,
             drafter=DrafterInfo(*sizes, draft.weight_dtype, draft.max_context),
         )
+
+    def identify_weights(self) -> object | None:
+        """The draft's files are read by one rank only, and change no output, so its name and settings will do."""
+        own = super().identify_weights()
+        draft = cast(EngineArgs, self._args.draft_args)
+        return own and (own, draft.model, draft.revision, draft.quantization, self._draft.config)
 
     def load_draft(self, backend: Backend, layout: CacheLayout) -> Model:
         with blaming_the_draft():

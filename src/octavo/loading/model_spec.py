@@ -1,5 +1,6 @@
 """A model between its config and its weights: it can be described at once, and loaded later."""
 
+import inspect
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -39,6 +40,7 @@ from octavo.loading.config_file import read_settings, unread_overrides
 from octavo.loading.dummy_tensors import MetaTensors, RandomTensors
 from octavo.loading.inventory import Inventory
 from octavo.loading.loader import Loader, progress_bar
+from octavo.loading.packed_cache import fingerprints
 from octavo.loading.quantisation import Quantisation
 from octavo.loading.quantisation_config import check_quantiser_files, with_modelopt_config
 from octavo.loading.shares import Share, Shares, SlicedTensors, check_layout
@@ -91,6 +93,7 @@ class ModelSpec:
         settings = read_settings(metadata, args.hf_overrides)
         if not isinstance(self._source, GgufSource):
             settings = with_modelopt_config(settings, self._source.metadata)
+        self._stated_config = settings.values, isinstance(metadata, Path) and (metadata / "config.json").read_bytes()
         self.family, self.config, self._storage, self._mtp_layers = self._read(settings)
         if isinstance(self.config, ModelConfig):
             self.config = for_context(self.config, args.max_model_len)
@@ -170,6 +173,18 @@ class ModelSpec:
         """By its config."""
         is_stated = self.family.has_mtp(self.config) if self.family.has_mtp else bool(self._mtp_layers)
         return is_stated and self.family.build_with_mtp is not None
+
+    def identify_weights(self) -> object | None:
+        """Once loaded: a value whose `repr` tells this model from any other, or None if no files vouch for it."""
+        if self.is_update or not (self._opened and self._opened.files):
+            return None
+        try:
+            files = fingerprints(self._opened.files)
+            code = Path(inspect.getfile(self.family.build)).read_bytes()  # A plugin's is not in Octavo's source.
+        except (OSError, TypeError):
+            return None
+        facts = files, code, self.family.build.__qualname__, self.config, self._stated_config, bool(self.tower)
+        return None if self._opened.changed_file() else facts
 
     def inventory(self, cache_dtype: np.dtype[Any]) -> Inventory:
         """Every tensor and cache state of the model."""

@@ -52,7 +52,7 @@ class PackedCache:
         place = first.parent if first.suffix == ".safetensors" else first
         label = next((part for part in place.parts if part.startswith("models--")), place.name).removeprefix("models--")
         self.folder = root / f"{_file_name(label)[:80]}-{variant}-{_digest(str(place)).hex()[:12]}"
-        files = [_fingerprint(path, max(SAMPLES_IN_ALL // len(sources), LEAST_SAMPLES)) for path in sources]
+        files = fingerprints(sources)
         self._identity = _digest((VERSION, files, variant, settings))
         self._written: list[Path] = []
         self._is_writable = True
@@ -127,6 +127,10 @@ class PackedCache:
             cause,
             remedy,
         )
+
+
+def fingerprints(paths: Sequence[Path]) -> list[tuple[int, int, int, str]]:
+    return [_fingerprint(path, max(SAMPLES_IN_ALL // len(paths), LEAST_SAMPLES)) for path in paths]
 
 
 def _fingerprint(path: Path, num_samples: int) -> tuple[int, int, int, str]:

@@ -15,6 +15,7 @@ from octavo.core.errors import StartupError
 from octavo.core.memory import format_bytes
 from octavo.core.new_weights import NewWeights
 from octavo.core.parallelism import SOLE_RANK, Rank
+from octavo.core.transfers import Answer, TransferOrder
 from octavo.loading.updates import updated_spec
 from octavo.runner.runner import Runner
 
@@ -44,6 +45,9 @@ class Residence:
         self._first_bytes = self.runner.load(layout, **limits)
         self._has_cache = True
         return self._first_bytes
+
+    def transfer(self, order: TransferOrder) -> list[Answer]:
+        return self.runner.transfer(order) if self._has_cache else order.find_nothing()
 
     def stage(self, weights: NewWeights | None) -> str:
         """Load new weights, or with None those that `sleep` dropped. Returns why that failed, or an empty string."""

@@ -22,6 +22,7 @@ from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import StartupError
 from octavo.core.parallelism import SOLE_RANK, Rank
 from octavo.core.plan import Chunk, StepPlan, StepResult
+from octavo.core.transfers import Answer, Load, TransferOrder
 from octavo.loading.draft_specs import DraftModelSpec, MtpSpec, open_spec
 from octavo.loading.model_spec import ModelSpec
 from octavo.models.base import Model, MtpModel
@@ -37,6 +38,8 @@ from octavo.runner.profiling import profiling_steps, profiling_tiles
 from octavo.runner.sampler import Head, Sampler
 from octavo.runner.speculation import Drafter, DraftModel, Forward, MtpDrafter, sample_and_verify
 from octavo.runner.stage import Stage
+from octavo.runner.tier_setup import check_tiers, open_transfers
+from octavo.runner.transfers import Transfers
 
 
 @dataclass(slots=True)
@@ -67,6 +70,7 @@ class Runner:
         They must all be loaded with one layout, and given every plan. Those of the last stage return the same tokens,
         and the others an empty result. `collectives` is first used by `load`.
         """
+        check_tiers(args)
         self._args = args
         self._rank = rank
         self._collectives = collectives
@@ -83,6 +87,8 @@ class Runner:
         self._drafter: Drafter | None = None
         self._pooler: Pooler | None = None
         self._pictures: Pictures | None = None
+        self._cache: Cache = None
+        self._transfers: Transfers | None = None
         self._sampler = Sampler(self._backend, args.logprobs_mode)
         self._device_sampler: DeviceSampler | None = None
         try:
@@ -110,6 +116,7 @@ class Runner:
 
     def release_cache(self) -> None:
         """Let go of all but the weights, with no step in flight. `load` makes it again."""
+        self._close_transfers()
         self._forward = self._stage = self._drafter = self._pooler = self._latest = self._device_sampler = None
         self._pictures = None
         if self._accelerator:
@@ -137,6 +144,10 @@ class Runner:
                 self._accelerator.resize_cache(layout, max_context)
             else:
                 self._load(layout, StepLimits(max_tokens, max_sequences, max_context))
+        if self._transfers:  # They were for the profiling run's cache.
+            self._transfers.close()
+        if not self.model_info.is_encoder:
+            self._transfers = open_transfers(self._args, self._rank, self._spec, self._backend, self._cache, layout)
         return self._backend.loaded_bytes()
 
     def execute(self, plan: StepPlan) -> StepResult:
@@ -190,13 +201,24 @@ class Runner:
         """The result of the oldest step that has not been collected."""
         return self._result(self._in_flight.popleft())
 
+    def transfer(self, order: TransferOrder) -> list[Answer]:
+        if self._drafter and self._latest and any(isinstance(read, Load) for read in order.reads):
+            self._result(self._latest)  # Or the drafter might yet write to a block that is now to be loaded.
+        return self._transfers(order) if self._transfers else order.find_nothing()
+
     def close(self) -> None:
         """End the back end's threads and let go of the weights and the cache."""
+        self._close_transfers()
         self._forward = self._stage = self._adapters = self._drafter = self._pooler = self._latest = None
         self._device_sampler = self._pictures = None
         self._model = self._draft_model = None
         self._in_flight.clear()
         self._backend.close()
+
+    def _close_transfers(self) -> None:
+        if self._transfers:
+            self._transfers.close()
+        self._transfers = self._cache = None
 
     def _with_tokens_of(self, previous: _Step, chunks: Sequence[Chunk]) -> Sequence[Chunk]:
         """This waits for the previous step, so a drafter has followed it too."""
@@ -232,7 +254,7 @@ class Runner:
         model = cast(Model, self._model)
         ops = Ops(backend, self._rank, self._collectives, adapters=self._args.enable_lora)
         self._stage = Stage(model, ops, self._rank)
-        cache = backend.allocate_cache(layout)
+        self._cache = cache = backend.allocate_cache(layout)
         forward = self._capture(limits, partial(self._stage.forward, cache))
         self._drafter = self._make_drafter(model, cache, limits)
         self._forward = self._drafter.watch(forward) if self._drafter else forward

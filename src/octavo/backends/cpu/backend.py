@@ -27,7 +27,7 @@ from octavo.backends.cpu import abi, magnitudes, ops
 from octavo.backends.cpu.cache import Cache, head_scales
 from octavo.backends.cpu.latent import CpuLatent
 from octavo.backends.cpu.library import Library, load_library
-from octavo.backends.cpu.memory import Activations, reserve
+from octavo.backends.cpu.memory import Activations, Bytes, reserve
 from octavo.backends.cpu.recurrent import CpuRecurrent
 from octavo.backends.cpu.step import Dispatcher, NativeBatch, RecordedStep, Rope
 from octavo.backends.cpu.weights import PackedMatrix, PackedStack, Packer
@@ -110,6 +110,12 @@ class CpuBackend:
 
     def allocate_cache(self, layout: CacheLayout) -> Cache:
         return Cache(layout, reserve(layout.total_bytes + abi.CACHE_SPARE_BYTES))
+
+    def read_cache(self, cache: Cache, start: int, out: Bytes) -> None:
+        out[:] = cache.data[start : start + len(out)]
+
+    def write_cache(self, cache: Cache, start: int, content: Bytes) -> None:
+        cache.data[start : start + len(content)] = content
 
     def upload(self, batch: Batch) -> NativeBatch:
         native = NativeBatch(max(len(batch.token_ids), len(batch.output_rows)))

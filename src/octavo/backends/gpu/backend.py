@@ -196,6 +196,12 @@ class GpuBackend:
         for step in self._steps:
             step.record(layout, max_context)
 
+    def read_cache(self, cache: GpuCache, start: int, out: NDArray[np.uint8]) -> None:
+        self.gpu.copy_aside(torch.from_numpy(out), cache.pool[start : start + len(out)], after_steps=False)
+
+    def write_cache(self, cache: GpuCache, start: int, content: NDArray[np.uint8]) -> None:
+        self.gpu.copy_aside(cache.pool[start : start + len(content)], torch.from_numpy(content), after_steps=True)
+
     # Running
 
     def upload(self, batch: Batch) -> GpuBatch:

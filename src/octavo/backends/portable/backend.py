@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from octavo.backends.base import (
     SILU,
@@ -118,6 +119,12 @@ class PortableBackend:
         except OSError as error:
             raise MemoryError(error.strerror) from error
         return PortableCache(np.frombuffer(pages, np.uint8), layout, self.cache_dtype)
+
+    def read_cache(self, cache: PortableCache, start: int, out: NDArray[np.uint8]) -> None:
+        out[:] = cache.pool[start : start + len(out)]
+
+    def write_cache(self, cache: PortableCache, start: int, content: NDArray[np.uint8]) -> None:
+        cache.pool[start : start + len(content)] = content
 
     # Running
 

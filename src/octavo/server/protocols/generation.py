@@ -54,10 +54,13 @@ class SaltedRequest(ModelChoice):
     cache_salt: Name | None = Field(None, max_length=MAX_CACHE_SALT_LENGTH)
 
     def tenant_salt(self, service: Service, request: Request) -> str | None:
-        """Every salt is hashed with its tenant, so no salt that a client chooses leads to another key's caches."""
+        """Every salt is hashed with its tenant, so no salt that a client chooses leads to another key's caches.
+
+        It takes the key and not its index, since caches on disk outlive a change of keys.
+        """
         if (tenant := tenant_of(service.args, request.headers)) is None:
             return self.cache_salt
-        return hashlib.sha256(f"{tenant}:{self.cache_salt or ''}".encode()).hexdigest()
+        return hashlib.sha256(ascii((service.args.api_key[tenant], self.cache_salt or "")).encode()).hexdigest()
 
 
 class TemplateFields(SaltedRequest):

@@ -1,0 +1,64 @@
+"""The stores' limits, and the one race in saving."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from octavo.core.cache_layout import CacheGroup, CacheLayout
+from octavo.core.errors import SettingError
+from octavo.core.transfers import Item, Place, TransferOrder
+from octavo.runner.stores import FolderStore, MemoryStore
+from octavo.runner.transfers import Transfers
+
+PAGE = np.arange(1000).astype(np.uint8)
+
+
+def name(number):
+    return number.to_bytes(32)
+
+
+@pytest.mark.parametrize("in_folder", [False, True])
+def test_the_least_recently_used_go_first(tmp_path, in_folder):
+    store = FolderStore(str(tmp_path), 10_600) if in_folder else MemoryStore(10_600)
+    for number in range(30):
+        store.put(name(number), number, PAGE + number)
+        assert store.renew(name(0), 0) and not store.renew(name(0), 1)
+    store.put(name(99), 0, np.zeros(11_000, np.uint8))
+    kept = [number for number in range(100) if name(number) in store]
+    assert kept == [0, *range(31 - len(kept), 30)] and 9 <= len(kept) <= 10
+    note, content = store.get(name(29), len(PAGE))
+    assert note == 29 and (content == PAGE + 29).all()
+
+
+def test_writers_that_share_a_folder_keep_to_one_limit(tmp_path):
+    def write(first):
+        store = FolderStore(str(tmp_path), 20_000)
+        for number in range(first, first + 60):
+            store.put(name(number), 0, PAGE)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(0, 400, 100)))
+    assert 10_000 < sum(path.stat().st_size for path in tmp_path.glob("prefixes/" + "?" * 32 + "*")) <= 20_000
+
+
+def test_a_link_in_place_of_the_folder_is_refused(tmp_path):
+    (tmp_path / "prefixes").symlink_to(tmp_path)
+    with pytest.raises(SettingError, match="is a link or another user's"):
+        FolderStore(str(tmp_path), 1)
+
+
+@pytest.mark.parametrize("is_reused", [False, True])
+def test_a_page_that_is_reused_while_it_is_copied_is_not_kept(is_reused):
+    copying, told, store, place = threading.Event(), threading.Event(), MemoryStore(1000), Place(False, 0)
+    backend = SimpleNamespace(read_cache=lambda *_: (copying.set(), told.wait()))
+    transfers = Transfers(backend, None, CacheLayout((CacheGroup(1),), (), 64, 1), [store], b"")
+    transfers(TransferOrder(saves=[Item(place, "key")]))
+    copying.wait()
+    transfers(TransferOrder(reused=[place] * is_reused))
+    told.set()
+    transfers(TransferOrder(flushes=True, wait_seconds=60))
+    transfers.close()
+    assert len(store._entries) == (not is_reused)
