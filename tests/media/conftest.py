@@ -9,7 +9,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 @pytest.fixture(scope="session")
 def picture_model(tmp_path_factory):
-    """SmolVLM's tokenizer and template on a tiny config, for dummy weights. A tile has 4 tokens, a picture up to 5 tiles."""
+    """SmolVLM's tokenizer and template on a tiny config, for dummy weights. A tile is 4 tokens."""
     folder = tmp_path_factory.mktemp("smolvlm")
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.json"):
         shutil.copyfile(hf_hub_download(SMOLVLM, name), folder / name)

@@ -42,7 +42,10 @@ def input_image(image):
 
 
 def image_block(image):
-    return {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": base64.b64encode(saved(image)).decode()}}
+    return {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": base64.b64encode(saved(image)).decode()},
+    }
 
 
 def comparing(first, second):
@@ -95,7 +98,9 @@ def test_a_chats_tokens_are_those_of_transformers(server, picture_model):
         image_seq_len=4,
         chat_template=json.loads((picture_model / "chat_template.json").read_text())["chat_template"],
     )
-    prompt = processor.apply_chat_template([user({"type": "image"}, text("Compare "), {"type": "image"})], add_generation_prompt=True)
+    prompt = processor.apply_chat_template(
+        [user({"type": "image"}, text("Compare "), {"type": "image"})], add_generation_prompt=True
+    )
     expected = processor(text=prompt, images=[A, B])["input_ids"][0]
     assert prompt == PLAIN and chat(server, comparing(A, B))[0] == expected
     assert post(server, "/tokenize", messages=comparing(A, B))["tokens"] == expected
@@ -107,7 +112,9 @@ def test_only_the_same_pictures_under_the_same_key_are_a_hit(server, folder):
     token_ids, _ = chat(server, comparing(A, B), cache_salt=salt)
     A.save(folder / "a.bmp")
     with Site({"/b": saved(B)}) as site:
-        assert chat(server, comparing((folder / "a.bmp").as_uri(), f"{site.url}/b"), cache_salt=salt)[1] == all_blocks(token_ids)
+        assert chat(server, comparing((folder / "a.bmp").as_uri(), f"{site.url}/b"), cache_salt=salt)[1] == all_blocks(
+            token_ids
+        )
     other_ids, num_cached = chat(server, comparing(A, noise(20, 70, seed=1)), cache_salt=salt)
     assert other_ids == token_ids and 20 < num_cached < len(token_ids) - 20
     assert chat(server, comparing(A, B), {"Authorization": "Bearer two"}, cache_salt=salt)[1] == 0
@@ -149,7 +156,12 @@ def test_responses_give_the_prompt_of_a_chat_and_keep_their_pictures(server):
 @pytest.mark.parametrize(
     ("path", "fields", "param", "problem"),
     [
-        (CHAT, {"messages": comparing(A, saved(B)[:-99])}, "messages", "picture in messages[0].content[2] is a damaged"),
+        (
+            CHAT,
+            {"messages": comparing(A, saved(B)[:-99])},
+            "messages",
+            "picture in messages[0].content[2] is a damaged",
+        ),
         (CHAT, {"messages": [user({"type": "image_url", "image_url": 5})]}, "messages", "must be a URL"),
         (CHAT, {"messages": [user({"type": "input_audio"})]}, "messages", "'input_audio'"),
         (CHAT, {"messages": comparing(A, "file:///")}, "messages", "under --allowed-local-media-path"),
@@ -234,7 +246,18 @@ def test_a_batch_reads_pictures_and_only_they_import_pillow(picture_model, tmp_p
     for name, messages in (("text", [user(text("Hello"))]), ("pictures", comparing(A, B))):
         line = {"custom_id": "a", "method": "POST", "url": CHAT, "body": {"messages": messages, "max_tokens": 1}}
         (source := tmp_path / name).write_text(json.dumps(line))
-        flags = ["-i", source, "-o", target := tmp_path / f"{name}.out", "--model", picture_model, "--load-format", "dummy"]
-        done = subprocess.run([sys.executable, "-c", script, "run-batch", *flags], capture_output=True, text=True, check=True)
+        flags = [
+            "-i",
+            source,
+            "-o",
+            target := tmp_path / f"{name}.out",
+            "--model",
+            picture_model,
+            "--load-format",
+            "dummy",
+        ]
+        done = subprocess.run(
+            [sys.executable, "-c", script, "run-batch", *flags], capture_output=True, text=True, check=True
+        )
         usage = json.loads(target.read_text())["response"]["body"]["usage"]
         assert (done.stdout.split()[-1] == "True") == (usage["prompt_tokens"] > 32) == (name == "pictures")

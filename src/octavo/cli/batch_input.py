@@ -27,6 +27,8 @@ class BatchLine:
     body: dict[str, Any] | None = None
     problem: str | None = None
     """Why the line is no request."""
+    num_characters: int = 0
+    """Of a line that has a body."""
 
 
 class BatchInput:
@@ -85,7 +87,7 @@ def _parse(number: int, digest: str, text: str) -> BatchLine:
         return failed("It needs a custom_id, which is a string.")
     if problem := _check_encoding(text) or _check_request(fields):
         return failed(problem, custom_id)
-    return BatchLine(number, digest, custom_id, fields["url"], fields["body"])
+    return BatchLine(number, digest, custom_id, fields["url"], fields["body"], num_characters=len(text))
 
 
 def _check_encoding(text: str) -> str | None:

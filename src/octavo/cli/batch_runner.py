@@ -16,6 +16,8 @@ from octavo.server.service import Service
 # In units of --max-num-seqs: the requests in the engine, and the lines that may begin behind an unfinished one.
 RUNNING_BATCHES = 2
 WINDOW_BATCHES = 16
+WINDOW_CHARACTERS = 256 << 20
+"""Of those lines together, as one with pictures has millions."""
 QUEUE_RETRY_SECONDS = 0.1
 
 
@@ -36,10 +38,13 @@ class BatchRunner:
     async def run(self, lines: Iterable[BatchLine], deliver: Callable[[Outcome], None]) -> None:
         """Deliver the outcomes in the lines' order."""
         window: deque[asyncio.Task[Outcome]] = deque()
+        max_lines, num_characters = WINDOW_BATCHES * self._service.llm.info.max_num_seqs, 0
         try:
             for line in lines:
-                if len(window) == WINDOW_BATCHES * self._service.llm.info.max_num_seqs:
-                    deliver(await window.popleft())
+                while len(window) == max_lines or num_characters > WINDOW_CHARACTERS:
+                    deliver(outcome := await window.popleft())
+                    num_characters -= outcome.line.num_characters
+                num_characters += line.num_characters
                 window.append(asyncio.create_task(self._answer(line)))
             while window:
                 deliver(await window.popleft())

@@ -128,6 +128,8 @@ async def _list_models(models: ModelSet, request: Request) -> Response:
         known = member.footprint
         context = member.service.llm.info.max_model_len if member.service else known and known.context
         state = {"state": member.shown_state, "tasks": known.model.tasks if known else [], "error": member.error}
+        has_tower = bool(known and known.model.vision)
+        state |= operations.modalities(member.service.takes_pictures if member.service else has_tower)
         own = operations.model_cards(
             member.settings.engine_args.model, member.names, member.adapters, context, models.created
         )

@@ -153,6 +153,7 @@ class ModelCard(BaseModel):
     root: str
     parent: str | None
     max_model_len: int | None
+    input_modalities: list[str]
 
 
 class ModelList(BaseModel):
@@ -212,6 +213,7 @@ REPLIES: dict[str, tuple[type[BaseModel] | str, ...]] = {
     "detokenize": (Detokenized,),
     "tokenizer_info": (AnyObject,),
     "reset_prefix_cache": (Success,),
+    "reset_mm_cache": (Success,),
     **{handler.__name__: (AnyObject,) for _, _, handler in training.ROUTES},
     "health": (),
     "load": (Load,),

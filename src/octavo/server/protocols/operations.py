@@ -52,7 +52,7 @@ def query_switch(request: Request, name: str, default: bool) -> bool:
 async def reset_mm_cache(service: Service, request: Request) -> Response:
     """Forget the resized pictures that are kept for later requests."""
     await service.llm.reset_mm_cache()
-    return Response()
+    return json_response({"success": True})
 
 
 async def openapi(service: Served, request: Request) -> Response:
@@ -77,7 +77,11 @@ async def list_models(service: Service, request: Request) -> Response:
     """List the models and adapters."""
     context = service.llm.info.max_model_len
     cards = model_cards(service.model, service.model_names, service.adapters, context, service.created)
-    return json_response({"object": "list", "data": cards})
+    return json_response({"object": "list", "data": [card | modalities(service.takes_pictures) for card in cards]})
+
+
+def modalities(takes_pictures: bool) -> Json:
+    return {"input_modalities": ["text", "image"] if takes_pictures else ["text"]}
 
 
 def model_cards(

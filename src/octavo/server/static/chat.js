@@ -83,9 +83,7 @@ function showModels() {
   const model = models.find(({ id }) => id === chat.model) ?? models.find(({ state }) => state === "loaded") ?? models[0];
   if (!model) return;
   page.model.value = chat.model = model.id;
-  // Until a model has loaded, the server does not know whether it takes pictures.
-  page.attach.hidden = !(model.input_modalities?.includes("image") ?? true);
-  page["takes-pictures"].hidden = !model.input_modalities?.includes("image");
+  page.attach.hidden = page["takes-pictures"].hidden = !model.input_modalities.includes("image");
 }
 
 function open(next) {
