@@ -26,6 +26,11 @@ SETTINGS = {"load_format": "dummy", "block_size": BLOCK, "kv_cache_memory_bytes"
 PARAMS = SamplingParams(temperature=0, max_tokens=2, logprobs=1)
 A, B = noise(50, 41), noise(20, 70)
 PLAIN = "<|im_start|>User:<image>Compare <image><end_of_utterance>\nAssistant:"
+LOG_DECODES = """from octavo.media import decode
+def open_file(data, limit, usual=decode.open_file):
+    print("Decoding", (image := usual(data, limit)).size, flush=True)
+    return image
+decode.open_file = open_file"""
 _salts = map(str, itertools.count())
 
 
@@ -63,7 +68,7 @@ def server(picture_model, folder):
     flags += ["--enable-prompt-tokens-details", "--api-key", "one", "two", "--max-request-cost", "6000"]
     flags += ["--allowed-local-media-path", folder, "--allowed-media-domains", "127.0.0.1"]
     env = {"VLLM_ENABLE_RESPONSES_API_STORE": "1", "VLLM_IMAGE_FETCH_TIMEOUT": "100"}
-    with ServerProcess(picture_model, *flags, key="one", env=env) as process:
+    with ServerProcess(picture_model, *flags, key="one", env=env, prelude=LOG_DECODES) as process:
         yield process.ready()
         assert "Traceback" not in process.log
 
@@ -118,6 +123,15 @@ def test_only_the_same_pictures_under_the_same_key_are_a_hit(server, folder):
     other_ids, num_cached = chat(server, comparing(A, noise(20, 70, seed=1)), cache_salt=salt)
     assert other_ids == token_ids and 20 < num_cached < len(token_ids) - 20
     assert chat(server, comparing(A, B), {"Authorization": "Bearer two"}, cache_salt=salt)[1] == 0
+
+
+def test_each_key_decodes_a_picture_once(server):
+    messages = [user(image_part(noise(7, 7)))]
+    for key, path in itertools.product(("one", "two"), ("/tokenize", CHAT, CHAT)):
+        post(server, path, {"Authorization": f"Bearer {key}"}, messages=messages, max_tokens=1)
+    chat(server, [user(image_part(noise(7, 8)))])
+    server.wait_for_log(r"Decoding \(7, 8\)")
+    assert server.log.count("Decoding (7, 7)") == 2
 
 
 def with_a_result():
