@@ -9,7 +9,7 @@ import pytest
 
 import octavo
 from octavo import AsyncLLM, EngineArgs, EngineDeadError, LLMEngine, SamplingParams, UnsupportedError, ValidationError
-from octavo.sampling_params import BeamSearchParams, RequestOutputKind
+from octavo.sampling_params import RequestOutputKind
 from octavo.v1.metrics.reader import Counter, Gauge
 
 PROMPTS = ["Owls hunt", "Once upon a time", "One, two"]
@@ -145,7 +145,7 @@ def test_the_old_keyword_for_token_ids_works_with_one_warning(llm):
 
 def test_missing_features_give_their_reason(llm):
     calls = {
-        "no beam search": [llm.beam_search, BeamSearchParams],
+        "no profiler": [llm.start_profile, llm.stop_profile],
         "no torch model": [llm.apply_model, AsyncLLM.apply_model],
     }
     for reason, functions in calls.items():

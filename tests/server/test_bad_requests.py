@@ -38,7 +38,7 @@ SHARED = {
     "guided_json": ["{", 1],
     "guided_regex": ["("],
     "tool_choice": ["sometimes", "required"],
-    "use_beam_search": [True],
+    "use_beam_search": ["yes"],
     "suffix": ["x"],
     "prompt_embeds": ["AAAA"],
 }

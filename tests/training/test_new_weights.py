@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import os
 import shutil
+import signal
 import tempfile
 
 import numpy as np
@@ -16,6 +18,7 @@ from tests.support.new_weights import PROMPT, SETTINGS, bits, start, trained, wr
 from tests.support.oracle import from_pretrained
 from tests.support.speculation import make_drafts_free
 from tests.support.tiny_adapters import random_adapter, read_checkpoint
+from tests.support.tiny_gguf import write_gguf, write_wide_model
 from tests.support.tiny_poolers import assert_same_bits, texts, write_modules, write_pooler
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -115,7 +118,10 @@ def test_adapters_and_drafters_go_on_after_updates_and_sleep(family, tmp_path, m
 
     expected = answers(start(new, enable_lora=True))
     assert answers(llm) != expected
-    for change in (lambda: llm.load_weights(read_checkpoint(new)), lambda: llm.reload_weights(new), llm.sleep):
+    num_layers = llm.model_config.hf_config.num_hidden_layers  # A trainer's model has no MTP layer.
+    parameters = {name: t for name, t in read_checkpoint(new).items() if f"layers.{num_layers}." not in name}
+    assert (len(parameters) < len(read_checkpoint(new))) == (family != "llama")
+    for change in (lambda: llm.load_weights(parameters), lambda: llm.reload_weights(new), llm.sleep):
         change()
         llm.wake_up()
         drafted = llm.llm_engine.stats().draft_tokens
@@ -227,6 +233,58 @@ def test_one_tensor_a_call_counts_as_one_update(pair):
     with pytest.raises(ValidationError, match="lacks"):
         llm.reset_prefix_cache()
     assert bits(llm) == bits(start(new))
+
+
+@pytest.mark.parametrize("settings", [{}, pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.full)], ids=str)
+def test_requests_in_flight_lose_nothing_to_updates_refusals_and_sleep(pair, settings):
+    old, _ = pair
+    llm = start(old, enable_sleep_mode=True, **settings)
+    prompts = [PROMPT[:length] for length in range(3, 70, 9)]
+    params = SamplingParams(seed=1, max_tokens=120, logprobs=0, ignore_eos=True)
+    expected = [output.outputs for output in llm.generate(prompts, params, use_tqdm=False)]
+    engine = llm.llm_engine
+    engine.pause_generation(mode="keep")
+    for index, prompt in enumerate(prompts):
+        engine.add_request(str(index), prompt, params)
+    engine.resume_generation()
+    latest = {output.request_id: output.outputs for output in engine.step()}
+    engine.sleep(2, mode="keep")
+    assert engine.stats().num_waiting == len(prompts)
+    engine.wake_up()
+    with pytest.raises(ValidationError):
+        engine.load_weights({UP: np.ones(3)})
+    engine.reload_weights()
+    while engine.has_unfinished_requests():
+        latest |= {output.request_id: output.outputs for output in engine.step()}
+    assert [latest[str(index)] for index in range(len(prompts))] == expected
+
+
+def test_a_gguf_model_takes_another_file_or_plain_tensors(tmp_path):
+    old = write_wide_model(tmp_path / "old", "llama")
+    new = write_like(old, tmp_path / "new", trained(read_checkpoint(old)))
+    first, second = (write_gguf(folder.with_suffix(".gguf"), folder, lambda _: "Q8_0") for folder in (old, new))
+    llm = start(first)
+    llm.reload_weights(second)
+    assert bits(llm) == bits(start(second))
+    llm.load_weights(read_checkpoint(old))
+    assert bits(llm) == bits(start(old))
+
+
+def test_ctrl_c_lets_an_update_end(pair, monkeypatch):
+    old, new = pair
+    llm = start(old)
+    monkeypatch.setattr("octavo.runner.residence.Residence._check_size", lambda *_: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        llm.reload_weights(new)
+    assert bits(llm) == bits(start(new))
+
+
+def test_dropping_the_engine_removes_its_tensors(pair, spool):
+    llm = start(pair[0])
+    llm.load_weights(read_checkpoint(pair[1]))
+    assert spool()
+    del llm
+    assert spool() == []
 
 
 def test_a_kept_request_goes_on_from_a_cache_that_the_new_weights_made(pair):

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any, Self, cast
 
 from octavo.api.async_pooling import AsyncPoolingMethods
+from octavo.api.beam_search import Round
 from octavo.api.generation_defaults import GenerationDefaults
 from octavo.api.inputs import PromptType, TokensPrompt
 from octavo.api.intake import CheckedRequest, slice_checks
@@ -23,6 +24,7 @@ from octavo.compat.model_config import ModelSummary
 from octavo.compat.refusals import RefusedMethods
 from octavo.compat.tokenizer import ScriptTokenizer
 from octavo.compat.training import trainer_view
+from octavo.core.beam_params import BeamSampling
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, EngineStats
 from octavo.core.lora_request import LoRARequest
@@ -207,6 +209,12 @@ class AsyncLLM(AsyncPoolingMethods, AsyncTrainingMethods, RefusedMethods):
         loop, seed = asyncio.get_running_loop(), replicas.choose_seed(checked)
         request = await offload(size, replicas.create, request_id, checked, news.set, loop, job_id=job_id, seed=seed)
         request.replica = data_parallel_rank
+        if isinstance(checked.params, BeamSampling):
+            await self._run_rounds(replicas.search_beams(request, checked.params), news)
+            if on_routed and request.replica is not None:
+                on_routed(request.replica)
+            yield cast(RequestOutput, request.read())
+            return
         try:
             self._replicas.submit([request])
             if on_routed and request.replica is not None:
@@ -263,6 +271,16 @@ class AsyncLLM(AsyncPoolingMethods, AsyncTrainingMethods, RefusedMethods):
         if all(isinstance(one.source, Picture) for one in attachments):
             return prompt
         return {**prompt, "multi_modal_data": {"image": await self.pictures.read_async(attachments, options)}}
+
+    async def _run_rounds(self, rounds: Iterable[Round], news: asyncio.Event) -> None:
+        for one in rounds:
+            try:
+                self._replicas.submit([one])
+                while not self._replicas.read(one):
+                    await news.wait()
+                    news.clear()
+            finally:
+                self._replicas.release([one])
 
     async def _check(
         self, prompt: PromptType, params: SamplingParams, priority: int, tokenization_kwargs: Mapping[str, Any] | None

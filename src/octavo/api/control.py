@@ -8,9 +8,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import wraps
 from operator import methodcaller
 from os import PathLike, fspath
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, ParamSpec, TypeAlias, TypeVar
 
 from octavo.api.tensor_spool import Files, NamedTensors, TensorSpool, remove
 from octavo.core.checks import wrong
@@ -23,10 +25,24 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 PauseMode: TypeAlias = Literal["abort", "wait", "keep"]
 TAGS = ("weights", "kv_cache", "scheduling")
 _MEMORY_TAGS = frozenset(TAGS[:2])
 _DRAIN_POLL_SECONDS = 0.02
+
+
+def _uninterrupted(change: Callable[P, T]) -> Callable[P, T]:
+    """Signals go to the main thread, so on another Ctrl-C cannot leave the engines between two orders."""
+
+    @wraps(change)
+    def on_another_thread(*args: P.args, **kwargs: P.kwargs) -> T:
+        with ThreadPoolExecutor(1, "octavo-control") as pool:
+            return pool.submit(change, *args, **kwargs).result()
+
+    return on_another_thread
 
 
 class Control:
@@ -78,6 +94,7 @@ class Control:
         self._sleeping -= {"scheduling"}
         self._replicas.resume().result()
 
+    @_uninterrupted
     def sleep(self, level: int, mode: PauseMode) -> None:
         if type(level) is not int or level not in (0, 1, 2):
             raise wrong("level", "0, 1 or 2", level)
@@ -89,6 +106,7 @@ class Control:
             if level:
                 self._tell(methodcaller("sleep", level == 2))
 
+    @_uninterrupted
     def wake_up(self, tags: Iterable[str] | None) -> bool:
         """Returns whether all is awake. Memory is taken only then, so weights that get replaced are never read."""
         woken = list(TAGS if tags is None else tags) if isinstance(tags, Iterable | None) else [tags]
@@ -108,6 +126,7 @@ class Control:
             self.resume()
         return True
 
+    @_uninterrupted
     def reload_weights(self, path: str | PathLike[str] | None) -> None:
         if not isinstance(path, str | PathLike | None):
             raise wrong("weights_path", "a folder, a GGUF file or a name on the hub", path)
@@ -123,6 +142,7 @@ class Control:
             raise
         self.load_files(files, partial=partial)
 
+    @_uninterrupted
     def load_files(self, files: Files, *, partial: bool) -> None:
         """The files are the spool's, and are no longer the caller's to remove."""
         if not files:
@@ -142,6 +162,8 @@ class Control:
         if not self._sleeping & _MEMORY_TAGS:
             self._tell(methodcaller("wake"))
         if refusal:
+            if isinstance(weights, NewTensors) and "; " in refusal:  # The loader's remedies are for checkpoints.
+                refusal = refusal.rpartition("; ")[0] + "."
             raise ValidationError(f"The weights are unchanged. {refusal}")
         kept = {path for one in updates for path in one.values()}
         remove(path for one in self._updates for path in one.values() if path not in kept)
@@ -156,4 +178,5 @@ class Control:
         return refusal
 
     def _tell(self, order: Callable[..., str | None]) -> str:
-        return self._replicas.ask(order, lambda answers: next(filter(None, answers), "")).result()
+        """Returns the first replica's refusal, if any refuses."""
+        return next(filter(None, self._replicas.ask(order, list).result()), "")

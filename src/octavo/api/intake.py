@@ -13,8 +13,9 @@ from octavo.api.generation_defaults import GenerationDefaults
 from octavo.api.inputs import PromptType
 from octavo.api.offload import text_size
 from octavo.api.pictures import PICTURE_KEYS, PictureIntake, pictures_of
-from octavo.api.sampling_rule import build_rule, check_in_vocabulary
+from octavo.api.sampling_rule import build_rule, check_in_vocabulary, rule_for_beams
 from octavo.core.adapter import Adapter
+from octavo.core.beam_params import BeamSampling
 from octavo.core.checks import check_flag, check_integer, check_text, wrong
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo
@@ -165,6 +166,8 @@ class Intake:
             max_logprobs=self._args.max_logprobs,
             tokenizer=self._tokenizer,
         )
+        if isinstance(params, BeamSampling):
+            rule = rule_for_beams(rule, params.n, self._vocab_size, self._args.logprobs_mode)
         stop_strings = StopStrings(params.stop) if params.stop else None
         eos_token_id = None if params.ignore_eos else self._main_eos_token_id
         for prompt in prompts:

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from octavo.api.inputs import PromptType, TextPrompt, as_batch, one_each
+from octavo.api.llm_beams import BeamMethods
 from octavo.api.llm_engine import LLMEngine
 from octavo.api.llm_pooling import PoolingMethods
 from octavo.api.metrics import Metric
@@ -30,7 +31,7 @@ from octavo.text.chat_template import load_chat_template
 from octavo.text.messages import ContentFormat
 
 
-class LLM(PoolingMethods, TrainingMethods, RefusedMethods):
+class LLM(PoolingMethods, BeamMethods, TrainingMethods, RefusedMethods):
     """A loaded model. The keywords are the fields of `EngineArgs`. Dropping the object frees the model."""
 
     def __init__(self, model: str | PathLike[str], *, chat_template: str | Path | None = None, **keywords: Any) -> None:
@@ -144,6 +145,9 @@ class LLM(PoolingMethods, TrainingMethods, RefusedMethods):
     def reset_mm_cache(self) -> None:
         """Forget the resized pictures that are kept for later requests."""
         self.llm_engine.intake.pictures.forget()
+
+    def is_paused(self) -> bool:
+        return self.llm_engine.is_paused
 
     def get_metrics(self) -> list[Metric]:
         """The engine's counters and gauges, under the names that a server's /metrics gives them."""

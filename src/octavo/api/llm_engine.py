@@ -13,6 +13,7 @@ from octavo.api.outputs import RequestOutput
 from octavo.api.pooling_request import PoolingRequest
 from octavo.api.replicas import Replicas
 from octavo.api.request import Request
+from octavo.api.training_methods import TrainingMethods
 from octavo.compat.refusals import RefusedMethods
 from octavo.compat.training import model_executor
 from octavo.core.engine_args import EngineArgs
@@ -21,7 +22,7 @@ from octavo.core.lora_request import LoRARequest
 from octavo.core.sampling_params import SamplingParams
 
 
-class LLMEngine(Replicas, RefusedMethods):
+class LLMEngine(Replicas, TrainingMethods, RefusedMethods):
     """The model runs on its own thread, so it does not wait for `step`. One thread at a time may step."""
 
     def __init__(self, engine_args: EngineArgs) -> None:
@@ -30,6 +31,8 @@ class LLMEngine(Replicas, RefusedMethods):
         self._model_name = names if isinstance(names, str) else names[0]
         self._unfinished: dict[str, Request] = {}
         self._due: SimpleQueue[str] = SimpleQueue()
+        self._control = self.control
+        self._trainer = self.trainer
         self.model_executor = model_executor(self.trainer.take)
 
     @classmethod

@@ -8,7 +8,7 @@ import itertools
 import random
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
@@ -16,6 +16,7 @@ from itertools import chain
 from typing import Any, TypeVar, cast
 
 from octavo.api.adapters import Adapters
+from octavo.api.beam_search import Round, search_beams
 from octavo.api.control import Control
 from octavo.api.engine_process.front import EngineProcess, wants_own_process
 from octavo.api.engine_thread import EngineThread, Submitted
@@ -28,6 +29,7 @@ from octavo.api.trainer_link import TrainerLink
 from octavo.compat.model_config import ModelSummary
 from octavo.compat.tokenizer import ScriptTokenizer
 from octavo.core.adapter import Adapter
+from octavo.core.beam_params import BeamSampling
 from octavo.core.checks import wrong
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineStats
@@ -142,6 +144,9 @@ class Replicas:
             loop=loop,
             stream_interval=self._stream_interval,
         )
+
+    def search_beams(self, request: Request, params: BeamSampling) -> Iterator[Round]:
+        return search_beams(request, params, self._sequence_ids)
 
     def create_pooling(
         self,

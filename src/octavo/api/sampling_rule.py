@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence, Set
 
 from octavo.core.bad_words import banned_next
 from octavo.core.checks import wrong
+from octavo.core.engine_args import LogprobsMode
 from octavo.core.errors import ValidationError
 from octavo.core.plan import SamplingRule
 from octavo.core.sampling_params import SamplingParams
@@ -39,6 +40,15 @@ def build_rule(
     )
     _check_a_token_remains(rule, vocab_size)
     return rule
+
+
+def rule_for_beams(rule: SamplingRule, width: int, vocab_size: int, mode: LogprobsMode) -> SamplingRule:
+    """Each beam lists enough next tokens to fill all the beams, even if every stop token is among them."""
+    if mode.endswith("logits"):
+        raise ValidationError(f"A beam search adds up logprobs, which --logprobs-mode {mode} hides.", "use_beam_search")
+    if (count := width + len(rule.stop_token_ids)) > vocab_size:
+        raise wrong("n", f"at most {vocab_size - len(rule.stop_token_ids)} for a beam search on this model", width)
+    return SamplingRule(stop_token_ids=rule.stop_token_ids, num_logprobs=max(count, rule.num_logprobs or 0))
 
 
 def check_in_vocabulary(param: str, token_ids: Iterable[int], vocab_size: int) -> None:

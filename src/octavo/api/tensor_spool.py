@@ -7,7 +7,9 @@ import itertools
 import json
 import math
 import reprlib
+import shutil
 import tempfile
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -29,7 +31,7 @@ _CODES = {np.dtype(dtype).name: code for code, dtype in DTYPES.items()}
 
 class TensorSpool:
     def __init__(self) -> None:
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._folder: str | None = None
         self._numbers = itertools.count()
 
     def write_all(self, tensors: NamedTensors, files: Files) -> None:
@@ -49,8 +51,10 @@ class TensorSpool:
         header += b" " * (-(LENGTH_BYTES + len(header)) % 64)  # It aligns the values.
         remove([files.pop(name)] if name in files else [])
         try:
-            self._folder = self._folder or tempfile.TemporaryDirectory(prefix="octavo-weights-")
-            files[name] = Path(self._folder.name, f"{next(self._numbers)}.safetensors")
+            if self._folder is None:
+                self._folder = tempfile.mkdtemp(prefix="octavo-weights-")
+                weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+            files[name] = Path(self._folder, f"{next(self._numbers)}.safetensors")
             with files[name].open("xb") as file:
                 file.writelines([len(header).to_bytes(LENGTH_BYTES, "little"), header, data.data])
         except OSError as error:
@@ -59,11 +63,11 @@ class TensorSpool:
 
     def close(self) -> None:
         if self._folder:
-            self._folder.cleanup()
+            shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def count_bytes(name: str, dtype_name: str, shape: Sequence[int]) -> int:
-    return math.prod(shape) * np.dtype(DTYPES[_code(name, dtype_name)]).itemsize
+    return math.prod(shape) * int(np.dtype(DTYPES[_code(name, dtype_name)]).itemsize)
 
 
 def remove(paths: Iterable[Path]) -> None:

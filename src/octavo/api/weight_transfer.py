@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 
 from octavo.api.tensor_spool import host_bytes
+
+dist: Any = torch.distributed  # It declares few of its names.
 
 _TRAINER_PATIENCE = timedelta(minutes=5)
 
@@ -93,8 +94,8 @@ def packed_nccl_broadcast_producer(
         group.broadcast(post_iter_func(item), src)
 
 
-def _pair(store: dist.Store, first_rank: int, own_address: str, patience: timedelta, *, is_trainer: bool) -> Any:
-    gloo: Any = dist.ProcessGroupGloo
+def _pair(store: Any, first_rank: int, own_address: str, patience: timedelta, *, is_trainer: bool) -> Any:
+    gloo = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=own_address)]
     options._timeout = patience

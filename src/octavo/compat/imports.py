@@ -24,6 +24,7 @@ _POOLING = ", ".join(
     f"{kind}Output, {kind}RequestOutput" for kind in ("Classification", "Embedding", "Pooling", "Scoring")
 )
 MODULES: Mapping[str, Mapping[str, str]] = {
+    "beam_search": {"api.llm_beams": "BeamSearchOutput, BeamSearchSequence"},
     "config": {"core.new_weights": "WeightTransferConfig", "core.pooling_params": "PoolerConfig"},
     "config.pooler": {"core.pooling_params": "PoolerConfig"},
     "distributed": {"compat.functions": _CLEAN_UP},
@@ -45,7 +46,7 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "pooling_params": {"core.pooling_params": "PoolingParams"},
     "renderers.hf": {"compat.tokenizer": "resolve_chat_template"},
     "sampling_params": {
-        "compat.refusals": "BeamSearchParams",
+        "core.beam_params": "BeamSearchParams",
         "core.sampling_params": "RequestOutputKind, SamplingParams",
         "core.structured_outputs": "GuidedDecodingParams, StructuredOutputsParams",
     },

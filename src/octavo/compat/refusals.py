@@ -5,7 +5,6 @@ from typing import NoReturn
 
 from octavo.core.errors import UnsupportedError
 
-_BEAM_SEARCH = "Octavo has no beam search; ask for n samples with logprobs, and choose among them"
 _WORKERS = "Octavo has no torch model and no workers for a function to run on"
 _PROFILER = "Octavo has no profiler of its own; run the program under perf or py-spy"
 
@@ -57,12 +56,7 @@ def refusing(name: str, reason: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-class BeamSearchParams:
-    __init__ = refusing("BeamSearchParams", _BEAM_SEARCH)
-
-
 class RefusedMethods:
-    beam_search = refusing("beam_search", _BEAM_SEARCH)
     apply_model = refusing("apply_model", _WORKERS)
     start_profile = refusing("start_profile", _PROFILER)
     stop_profile = refusing("stop_profile", _PROFILER)

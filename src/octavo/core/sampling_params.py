@@ -25,7 +25,7 @@ _FLAGS = (
     "include_stop_str_in_output",
 )
 _REFUSED = {
-    "use_beam_search": "Octavo has no beam search",
+    "use_beam_search": "call LLM.beam_search with BeamSearchParams",
     "logits_processors": "no Python code runs inside a step; use logit_bias, allowed_token_ids or bad_words",
 }
 

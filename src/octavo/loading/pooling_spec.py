@@ -159,8 +159,8 @@ class PoolingSpec(ModelSpec):
             stored = checkpoint.stored.items()
             checkpoint.stored = {name if name == head else f"{base}.{name}": tensor for name, tensor in stored}
         for folder, path in self._module_files().items() if paths else ():
-            stored = {f"{folder}.{name}": tensor for name, tensor in read_header(path).items()}
-            checkpoint.stored = stored | checkpoint.stored  # An update may bring them too.
+            own = {f"{folder}.{name}": tensor for name, tensor in read_header(path).items()}
+            checkpoint.stored = own | checkpoint.stored  # An update may bring them too.
         return checkpoint
 
     def _module_files(self) -> dict[str, Path]:

@@ -44,7 +44,7 @@ class Cost:
     def of(cls, prompts: Sequence[CheckedRequest]) -> "Cost":
         n = prompts[0].params.n
         rule = prompts[0].rule
-        per_token = count_logprobs(rule.num_logprobs)
+        per_token = count_logprobs(rule.num_logprobs)  # A beam's rule counts the candidates that it weighs.
         per_prompt_token = count_logprobs(rule.num_prompt_logprobs)
         total = kept = prompt_tokens = longest = 0
         for prompt in prompts:

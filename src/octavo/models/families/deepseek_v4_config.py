@@ -47,6 +47,25 @@ SAVED_SPELLINGS = (
     (r"^lm_head\.", "head."),
     (r"^hc_head\.hc_", "hc_head_"),
     (r"\.attn\.norm\.", ".attn.kv_norm."),
+    # The rest are those of transformers' model in memory, which a trainer sends.
+    (r"\.self_attn\.", ".attn."),
+    (r"\.mlp\.", ".ffn."),
+    (r"\.input_layernorm\.", ".attn_norm."),
+    (r"\.post_attention_layernorm\.", ".ffn_norm."),
+    (r"\.(attn|ffn)_hc\.", r".hc_\1_"),
+    (r"\.sinks$", ".attn_sink"),
+    (r"\.compressor\.indexer\.(?:scorer\.)?(?=weights_proj|q_b_proj)", ".indexer."),
+    (r"\.compressor\.indexer\.", ".indexer.compressor."),
+    (r"\.compressor\.kv_norm\.", ".compressor.norm."),
+    (r"\.compressor\.gate_proj\.", ".compressor.wgate."),
+    (r"\.position_bias$", ".ape"),
+    (r"\.([qo])_([ab])_proj\.", r".w\1_\2."),
+    (r"\.kv_proj\.", ".wkv."),
+    (r"\.q_a_norm\.", ".q_norm."),
+    (r"\.gate\.e_score_correction_bias$", ".gate.bias"),
+    (r"(shared_experts|experts\.\d+)\.gate_proj\.", r"\1.w1."),
+    (r"(shared_experts|experts\.\d+)\.down_proj\.", r"\1.w2."),
+    (r"(shared_experts|experts\.\d+)\.up_proj\.", r"\1.w3."),
 )
 
 

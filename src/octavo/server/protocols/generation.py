@@ -11,6 +11,7 @@ from starlette.requests import Request
 
 from octavo.api.intake import MAX_CACHE_SALT_LENGTH
 from octavo.api.pictures import PictureOptions
+from octavo.core.beam_params import NEUTRAL_PENALTIES, BeamSampling
 from octavo.core.checks import check_text, wrong
 from octavo.core.errors import ValidationError
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
@@ -225,11 +226,11 @@ class GenerationRequest(QueuedRequest, ConstraintFields, SamplingFields):
     echo: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
 
-    length_penalty: Hidden = None
     functions: Annotated[Hidden, _OLD_TOOLS] = None
     function_call: Annotated[Hidden, _OLD_TOOLS] = None
-    use_beam_search: Annotated[Hidden, refused("Octavo has no beam search")] = None
     suffix: Annotated[Hidden, refused("Octavo does not fill in the middle")] = None
     prompt_embeds: Annotated[Hidden, _TEXT_ONLY] = None
     modalities: Annotated[Hidden, _TEXT_ONLY] = None
@@ -264,10 +265,13 @@ class GenerationRequest(QueuedRequest, ConstraintFields, SamplingFields):
         if self.prompt_logprobs and self.stream:
             raise ValidationError("prompt_logprobs is not available when stream is true.", "prompt_logprobs")
         values: Json = {"max_tokens": None, **service.llm.generation_defaults.sampling}
+        if self.use_beam_search:  # The model's default penalties are for sampling.
+            values |= NEUTRAL_PENALTIES | {"length_penalty": self.length_penalty}
         values |= {name: getattr(self, name) for name in self.model_fields_set & _SAMPLING_NAMES}
         values["structured_outputs"] = self.constraint()
         values["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
-        return SamplingParams(**values | {name: value for name, value in own.items() if value is not None})
+        kind = BeamSampling if self.use_beam_search else SamplingParams
+        return kind(**values | {name: value for name, value in own.items() if value is not None})
 
 
 def check_within_context(service: Service, param: str, count: int | None) -> int | None:

@@ -1,0 +1,51 @@
+"""A few steps of TRL's GRPO, written as for vLLM. It prints the logprobs that its engine gives before and after."""
+
+import json
+import sys
+
+from datasets import Dataset
+from trl import GRPOConfig, GRPOTrainer
+from vllm import SamplingParams
+
+model, folder, sleeps, prompt = sys.argv[1:]
+config = GRPOConfig(
+    output_dir=folder,
+    use_cpu=True,
+    bf16=False,
+    gradient_checkpointing=False,
+    max_steps=3,
+    learning_rate=1e-2,
+    optim="sgd",
+    per_device_train_batch_size=4,
+    num_generations=4,
+    max_completion_length=6,
+    logging_steps=1,
+    save_strategy="no",
+    report_to="none",
+    use_vllm=True,
+    vllm_mode="colocate",
+    vllm_max_model_length=64,
+    vllm_enable_sleep_mode=sleeps == "True",
+)
+trainer = GRPOTrainer(
+    model,
+    reward_funcs=lambda completions, **_: [float(len(text)) for text in completions],
+    args=config,
+    train_dataset=Dataset.from_dict({"prompt": ["Once upon a time", "My favourite animal is", "Yesterday we"]}),
+)
+
+
+def served_logprobs():
+    generation = trainer.vllm_generation
+    generation.sync_weights()
+    generation.llm.wake_up()
+    [output] = generation.llm.generate(prompt, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
+    return [
+        at[token].logprob for token, at in zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
+    ]
+
+
+before = served_logprobs()
+trainer.train()
+trainer.save_model()
+print(json.dumps({"before": before, "after": served_logprobs(), "log": trainer.state.log_history[:-1]}))
