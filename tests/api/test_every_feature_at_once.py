@@ -15,7 +15,7 @@ from octavo.core.cache_layout import lay_out_cache
 from octavo.core.engine_args import EngineArgs
 from octavo.core.memory import blocks_for_context
 from octavo.loading.draft_specs import open_spec
-from octavo.models.registry import FAMILIES
+from octavo.models.registry import all_families
 from octavo.sampling_params import StructuredOutputsParams
 from tests.support.families import has_experts, write_family
 from tests.support.speculation import make_drafts_free
@@ -34,7 +34,7 @@ def empty_pool(model, layout, **settings):
     return lay_out_cache(open_spec(args).describe(np.dtype(np.int8), parallel=args.parallelism).states, BLOCK)
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_type)
+@pytest.mark.parametrize("family", all_families(), ids=lambda family: family.model_type)
 def test_every_feature_at_once(family, tmp_path, monkeypatch):
     monkeypatch.setenv("OCTAVO_NUM_THREADS", "1")
     make_drafts_free(monkeypatch)

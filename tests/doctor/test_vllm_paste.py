@@ -9,7 +9,7 @@ from octavo.cli.main import main
 from octavo.cli.serve import parse_args
 from octavo.core.errors import OctavoError
 from octavo.doctor import tables
-from octavo.models.registry import ENCODERS, FAMILIES
+from octavo.models.registry import all_encoders, all_families
 from octavo.models.wrappers import WRAPPERS
 
 ERROR = "\nvllm/a.py\nOSError: [Errno 98] Address already in use\n"
@@ -28,7 +28,7 @@ def note(tmp_path, capsys):
 
 
 def test_the_listed_architectures_are_the_registrys():
-    served = {entry.architecture for entry in (*FAMILIES, *ENCODERS, *WRAPPERS)}
+    served = {entry.architecture for entry in (*all_families(), *all_encoders(), *WRAPPERS)}
     assert set(tables.load("octavo")["architectures"]) == served, "Correct doctor/data/octavo.toml."
 
 

@@ -9,7 +9,7 @@ from importlib import import_module
 
 import pytest
 
-from octavo.models.registry import FAMILIES
+from octavo.models.registry import all_families
 from tests.support import tiny
 from tests.support.tiny_deepseek import DEEPSEEK_CONFIGS, write_tiny_deepseek
 from tests.support.tiny_models import TINY_CONFIGS, write_random_model, write_tiny_model
@@ -17,7 +17,7 @@ from tests.support.tiny_models import TINY_CONFIGS, write_random_model, write_ti
 _MODULES = [import_module(f"{tiny.__name__}.{found.name}") for found in pkgutil.iter_modules(tiny.__path__)]
 ENTRIES = {name: module for module in _MODULES for name in getattr(module, "CONFIGS", ())}
 CONFIGS = TINY_CONFIGS | DEEPSEEK_CONFIGS | {name: module.CONFIGS[name] for name, module in ENTRIES.items()}
-FAMILY_NAMES = [family.model_type for family in FAMILIES]
+FAMILY_NAMES = [family.model_type for family in all_families()]
 assert set(FAMILY_NAMES) <= set(CONFIGS), "each family needs a module in tests/support/tiny"
 
 REPRESENTATIVE = {

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from octavo.checkpoint.gguf.config import generation_config
 from octavo.checkpoint.locate import Metadata
 from octavo.core.checks import check_integer
 from octavo.core.engine_args import EngineArgs
@@ -50,7 +49,12 @@ class GenerationDefaults:
 
 def load_generation_defaults(args: EngineArgs, metadata: Metadata) -> GenerationDefaults:
     """--override-generation-config beats the file that --generation-config chooses."""
-    stored = read_optional_json(metadata / FILE_NAME) if isinstance(metadata, Path) else generation_config(metadata)
+    if isinstance(metadata, Path):
+        stored = read_optional_json(metadata / FILE_NAME)
+    else:
+        from octavo.checkpoint.gguf.config import generation_config
+
+        stored = generation_config(metadata)
     own = _without_nulls(stored)
     override = _without_nulls(args.override_generation_config)
     if ignored := sorted(override.keys() - _FIELD_OF_KEY.keys() - {"eos_token_id"}):

@@ -43,7 +43,6 @@ when a request names it."""
 CONFIG_FLAG = Flag("--config", placeholder="FILE", help="A YAML file of flags, which the command line beats.")
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 LAST_STEP_SECONDS = 2.0
-LOADING_SWITCH_SECONDS = 1e-4
 
 
 def run(argv: Sequence[str]) -> int:
@@ -182,36 +181,31 @@ def load_service(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRA
     import asyncio
 
     from octavo.api.async_llm import AsyncLLM
-
-    args = check_named_files(engine_args, args, loras)
-
-    # The load is mostly native code, so the web stack is imported meanwhile. The loader needs the GIL back after
-    # each tensor, and would wait 5 ms for it each time.
-    usual_switch_seconds = sys.getswitchinterval()
-    sys.setswitchinterval(LOADING_SWITCH_SECONDS)
-    loading = in_background(lambda: AsyncLLM.from_engine_args(engine_args))
-    importlib.import_module("octavo.server.app")
-    importlib.import_module("octavo.server.serving")
     from octavo.server.service import Service
 
-    sys.setswitchinterval(usual_switch_seconds)
+    args = check_named_files(engine_args, args, loras)
+    # The main thread only waits, and so answers a signal at once. Importing meanwhile would be slower than in turn, as
+    # a load from the packed cache is mostly Python too, and two threads would fight for the GIL.
+    llm = in_background(lambda: AsyncLLM.from_engine_args(engine_args)).result()
     gc.freeze()
     gc.enable()
-    llm = loading.result()
     return Service(llm, engine_args, args, [asyncio.run(llm.prepare_lora(lora)) for lora in loras])
 
 
 def _prepare_process(engine_args: EngineArgs) -> None:
     if engine_args.backend != "portable":
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin beside the kernels'.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # Looking for them reads every package's metadata.
     gc.disable()  # Start-up makes objects that last, so collecting among them is wasted time.
 
 
 def _serve(engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRARequest], listener: Listener) -> None:
-    service = load_service(engine_args, args, loras)
-    llm = service.llm
+    _prepare_process(engine_args)
+    importlib.import_module("octavo.server.serving")
     from octavo.server.app import build_app
 
+    service = load_service(engine_args, args, loras)
+    llm = service.llm
     _run(build_app, service, listener, format_summary(llm.info, engine_args, args, loras, service.parsers, listener))
     _finish([llm.shutdown, service.close], failed=llm.errored or service.lifecycle.froze)
 

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 VARIABLE = "OCTAVO_PACKED_CACHE_GIB"
 DEFAULT_GIB = 64
-_FOLDER_NAME = re.compile(r".*-(int8|int4|fp8)(-[et]p\d+\.\d+)?-[0-9a-f]{12}")
+_FOLDER_NAME = re.compile(r".*-(int8|int4|fp8|packed)(-[et]p\d+\.\d+)?-[0-9a-f]{12}")
 _SURVEY_SHARE = 0.01
 """Of the limit. A start measures the cache again when it has written this much, as others may be writing too."""
 

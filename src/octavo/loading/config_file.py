@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from octavo.checkpoint.gguf.config import model_config
 from octavo.checkpoint.json_file import read_json_object
 from octavo.checkpoint.locate import Metadata
 from octavo.core.errors import SettingError, StartupError
@@ -45,6 +44,8 @@ def unread_overrides(
 
 def _read_config(metadata: Metadata) -> dict[str, Any]:
     if not isinstance(metadata, Path):
+        from octavo.checkpoint.gguf.config import model_config
+
         return model_config(metadata)
     if not (path := metadata / "config.json").exists():
         raise StartupError(f"{metadata} has no config.json; pass a model in the Hugging Face format, or in GGUF.")

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,10 +30,13 @@ class Loader:
         self._tensors = tensors
         self._dtype = dtype
         self._on_read = on_read
+        self._ready: Iterator[Matrix] | None = None
         self._last_cut: dict[tuple[str, int | None, Format], HostMatrix] = {}
         """The tensor that a part last took some rows of, so that it is read once for all its parts."""
 
-    def load(self, inventory: Inventory) -> WeightMap:
+    def load(self, inventory: Inventory, ready: Iterable[Matrix] | None = None) -> WeightMap:
+        """`ready` has the matrices of an earlier load of the same inventory, in the order of its map's `loaded`."""
+        self._ready = None if ready is None else iter(ready)
         weights = WeightMap(inventory.slices)
         for listed in dict.fromkeys(inventory.products):
             weights.handles[listed] = [
@@ -50,7 +53,7 @@ class Loader:
     def _product(self, product: Product, weights: WeightMap) -> Matrix | Stack:
         matrices = []
         for parts, kind in zip(product.members, product.formats(self._tensors.format, self._dtype), strict=True):
-            matrices.append(self._matrix(product, parts, kind))
+            matrices.append(self._matrix(product, parts, kind) if self._ready is None else next(self._ready))
             weights.loaded.append(LoadedMatrix(matrices[-1], parts, product))
         return self._backend.load_stack(matrices) if product.is_stack else matrices[0]
 

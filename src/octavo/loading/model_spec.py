@@ -8,7 +8,7 @@ from copy import copy
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Self, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from octavo.backends.cache_formats import cache_name
 from octavo.backends.select import chosen_backend
 from octavo.checkpoint.formats import FLOAT32, IDS, WEIGHT_DTYPES, Weight, common_format
 from octavo.checkpoint.fused_experts import separate_experts
+from octavo.checkpoint.gguf.model import GgufModel
 from octavo.checkpoint.gguf.source import GgufSource
-from octavo.checkpoint.gguf.tensors import GgufCheckpoint
 from octavo.checkpoint.heads import has_own_head
 from octavo.checkpoint.layered import LayeredTensors, OpenedSource
 from octavo.checkpoint.locate import config_metadata, open_model
@@ -41,6 +41,7 @@ from octavo.loading.dummy_tensors import MetaTensors, RandomTensors
 from octavo.loading.inventory import Inventory
 from octavo.loading.loader import Loader, progress_bar
 from octavo.loading.packed_cache import fingerprints
+from octavo.loading.packed_image import open_image
 from octavo.loading.quantisation import Quantisation
 from octavo.loading.quantisation_config import check_quantiser_files, with_modelopt_config
 from octavo.loading.shares import Share, Shares, SlicedTensors, check_layout
@@ -62,6 +63,9 @@ from octavo.models.layers.rope import context_warning, for_context
 from octavo.models.registry import find_family
 from octavo.models.settings import Settings
 from octavo.models.towers.base import TowerSpec
+
+if TYPE_CHECKING:
+    from octavo.checkpoint.gguf.tensors import GgufCheckpoint
 
 logger = logging.getLogger(__name__)
 
@@ -104,7 +108,7 @@ class ModelSpec:
         if unread := list(unread_overrides(metadata, args.hf_overrides, self._read_with_tower)):
             logger.warning("This model has no use for %s in --hf-overrides; check the spelling", ", ".join(unread))
         if isinstance(self._source, GgufSource):
-            self._storage.stated_format = GgufCheckpoint(self._source.metadata).stated_format
+            self._storage.stated_format = _gguf_tensors(self._source.metadata).stated_format
         else:
             check_quantiser_files(settings, self._source.metadata)
         self._quantisation = Quantisation(
@@ -247,7 +251,7 @@ class ModelSpec:
     def check_files(self) -> None:
         """Refuse what `load` would refuse on the files' headers, as far as those are at hand."""
         if isinstance(self._source, GgufSource) and not self._is_dummy:
-            GgufCheckpoint(self._source.metadata).check(self.inventory(FLOAT32).weights)
+            _gguf_tensors(self._source.metadata).check(self.inventory(FLOAT32).weights)
         elif files := self._weight_files(self._lazy_spares(), download=False):
             inventory, is_spare = self._outline(FLOAT32)
             self._open(files, inventory).check(inventory.weights, is_spare)
@@ -281,7 +285,15 @@ class ModelSpec:
                 "Loading weights", share.inventory.num_parameters, shown=self._rank.reports and self._shows_progress
             ) as advance,
         ):
-            return shares, Loader(backend, tensors, self._conversion, advance).load(share.inventory)
+            # Quantised weights are small on disk already, or have their own place in the cache.
+            is_plain = all(isinstance(tensors.format(name), np.dtype) for name in share.inventory.weights)
+            recipe = self.family.model_type, self._conversion, share.inventory.products, share.inventory.slices
+            image = open_image(backend, files, recipe) if is_plain else None
+            ready = image.read() if image else None
+            weights = Loader(backend, tensors, self._conversion, advance).load(share.inventory, ready)
+        if image and ready is None:
+            image.write([loaded.matrix for loaded in weights.loaded])
+        return shares, weights
 
     def _load_meta(self, backend: Backend) -> tuple[Shares, WeightMap]:
         """With the shapes and formats that real weights would end up with, and no values."""
@@ -345,7 +357,7 @@ class ModelSpec:
         if isinstance(self._source, GgufSource):
             self.check_files()
             model = self._source.download()
-            return GgufCheckpoint(model), sorted({tensor.file.path for tensor in model.tensors.values()})
+            return _gguf_tensors(model), sorted({tensor.file.path for tensor in model.tensors.values()})
         checkpoint = self._open(files := self._weight_files(is_spare, download=True), inventory)
         if self.tower and lacks_tower_weights(self._source):
             raise StartupError(f"The download shows that {NO_TOWER_WEIGHTS}; start again to serve the text model.")
@@ -409,6 +421,13 @@ def read_family(family: Family[Any], settings: Settings) -> Reading:
         raise settings.invalid("transformers_weights", f"{SINGLE_FILE} or {INDEX_FILE}")
     config = family.read_config(settings)
     return family, config, Storage(settings, family.conventions, config.dtype), mtp_layers(settings, config)
+
+
+def _gguf_tensors(model: GgufModel) -> "GgufCheckpoint":
+    """Other checkpoints start without the table of GGUF's architectures."""
+    from octavo.checkpoint.gguf.tensors import GgufCheckpoint
+
+    return GgufCheckpoint(model)
 
 
 def _asked_conversion(args: EngineArgs) -> np.dtype[Any] | None:

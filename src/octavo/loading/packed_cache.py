@@ -8,19 +8,19 @@ import contextlib
 import errno
 import hashlib
 import logging
-import mmap
 import os
 import re
 import time
 import uuid
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo.core import host
 from octavo.loading import cache_space
 
 logger = logging.getLogger(__name__)
@@ -51,9 +51,9 @@ class PackedCache:
         first = sources[0].absolute()
         place = first.parent if first.suffix == ".safetensors" else first
         label = next((part for part in place.parts if part.startswith("models--")), place.name).removeprefix("models--")
-        self.folder = root / f"{_file_name(label)[:80]}-{variant}-{_digest(str(place)).hex()[:12]}"
+        self.folder = root / f"{_file_name(label)[:80]}-{variant}-{digest(str(place)).hex()[:12]}"
         files = fingerprints(sources)
-        self._identity = _digest((VERSION, files, variant, settings))
+        self._identity = digest((VERSION, files, variant, settings))
         self._written: list[Path] = []
         self._is_writable = True
         self.num_rejected = 0
@@ -72,9 +72,7 @@ class PackedCache:
                 stamp = file.read(STAMP_BYTES)
                 checksum = file.read(CHECKSUM_BYTES)
                 if stamp == self._stamp(name, details) and len(checksum) == CHECKSUM_BYTES:
-                    pages = mmap.mmap(
-                        file.fileno(), 0, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0), mmap.PROT_READ
-                    )
+                    pages = host.map_whole_file(file.fileno())
                     content = np.frombuffer(pages, np.uint8, offset=STAMP_BYTES + CHECKSUM_BYTES)
                     if checksum == _checksum(stamp, [content]):
                         return content
@@ -85,32 +83,36 @@ class PackedCache:
 
     def put(self, name: str, details: object, pieces: Sequence[NDArray[np.uint8]]) -> None:
         """The first failure is a warning, and the last attempt."""
-        if not self._is_writable:
-            return
+        if self._is_writable:
+            stamp = self._stamp(name, details)
+            chunks = [memoryview(stamp + _checksum(stamp, pieces)), *(piece.data for piece in pieces)]
+            self._write(name, sum(map(len, chunks)), chunks)
+
+    def _write(self, name: str, num_bytes: int, chunks: Iterable[memoryview]) -> bool:
         path = self.folder / _file_name(name)
         aside = self.folder / f"{uuid.uuid4().hex}.partial"
-        stamp = self._stamp(name, details)
         try:
             if not self._written:
                 self._prepare_folder()
             old_bytes = path.stat().st_size if path.exists() else 0
-            if not self._space.reserve(STAMP_BYTES + CHECKSUM_BYTES + sum(map(len, pieces)) - old_bytes):
+            if not self._space.reserve(num_bytes - old_bytes):
                 self._give_up("the cache is full", f"raise {cache_space.VARIABLE}")
-                return
+                return False
             with open(aside, "xb", opener=partial(os.open, mode=0o600)) as file:
-                file.write(stamp + _checksum(stamp, pieces))
-                file.writelines(piece.data for piece in pieces)
+                file.writelines(chunks)
             self._written.append(aside.replace(path))
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # Other programs need the space more.
                 for written in self._written:
                     _remove(written)
             self._give_up(error.strerror, f"set {VARIABLE} to another folder, or to off")
+            return False
         finally:
             _remove(aside)
+        return True
 
     def _stamp(self, name: str, details: object) -> bytes:
-        return _digest((self._identity, name, details))
+        return digest((self._identity, name, details))
 
     def _prepare_folder(self) -> None:
         self._space.hold()
@@ -148,7 +150,7 @@ def _file_name(name: str) -> str:
     return re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)
 
 
-def _digest(value: object) -> bytes:
+def digest(value: object) -> bytes:
     return hashlib.sha256(ascii(value).encode()).digest()
 
 

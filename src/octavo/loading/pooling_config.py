@@ -14,10 +14,9 @@ from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError, StartupError
 from octavo.core.pooling import OutputActivation, PoolingInfo, PoolingTask, PoolingType
 from octavo.core.pooling_params import PoolerConfig
-from octavo.models.encoders import embedding_gemma
 from octavo.models.encoders.base import EncoderConfig, EncoderFamily
 from octavo.models.family import Family
-from octavo.models.registry import ENCODERS, FAMILIES, find_family, load_plugins
+from octavo.models.registry import all_encoders, all_families, find_family, load_plugins, plainly_named
 from octavo.models.settings import Settings
 
 Head = Literal["none", "modules", "classifier", "token_classifier", "tokens"]
@@ -85,16 +84,21 @@ def is_pooling(args: EngineArgs, settings: Settings, metadata: Metadata) -> bool
 
 def find_backbone(settings: Settings) -> tuple[Family[Any], str]:
     """The family, and the end of the architecture's name if that is not a generator's, such as ForMaskedLM."""
+    if (named := plainly_named(settings)) and not settings.has("use_bidirectional_attention"):
+        return named, ""
+    from octavo.models.encoders import embedding_gemma
+
+    encoders = all_encoders()
     name = next(iter(settings.items("architectures", str)), "")
     model_type = settings.text("model_type", "")
     pooler = None if _GENERATOR.search(name) else _POOLER.search(name)
     stem = name[: pooler.start()] if pooler else ""
-    for family in ENCODERS:
-        if family.model_type == model_type and (not name or any(f.architecture == f"{stem}Model" for f in ENCODERS)):
+    for family in encoders:
+        if family.model_type == model_type and (not name or any(f.architecture == f"{stem}Model" for f in encoders)):
             return family, pooler[1] if pooler else "Model"
         if pooler and not model_type and family.architecture == f"{stem}Model":
             return family, pooler[1]
-    generators = {_GENERATOR.sub("", one.architecture): one.architecture for one in (*FAMILIES, *load_plugins())}
+    generators = {_GENERATOR.sub("", one.architecture): one.architecture for one in (*all_families(), *load_plugins())}
     suffix = ""
     if pooler and stem in generators:
         settings, suffix = settings.replaced(architectures=[generators[stem]]), pooler[1]
@@ -106,6 +110,8 @@ def find_backbone(settings: Settings) -> tuple[Family[Any], str]:
 
 def read_pooling(args: EngineArgs, settings: Settings, metadata: Metadata, config: Any) -> PoolingSetup:
     """`config` is the family's."""
+    from octavo.models.encoders import embedding_gemma
+
     files = read_sentence_files(metadata) if isinstance(metadata, Path) else None
     suffix = find_backbone(settings)[1]
     is_encoder = isinstance(config, EncoderConfig | embedding_gemma.EmbeddingGemmaConfig)

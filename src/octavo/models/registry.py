@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from octavo.core.errors import StartupError
-from octavo.models.encoders import bert, modernbert
 from octavo.models.family import Family
 from octavo.models.settings import Settings
 
@@ -53,9 +52,7 @@ _MODULES = (
     "qwen3_next",
     "smollm3",
 )
-FAMILIES: tuple[Family[Any], ...] = tuple(import_module(f"octavo.models.families.{name}").FAMILY for name in _MODULES)
-ENCODERS: tuple[Family[Any], ...] = (*bert.FAMILIES, modernbert.FAMILY)
-"""The families that only pool."""
+"""Each is named for its `model_type`, less any "_text". Only the one that a config names is imported at the start."""
 _SAME_MATHEMATICS = {
     "gemma4_unified_text": "gemma4_text",
     "ministral": "mistral",
@@ -68,26 +65,57 @@ _SAME_MATHEMATICS = {
 _SAME_ARCHITECTURE = {"MinistralForCausalLM": "MistralForCausalLM", "Gemma4UnifiedForCausalLM": "Gemma4ForCausalLM"}
 
 
+@cache
+def all_families() -> tuple[Family[Any], ...]:
+    """The built-in ones that generate."""
+    return tuple(map(_import_family, _MODULES))
+
+
+@cache
+def all_encoders() -> tuple[Family[Any], ...]:
+    """The families that only pool."""
+    from octavo.models.encoders import bert, modernbert
+
+    return (*bert.FAMILIES, modernbert.FAMILY)
+
+
+def plainly_named(settings: Settings) -> Family[Any] | None:
+    """The usual case, which needs no search: the `model_type` and the sole architecture are one built-in family's."""
+    model_type = settings.text("model_type", "")
+    if (module := model_type.removesuffix("_text")) not in _MODULES or load_plugins():
+        return None
+    family = _import_family(module)
+    is_named = family.model_type == model_type and settings.items("architectures", str) == [family.architecture]
+    return family if is_named else None
+
+
+def _import_family(module: str) -> Family[Any]:
+    family: Family[Any] = import_module(f"octavo.models.families.{module}").FAMILY
+    return family
+
+
 def find_family(settings: Settings) -> Family[Any]:
     """`architectures` must be ours where it is given, since a classifier has the `model_type` of its generator."""
+    if named := plainly_named(settings):
+        return named
     architectures = settings.items("architectures", str)
     architectures += [_SAME_ARCHITECTURE[name] for name in architectures if name in _SAME_ARCHITECTURE]
     model_type = settings.text("model_type", "")
-    families = (*load_plugins(), *FAMILIES)
+    families = (*load_plugins(), *all_families())
     computed_as = _SAME_MATHEMATICS.get(model_type, model_type)
     for family in families:
         if family.architecture in architectures or (not architectures and family.model_type == computed_as):
-            return _of_model_type(model_type, family) if model_type and family in FAMILIES else family
+            return _of_model_type(model_type, family) if model_type and family in all_families() else family
     if not (architectures or model_type):
         raise StartupError("config.json names no architecture; set its model_type, or architectures.")
     name = architectures[0] if architectures else model_type
-    known = ", ".join(dict.fromkeys(family.known_as or family.architecture for family in (*families, *ENCODERS)))
+    known = ", ".join(dict.fromkeys(one.known_as or one.architecture for one in (*families, *all_encoders())))
     raise StartupError(f"Octavo does not support the architecture {name!r}; use one of these models: {known}.")
 
 
 def _of_model_type(model_type: str, named: Family[Any]) -> Family[Any]:
     """transformers builds what `model_type` says, so where that differs from the architecture it decides."""
-    for family in FAMILIES:
+    for family in all_families():
         if family.model_type == _SAME_MATHEMATICS.get(model_type, model_type):
             return family
     raise StartupError(

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any
 
 from octavo.core.model_config import ModelConfig
 from octavo.models.settings import Settings
-from octavo.models.towers import gemma4, qwen, siglip
 from octavo.models.towers.base import TowerSpec
 
 
@@ -28,6 +28,11 @@ class Wrapper:
     """Keys of that family that the text model does not heed."""
 
 
+def _reader(tower: str, name: str) -> Callable[[Settings, ModelConfig], TowerSpec]:
+    """A function of a tower's module, which a text model's start need not import."""
+    return lambda settings, text: getattr(import_module(f"octavo.models.towers.{tower}"), name)(settings, text)
+
+
 _QWEN2_VL = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80}
 _QWEN3_VL = {"rope_theta": 5e5, "max_position_embeddings": 128000}
 _QWEN3_VL_MOE = _QWEN3_VL | {
@@ -40,10 +45,26 @@ _QWEN3_VL_MOE = _QWEN3_VL | {
 }
 _PLAIN_DECODERS = ("llama", "mistral", "qwen2", "qwen3")
 WRAPPERS = (
-    Wrapper("gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", siglip.read_gemma3, ("gemma3_text",), True),
-    Wrapper("gemma4", "Gemma4ForConditionalGeneration", "gemma4_text", gemma4.read_gemma4, ("gemma4_text",), True),
-    Wrapper("idefics3", "Idefics3ForConditionalGeneration", "llama", siglip.read_idefics3, _PLAIN_DECODERS),
-    Wrapper("smolvlm", "SmolVLMForConditionalGeneration", "llama", siglip.read_idefics3, _PLAIN_DECODERS),
+    Wrapper(
+        "gemma3",
+        "Gemma3ForConditionalGeneration",
+        "gemma3_text",
+        _reader("siglip", "read_gemma3"),
+        ("gemma3_text",),
+        True,
+    ),
+    Wrapper(
+        "gemma4",
+        "Gemma4ForConditionalGeneration",
+        "gemma4_text",
+        _reader("gemma4", "read_gemma4"),
+        ("gemma4_text",),
+        True,
+    ),
+    Wrapper(
+        "idefics3", "Idefics3ForConditionalGeneration", "llama", _reader("siglip", "read_idefics3"), _PLAIN_DECODERS
+    ),
+    Wrapper("smolvlm", "SmolVLMForConditionalGeneration", "llama", _reader("siglip", "read_idefics3"), _PLAIN_DECODERS),
     Wrapper("gemma4_unified", "Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text", ties_embeddings=True),
     Wrapper("kimi_k25", "KimiK25ForConditionalGeneration", "deepseek_v3", ties_embeddings=True),
     Wrapper("mistral3", "Mistral3ForConditionalGeneration", "mistral", ties_embeddings=True),
@@ -52,7 +73,7 @@ WRAPPERS = (
         "qwen2_5_vl",
         "Qwen2_5_VLForConditionalGeneration",
         "qwen2_5_vl_text",
-        qwen.read_qwen2_5_vl,
+        _reader("qwen", "read_qwen2_5_vl"),
         ("qwen2",),
         defaults=_QWEN2_VL,
     ),
@@ -60,7 +81,7 @@ WRAPPERS = (
         "qwen3_vl",
         "Qwen3VLForConditionalGeneration",
         "qwen3_vl_text",
-        qwen.read_qwen3_vl,
+        _reader("qwen", "read_qwen3_vl"),
         ("qwen3",),
         defaults=_QWEN3_VL,
     ),
@@ -68,17 +89,19 @@ WRAPPERS = (
         "qwen3_vl_moe",
         "Qwen3VLMoeForConditionalGeneration",
         "qwen3_vl_moe_text",
-        qwen.read_qwen3_vl,
+        _reader("qwen", "read_qwen3_vl"),
         ("qwen3_moe",),
         defaults=_QWEN3_VL_MOE,
         fixed={"norm_topk_prob": True, "use_sliding_window": False},
     ),
-    Wrapper("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text", qwen.read_qwen3_5, ("qwen3_5_text",)),
+    Wrapper(
+        "qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text", _reader("qwen", "read_qwen3_5"), ("qwen3_5_text",)
+    ),
     Wrapper(
         "qwen3_5_moe",
         "Qwen3_5MoeForConditionalGeneration",
         "qwen3_5_moe_text",
-        qwen.read_qwen3_5,
+        _reader("qwen", "read_qwen3_5"),
         ("qwen3_5_moe_text",),
     ),
 )

@@ -24,52 +24,48 @@ from octavo.server.http.middleware import CountRequests, RequestIdHeaders, SetRo
 from octavo.server.http.sending import KeepStreamsAlive
 from octavo.server.page import static_file
 from octavo.server.protocols import operations, training
-from octavo.server.protocols.anthropic.routes import count_tokens, create_message
-from octavo.server.protocols.endpoints import Handler, bind
+from octavo.server.protocols.endpoints import Handler, bind, deferred
 from octavo.server.protocols.errors import error_response
-from octavo.server.protocols.openai import tokens
 from octavo.server.protocols.openai.chat import create_chat_completion
-from octavo.server.protocols.openai.completions import create_completion
-from octavo.server.protocols.pooling import routes as pooling
-from octavo.server.protocols.responses.routes import (
-    cancel_response,
-    count_input_tokens,
-    create_response,
-    delete_response,
-    get_response,
-)
 from octavo.server.protocols.responses.store import ResponseStore
 from octavo.server.service import Served
 from octavo.server.telemetry.metrics import HttpMetrics
 
 Routes = tuple[tuple[str, str, Handler], ...]
 
+# Most servers are asked in one protocol, so the others are imported when they are first called.
+_anthropic = deferred("anthropic.routes")
+_completions = deferred("openai.completions")
+_pooling = deferred("pooling.routes")
+_responses = deferred("responses.routes")
+_tokens = deferred("openai.tokens")
+
 GENERATION_ROUTES: Routes = (
     ("POST", "/v1/chat/completions", create_chat_completion),
-    ("POST", "/v1/completions", create_completion),
-    ("POST", "/v1/responses", create_response),
-    ("POST", "/v1/responses/input_tokens", count_input_tokens),
-    ("GET", "/v1/responses/{response_id}", get_response),
-    ("DELETE", "/v1/responses/{response_id}", delete_response),
-    ("POST", "/v1/responses/{response_id}/cancel", cancel_response),
-    ("POST", "/v1/messages", create_message),
-    ("POST", "/v1/messages/count_tokens", count_tokens),
+    ("POST", "/v1/completions", _completions("create_completion")),
+    ("POST", "/v1/responses", _responses("create_response")),
+    ("POST", "/v1/responses/input_tokens", _responses("count_input_tokens")),
+    ("GET", "/v1/responses/{response_id}", _responses("get_response")),
+    ("DELETE", "/v1/responses/{response_id}", _responses("delete_response")),
+    ("POST", "/v1/responses/{response_id}/cancel", _responses("cancel_response")),
+    ("POST", "/v1/messages", _anthropic("create_message")),
+    ("POST", "/v1/messages/count_tokens", _anthropic("count_tokens")),
 )
 EMBEDDING_ROUTES: Routes = (
-    ("POST", "/v1/embeddings", pooling.create_embedding),
-    ("POST", "/v2/embed", pooling.cohere_embed),
+    ("POST", "/v1/embeddings", _pooling("create_embedding")),
+    ("POST", "/v2/embed", _pooling("cohere_embed")),
 )
 SCORING_ROUTES: Routes = (
-    *(("POST", path, pooling.rerank) for path in ("/v1/rerank", "/rerank", "/v2/rerank")),
-    *(("POST", path, pooling.score) for path in ("/v1/score", "/score")),
+    *(("POST", path, _pooling("rerank")) for path in ("/v1/rerank", "/rerank", "/v2/rerank")),
+    *(("POST", path, _pooling("score")) for path in ("/v1/score", "/score")),
 )
-CLASSIFYING_ROUTES: Routes = (("POST", "/classify", pooling.classify),)
-POOLING_ROUTES: Routes = (("POST", "/pooling", pooling.create_pooling),)
+CLASSIFYING_ROUTES: Routes = (("POST", "/classify", _pooling("classify")),)
+POOLING_ROUTES: Routes = (("POST", "/pooling", _pooling("create_pooling")),)
 TASK_ROUTES = GENERATION_ROUTES + EMBEDDING_ROUTES + SCORING_ROUTES + CLASSIFYING_ROUTES + POOLING_ROUTES
 COMMON_ROUTES: Routes = (
     ("GET", "/v1/models", operations.list_models),
-    ("POST", "/tokenize", tokens.tokenize),
-    ("POST", "/detokenize", tokens.detokenize),
+    ("POST", "/tokenize", _tokens("tokenize")),
+    ("POST", "/detokenize", _tokens("detokenize")),
     ("GET", "/health", operations.health),
     ("GET", "/ping", operations.health),
     ("POST", "/ping", operations.health),
@@ -88,7 +84,7 @@ DEV_ROUTES = (
     ("POST", "/reset_mm_cache", operations.reset_mm_cache),
     *training.ROUTES,
 )
-TOKENIZER_ROUTES = (("GET", "/tokenizer_info", tokens.tokenizer_info),)
+TOKENIZER_ROUTES = (("GET", "/tokenizer_info", _tokens("tokenizer_info")),)
 SCHEMA_ROUTES = (("GET", "/openapi.json", operations.openapi),)
 
 

@@ -1,5 +1,6 @@
 """The op contract on the C kernels. Each op describes one or two native calls, made at once or recorded."""
 
+import os
 from collections.abc import Callable, Sequence
 from ctypes import c_int32
 
@@ -23,7 +24,7 @@ from octavo.backends.base import (
     StepLimits,
 )
 from octavo.backends.cache_formats import FLOAT32, CacheDtype, HeadCoding, default_cache_dtype
-from octavo.backends.cpu import abi, magnitudes, ops
+from octavo.backends.cpu import abi, build, magnitudes, ops
 from octavo.backends.cpu.cache import Cache, head_scales
 from octavo.backends.cpu.latent import CpuLatent
 from octavo.backends.cpu.library import Library, load_library
@@ -89,6 +90,19 @@ class CpuBackend:
     ) -> PackedMatrix:
         assert gate.shape == up.shape
         return ops.with_activation(self._packer.pack([gate, up], bias, gated=True, in_bulk=in_bulk), activation)
+
+    def packing(self) -> tuple[str, str] | None:
+        """On several NUMA nodes a page must go to the node whose thread packs it, so none can come from a file."""
+        if len(host.numa_nodes(range(os.cpu_count() or 1))) > 1:
+            return None
+        variant = self.library.variant
+        return variant.name + "-exact" * self._packer.exact, build.library_name(variant)
+
+    def export_matrices(self, matrices: Sequence[PackedMatrix]) -> list[Bytes]:
+        return [piece for matrix in matrices for piece in matrix.export()]
+
+    def adopt_matrices(self, pieces: Sequence[Bytes]) -> list[PackedMatrix]:
+        return self._packer.adopt(pieces)
 
     def load_stack(self, matrices: Sequence[PackedMatrix]) -> PackedStack:
         return PackedStack(matrices)

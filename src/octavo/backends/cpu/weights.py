@@ -37,6 +37,14 @@ class PackedMatrix:
     adapters: dict[int, tuple["PackedMatrix", "PackedMatrix"]] = field(default_factory=dict)
     adapter_table: object = None
 
+    def export(self) -> list[Bytes]:
+        """Of unquantised weights with no adapter: its fields, data, bias and input scales."""
+        native = abi.Matrix.from_buffer_copy(self.native)
+        native.data = native.bias = native.input_scales = None
+        assert not any(getattr(native, name) for name, kind, *_ in native._fields_ if kind is c_void_p)
+        vectors = (np.empty(0, np.float32) if one is None else one for one in (self.bias, self.input_scales))
+        return [np.frombuffer(bytes(native), np.uint8), self.data, *(vector.view(np.uint8) for vector in vectors)]
+
     @cached_property
     def alone(self) -> c_void_p:
         """The list of matrices that a dense product takes."""
@@ -57,7 +65,7 @@ class Packer:
         self.arena = Arena(256 << 20)
         self._adapter_arena = Arena(8 << 20)  # small regions, since one is freed only when all its adapters are
         self._library = library
-        self._exact = exact
+        self.exact = exact
         self.integer_products = library.variant.integer_products and not exact
         """Whether 16-bit weights multiply as int16."""
 
@@ -76,10 +84,10 @@ class Packer:
         source: _Source | _IntegerSource
         if integers := [part for part in parts if isinstance(part, IntegerTensor)]:
             source = _IntegerSource(integers, K, abi.Format.INT8, gated=gated)
-            source.arguments.matrix.activation_bytes = 0 if self._exact else 1
+            source.arguments.matrix.activation_bytes = 0 if self.exact else 1
         elif fp4 := [part for part in parts if isinstance(part, QuantisedTensor) and part.kind != "fp8"]:
             source = _IntegerSource([_fp4_pairs(part) for part in fp4], K, abi.Format.INT4, gated=gated)
-            source.arguments.matrix.activation_bytes = 0 if self._exact else fp4[0].activation_bytes
+            source.arguments.matrix.activation_bytes = 0 if self.exact else fp4[0].activation_bytes
         elif in_bulk and self.integer_products and self._library.has_tiles and K % _SPLIT_STEP == 0:
             source = _Source(parts, _SPLIT_FORMATS)
         else:
@@ -98,6 +106,17 @@ class Packer:
         native.data, native.bias = abi.address(data), abi.address(packed_bias)
         self._library.call("pack", source.arguments)
         return PackedMatrix(native, data, packed_bias, source.input_order, input_scales)
+
+    def adopt(self, pieces: Sequence[Bytes]) -> list[PackedMatrix]:
+        """The inverse of `export`."""
+        matrices = []
+        for fields, data, *vectors in zip(*[iter(pieces)] * 4, strict=True):
+            bias, input_scales = (vector.view(np.float32) if len(vector) else None for vector in vectors)
+            native = abi.Matrix.from_buffer_copy(fields.data)
+            native.data, native.bias, native.input_scales = map(abi.address, (data, bias, input_scales))
+            self.arena.used_bytes += round_up(len(data), 64) + round_up(len(vectors[1]), 64)
+            matrices.append(PackedMatrix(native, data, bias, None, input_scales))
+        return matrices
 
     def set_adapter(self, matrix: PackedMatrix, slot: int, parts: Sequence[LowRank]) -> None:
         assert slot >= 1

@@ -138,6 +138,14 @@ def map_whole_file(descriptor: int) -> mmap.mmap:
     return mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
 
 
+def map_in_huge_pages(descriptor: int) -> mmap.mmap:
+    """A whole file, read-only, in huge pages where the file system can cache it in those."""
+    pages = mmap.mmap(descriptor, 0, mmap.MAP_SHARED, mmap.PROT_READ)
+    with contextlib.suppress(OSError):
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
 def trim_heap() -> None:
     """Give freed memory back to the system. glibc otherwise keeps what a thread has freed."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

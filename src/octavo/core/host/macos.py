@@ -77,6 +77,10 @@ def map_whole_file(descriptor: int) -> mmap.mmap:
     return pages
 
 
+def map_in_huge_pages(descriptor: int) -> mmap.mmap:
+    return map_whole_file(descriptor)
+
+
 def trim_heap() -> None:
     """Its allocator gives large blocks back unasked."""
 

@@ -1,12 +1,11 @@
 """One model of a set: what lasts from one load to the next, and the work of loading and unloading it."""
 
 import asyncio
-import ctypes
 import gc
 import logging
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -14,6 +13,7 @@ from typing import TypeVar
 from octavo.api.adapters import LoadedLoRA
 from octavo.api.async_llm import AsyncLLM
 from octavo.backends.select import create_backend
+from octavo.core import host
 from octavo.core.background import in_background
 from octavo.core.engine_info import DeviceInfo
 from octavo.core.errors import OctavoError
@@ -119,5 +119,4 @@ async def off_loop(function: Callable[[], T]) -> T:
 
 def _give_memory_back() -> None:
     gc.collect()
-    with suppress(AttributeError):  # Only glibc has it, and only glibc keeps so much of what is freed.
-        ctypes.CDLL(None).malloc_trim(0)
+    host.trim_heap()

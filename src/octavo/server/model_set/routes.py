@@ -3,38 +3,54 @@
 import asyncio
 import reprlib
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial, wraps
 from typing import Any
 
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from octavo.core import environment
 from octavo.core.errors import ValidationError
 from octavo.server import app
-from octavo.server.errors import CLIENT_LEFT, ApiError
 from octavo.server.http.body import Body
+from octavo.server.http.leaving import check_while_wanted
 from octavo.server.http.sending import json_response
 from octavo.server.model_set.member import Member
 from octavo.server.model_set.models import ModelSet
 from octavo.server.protocols import operations
-from octavo.server.protocols.endpoints import Handler
+from octavo.server.protocols.endpoints import Handler, resolved
 from octavo.server.protocols.operations import LoadAdapterRequest, UnloadAdapterRequest
 from octavo.server.service import Service, unknown_model
+
+_HELD = "octavo.held_models"
 
 
 def build_app(models: ModelSet, hosts: Sequence[str] | None = None) -> Starlette:
     """It has the routes of every task, since a model whose config cannot be read yet may turn out to do any."""
     routes = app.TASK_ROUTES + app.other_routes(models.args)
-    return app.build_app(models, hosts, tuple((method, path, _routed(path, one)) for method, path, one in routes))
+    built = app.build_app(models, hosts, tuple((method, path, _routed(path, one)) for method, path, one in routes))
+    built.add_middleware(_HoldModels)
+    return built
+
+
+class _HoldModels:
+    """A request keeps its model until the last byte of its answer is sent, however it ends."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as scope[_HELD]:
+            await self._app(scope, receive, send)
 
 
 def _routed(path: str, handler: Handler) -> Handler:
     if handler in _OF_THE_SET:
         return wraps(handler)(partial(_OF_THE_SET[handler]))  # With the body and the description of a sole model's.
-    if handler.__annotations__["service"] is not Service:
+    if resolved(handler).__annotations__["service"] is not Service:
         return handler
     is_task = any(handler is one for _, _, one in app.TASK_ROUTES)
     needs_name = any(handler is one for _, _, one in app.DEV_ROUTES)
@@ -46,7 +62,7 @@ def _routed(path: str, handler: Handler) -> Handler:
         if not serves(member):
             raise app.unsupported(path, member.name, member.pooling)
 
-    @wraps(handler)
+    @wraps(resolved(handler))
     async def routed(models: ModelSet, request: Request, *body: Body[Any]) -> Response:
         name = (getattr(body[0].fields, "model", None) if body else None) or request.query_params.get("model")
         if not name and needs_name and len(models.members) > 1:
@@ -72,51 +88,20 @@ def _default(models: ModelSet, serves: Callable[[Member], bool]) -> Member:
 async def _call(
     models: ModelSet, member: Member, check: Callable[[], None], handler: Handler, request: Request, *body: Body[Any]
 ) -> Response:
-    if member.state == "loaded" and not member.is_closed:
+    async def acquire() -> Service:
         service = await models.acquire(member, check)
-    else:
-        service = await _acquire_while_wanted(models, member, check, request)
-    try:
-        return _Holding(await handler(service, request, *body), partial(models.release, member))
-    except BaseException:
-        models.release(member)
-        raise
+        request.scope[_HELD].callback(models.release, member)
+        return service
 
-
-async def _acquire_while_wanted(
-    models: ModelSet, member: Member, check: Callable[[], None], request: Request
-) -> Service:
-    async def watch() -> None:
+    async def wait_for_disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    acquiring, leaving = asyncio.create_task(models.acquire(member, check)), asyncio.create_task(watch())
-    try:
-        await asyncio.wait((acquiring, leaving), return_when=asyncio.FIRST_COMPLETED)
-    except asyncio.CancelledError:
-        if acquiring.done() and not acquiring.exception():
-            models.release(member)
-        raise
-    finally:
-        leaving.cancel()
-        acquiring.cancel()
-    if not acquiring.done():
-        raise ApiError(CLIENT_LEFT, "Client Closed Request", "The client left while it waited for its model.")
-    return acquiring.result()
-
-
-class _Holding(Response):
-    """Keeps the model until the last byte of the answer is sent."""
-
-    def __init__(self, response: Response, release: Callable[[], None]) -> None:
-        self._response = response
-        self._release = release
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await self._response(scope, receive, send)
-        finally:
-            self._release()
+    is_at_hand = member.state == "loaded" and not member.is_closed
+    service = await (
+        acquire() if is_at_hand else check_while_wanted(asyncio.create_task(acquire()), wait_for_disconnect)
+    )
+    return await handler(service, request, *body)
 
 
 # The routes that answer for the whole set. None of them loads a model, unless it needs one to read an adapter.

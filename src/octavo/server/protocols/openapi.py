@@ -17,7 +17,7 @@ from octavo.core.version import __version__
 from octavo.server.http.access import is_open
 from octavo.server.http.json_writer import Json
 from octavo.server.protocols import training
-from octavo.server.protocols.endpoints import Handler, request_model
+from octavo.server.protocols.endpoints import Handler, request_model, resolved
 from octavo.server.service import Served
 
 
@@ -296,7 +296,7 @@ def _operation(path: str, handler: Handler) -> Json:
     _, _, path_names = compile_path(path)
     queries = _QUERIES.get(handler.__name__, {})
     operation: Json = {
-        "summary": (handler.__doc__ or "").partition("\n")[0],
+        "summary": (resolved(handler).__doc__ or "").partition("\n")[0],
         "parameters": [
             *({"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in path_names),
             *({"name": name, "in": "query", "schema": {"type": kind}} for name, kind in queries.items()),

@@ -1,0 +1,110 @@
+"""The packed cache's copy of unquantised weights gives the checkpoint's bits, or is not used."""
+
+import errno
+import logging
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from octavo import LLM, LoRARequest
+from octavo.backends.cpu.backend import CpuBackend
+from octavo.loading import packed_image
+from octavo.loading.loader import Loader
+from tests.support.families import write_family
+from tests.support.generation import answer, greedy
+from tests.support.tiny_adapters import random_adapter
+
+
+@pytest.fixture(autouse=True)
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv("OCTAVO_PACKED_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(packed_image, "LEAST_BYTES", 0)
+    monkeypatch.setattr(packed_image, "_WRITE_BYTES", 64 << 10)
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def model(tmp_path):
+    (tmp_path / "model").mkdir()
+    return write_family(tmp_path / "model", "qwen2")
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Gives a model's logprobs and the size of its weights, and whether it packed any matrix."""
+    packed, pack = [], Loader._matrix
+    monkeypatch.setattr(Loader, "_matrix", lambda *given: packed.append(1) or pack(*given))
+
+    def run(folder, lora=None, **flags):
+        packed.clear()
+        llm = LLM(folder, skip_tokenizer_init=True, enable_lora=bool(lora), **{"dtype": "bfloat16"} | flags)
+        found = answer(llm, [5, 6, 7], greedy(4, logprobs=0, ignore_eos=True), lora_request=lora)
+        logprobs = [position[token].logprob for position, token in zip(found.logprobs, found.token_ids, strict=True)]
+        return (logprobs, llm.llm_engine.info.loaded_weight_bytes), bool(packed)
+
+    return run
+
+
+def files(root):
+    return sorted(root.glob("*/*"))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_moe", "deepseek_v4"])
+def test_a_second_start_packs_nothing_and_changes_no_bit(family, tmp_path, start):
+    folder = write_family(tmp_path, family)
+    result, packs = start(folder)
+    assert packs and start(folder) == (result, False)
+
+
+def test_each_type_has_its_own_file_and_adapters_go_on_top(model, root, start, tmp_path):
+    lora = LoRARequest("one", 1, random_adapter(tmp_path / "one", model, 0))
+    first = {dtype: start(model, lora, dtype=dtype) for dtype in ("bfloat16", "float16", "float32", "auto")}
+    assert all(packs for _, packs in first.values()) and len(files(root)) == 4
+    assert all(start(model, lora, dtype=dtype) == (result, False) for dtype, (result, _) in first.items())
+    assert start(model)[0] != first["bfloat16"][0]
+
+
+def test_a_changed_checkpoint_or_build_replaces_the_file(model, root, start, monkeypatch):
+    old, _ = start(model)
+    weights = load_file(model / "model.safetensors")
+    weights["model.layers.0.mlp.down_proj.weight"][0] += 1
+    save_file(weights, model / "model.safetensors")
+    new, packs = start(model)
+    assert packs and new != old and start(model) == (new, False)
+    monkeypatch.setattr(packed_image, "__version__", "later")
+    assert start(model) == (new, True)
+    packing = CpuBackend.packing
+    monkeypatch.setattr(CpuBackend, "packing", lambda backend: (packing(backend)[0], "another build"))
+    assert start(model) == (new, True) and len(files(root)) == 1
+
+
+def test_a_damaged_file_is_replaced(model, root, start):
+    result, _ = start(model)
+    (file,) = files(root)
+    sound, block = file.read_bytes(), 64 << 10
+    flipped = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in (0, 33, 50, block + 9, len(sound) - 1)]
+    torn = sound[:block] + bytes(4096) + sound[block + 4096 :]
+    for damaged in (*flipped, torn, sound[:block] + sound[2 * block :], sound[:-1], sound[:32], b""):
+        file.write_bytes(damaged)
+        assert start(model) == (result, True) and file.read_bytes() == sound
+
+
+@pytest.mark.parametrize("fault", ["off", "small", "limit", "nearly full", "full", "no folder", "quantised"])
+def test_no_copy_is_kept_where_it_cannot_or_should_not_be(fault, model, root, start, monkeypatch, caplog):
+    def refuse(*given):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    if fault == "no folder":
+        root.touch()
+    usage = shutil.disk_usage(model)
+    {
+        "off": lambda: monkeypatch.setenv("OCTAVO_PACKED_CACHE", "off"),
+        "small": lambda: monkeypatch.setattr(packed_image, "LEAST_BYTES", 1 << 30),
+        "limit": lambda: monkeypatch.setenv("OCTAVO_PACKED_CACHE_GIB", "0.0001"),
+        "nearly full": lambda: monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1000)),
+        "full": lambda: monkeypatch.setattr(Path, "replace", refuse),
+    }.get(fault, list)()
+    assert start(model, quantization="int8" if fault == "quantised" else None)[1]
+    assert not list(root.glob("*-packed-*/*")) and all(record.levelno < logging.WARNING for record in caplog.records)
