@@ -9,6 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from octavo import LLM, LoRARequest
+from octavo.cli import serve
 from octavo.cli.main import main
 from tests.support.generation import answer, greedy
 from tests.support.server_process import ServerProcess, eventually, read_events
@@ -281,6 +282,7 @@ def test_an_engine_that_dies_is_loaded_again_and_a_signal_drains_those_that_wait
         (None, "serve A B --idle-unload-seconds -1", "0 or more"),
         (None, "serve A B --memory-budget 8", "such as 8G"),
         (None, "serve A B --distributed-executor-backend ray", "Ray"),
+        (None, "serve A B --port 0 --max-num-seqs 0", "max-num-seqs"),
         (None, "run-batch A B", "Name one model"),
         (None, "chat A --idle-unload-seconds 5", "is for `octavo serve`"),
         (["A", "B"], "chat", "takes one model"),
@@ -295,6 +297,7 @@ def test_an_engine_that_dies_is_loaded_again_and_a_signal_drains_those_that_wait
 )
 def test_a_wrong_list_is_refused_before_anything_is_opened(models, line, words, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(signal, "signal", lambda *given: None)
+    monkeypatch.setattr(serve, "_prepare_process", lambda args: None)
     assert main([*line.split(), *([write_config(tmp_path, models)] if models else [])]) == 2
     assert words in capsys.readouterr().err
 

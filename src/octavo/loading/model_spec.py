@@ -287,7 +287,8 @@ class ModelSpec:
         ):
             # Quantised weights are small on disk already, or have their own place in the cache.
             is_plain = all(isinstance(tensors.format(name), np.dtype) for name in share.inventory.weights)
-            recipe = self.family.model_type, self._conversion, share.inventory.products, share.inventory.slices
+            reading = self.family.model_type, self.family.conventions.transposed, self.family.conventions.interleaved
+            recipe = reading, self._conversion, share.inventory.products, share.inventory.slices
             image = open_image(backend, files, recipe) if is_plain else None
             ready = image.read() if image else None
             weights = Loader(backend, tensors, self._conversion, advance).load(share.inventory, ready)

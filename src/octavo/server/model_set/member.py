@@ -16,8 +16,10 @@ from octavo.backends.select import create_backend
 from octavo.core import host
 from octavo.core.background import in_background
 from octavo.core.engine_info import DeviceInfo
+from octavo.core.environment import check_environment
 from octavo.core.errors import OctavoError
 from octavo.core.pooling import PoolingInfo
+from octavo.engine.settings import check_settings
 from octavo.loading.capacity import Sharding
 from octavo.loading.draft_specs import open_spec
 from octavo.loading.model_spec import ModelSpec
@@ -35,6 +37,8 @@ T = TypeVar("T")
 class Member(Occupant):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
+        check_settings(settings.engine_args)
+        check_environment(refuses_unknown=settings.engine_args.fail_on_environ_validation)
         self.settings = settings
         self.names = settings.names
         self.name = self.names[0]
@@ -45,6 +49,8 @@ class Member(Occupant):
         self.footprint: Footprint | None = None
         """None if its config cannot be read."""
         self.has_files = False
+        self.fetching: asyncio.Task[None] | None = None
+        self.num_awaiting_files = 0
         self.error: str | None = None
         """Why its last load, or its engine, failed."""
         self.service: Service | None = None
@@ -57,7 +63,13 @@ class Member(Occupant):
         return self.footprint.model.pooling if self.footprint else None
 
     @property
+    def num_waiting(self) -> int:
+        return self.num_awaiting_files + len(self.waiting)
+
+    @property
     def shown_state(self) -> str:
+        if self.fetching:
+            return "loading"
         return "failed" if self.error and self.state == "unloaded" else self.state
 
     def measure(self, budget_bytes: int, *, download: bool = False) -> None:

@@ -49,7 +49,7 @@ class SetMetrics(Collector):
         failures = CounterMetricFamily("octavo:model_failures", "Failed loads and failed engines.", labels=labels)
         for member in self._members:
             loaded.add_metric([member.name], int(member.state == "loaded"))
-            waiting.add_metric([member.name], len(member.waiting))
+            waiting.add_metric([member.name], member.num_waiting)
             loads.add_metric([member.name], member.num_loads)
             failures.add_metric([member.name], member.num_failures)
         yield from (loaded, waiting, loads, failures)

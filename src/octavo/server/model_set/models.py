@@ -56,7 +56,6 @@ class ModelSet:
         self._ending = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._tasks: set[asyncio.Task[None]] = set()
-        self._fetching: dict[Member, asyncio.Task[None]] = {}
         # A GPU's cache is sized by measuring the card's memory, which another load would disturb.
         self._loading = asyncio.Semaphore(1 if self.device.is_gpu else len(listed))
 
@@ -94,7 +93,7 @@ class ModelSet:
         """Wait for the model, which then stays until `release`. `check` may refuse as soon as its config is known."""
         if self.is_stopping:
             raise unavailable(_STOPPING)
-        if len(member.waiting) >= (limit := member.settings.args.max_num_queued_reqs):
+        if member.num_waiting >= (limit := member.settings.args.max_num_queued_reqs):
             raise unavailable(f"The queue is full (--max-num-queued-reqs is {limit}); try again later.")
         self.num_requests += 1
         try:
@@ -127,9 +126,9 @@ class ModelSet:
         draining = asyncio.create_task(self._drain())
         await self._ending.wait()
         draining.cancel()
-        for task in self._fetching.values():
-            task.cancel()
         for member in self.members:
+            if member.fetching:
+                member.fetching.cancel()
             _fail(member.take_waiting(), partial(unavailable, _STOPPING))
             if member.service:
                 member.service.lifecycle.end()
@@ -137,7 +136,7 @@ class ModelSet:
 
     @property
     def is_loading(self) -> bool:
-        return bool(self._fetching) or any(member.state == "loading" for member in self.members)
+        return any(member.fetching or member.state == "loading" for member in self.members)
 
     def close(self) -> None:
         """Once the event loop has ended."""
@@ -176,11 +175,14 @@ class ModelSet:
                 self._divide_budget()
             except Exception as error:
                 member.note_failure(error)
-            del self._fetching[member]
+            member.fetching = None
 
-        if member not in self._fetching:
-            self._fetching[member] = asyncio.create_task(fetch())
-        await asyncio.wait([self._fetching[member]])
+        member.fetching = member.fetching or asyncio.create_task(fetch())
+        member.num_awaiting_files += 1
+        try:
+            await asyncio.wait([member.fetching])
+        finally:
+            member.num_awaiting_files -= 1
         if self._ending.is_set():
             raise unavailable(_STOPPING)
         if not member.has_files:
