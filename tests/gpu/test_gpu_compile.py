@@ -36,6 +36,20 @@ HYBRIDS = {
     "Granite 4": MAMBA_HYBRIDS["granite-4.0-h-tiny"] | {"num_hidden_layers": 1},
 }
 """A recurrent layer of each kind. test_gpu_forms_compile.py builds their kernels for every architecture."""
+WITH_TOWERS = {
+    "Qwen3-VL": {
+        "model_type": "qwen3_vl",
+        "text_config": {"num_hidden_layers": 2},
+        "vision_config": {"depth": 1, "deepstack_visual_indexes": [0], "out_hidden_size": 4096},
+    },
+    "Gemma 4": {
+        "model_type": "gemma4",
+        "text_config": {"num_hidden_layers": 2, "use_bidirectional_attention": "vision"},
+        "vision_config": {"num_hidden_layers": 1, "use_clipped_linears": True},
+    },
+}
+"""At transformers' default widths."""
+OTHERS = HYBRIDS | {name: config | {"dtype": "bfloat16"} for name, config in WITH_TOWERS.items()}
 FLAGS = ["--enable-lora", "--quantization", "int4", "--kv-cache-dtype", "fp8", "-tp", "2"]
 OLDEST_TRITON = Path(os.environ.get("OCTAVO_TEST_OLDEST_TRITON", ".venv/oldest-triton")).absolute()
 DRIVER = """
@@ -53,9 +67,7 @@ compiles = [pytest.mark.full, pytest.mark.timeout(3000), pytest.mark.skipif(ON_C
 
 def command(folder, model, arch, *flags):
     (folder / model).mkdir(exist_ok=True)
-    (folder / model / "config.json").write_text(
-        json.dumps(HYBRIDS.get(model) or PUBLISHED[model][0] | MODELS[model][0])
-    )
+    (folder / model / "config.json").write_text(json.dumps(OTHERS.get(model) or PUBLISHED[model][0] | MODELS[model][0]))
     return ["compile", str(folder / model), "--arch", arch, *flags]
 
 
@@ -76,7 +88,7 @@ def check(folder, jobs, **variables):
         assert max(kernel["shared_bytes"] for kernel in kernels) <= TARGETS[arch].shared_bytes
         assert [one["kernel"] for one in kernels if one["multiplies_tiles"] and not one["matrix_instructions"]] == []
         multiplying = {one["kernel"].partition("(")[0] for one in kernels if one["multiplies_tiles"]}
-        assert model in HYBRIDS or multiplying >= MODELS[model][1]
+        assert model in OTHERS or multiplying >= MODELS[model][1]
         descriptions += [kernel["kernel"] for kernel in kernels]
     return report["triton"], " ".join(descriptions)
 
@@ -91,6 +103,12 @@ def test_under_the_newest_triton(arch, tmp_path):
 def test_flags_bring_their_own_kernels(arch, tmp_path):
     _, kernels = check(tmp_path, [(DENSE, arch, *FLAGS)])
     assert all(sign in kernels for sign in ("KIND=integer", "shrink(", "FORMAT=float8_e4m3fn"))
+
+
+@pytest.mark.parametrize("archs", [pytest.param(["sm_90", "gfx942"], marks=compiles, id="towers")])
+def test_pictures_bring_their_own_kernels(archs, tmp_path):
+    _, kernels = check(tmp_path, [(*job, "--max-model-len", "2048") for job in zip(WITH_TOWERS, archs, strict=True)])
+    assert all(sign in kernels for sign in ("attend_both_ways(", "prepare_heads(", "activate_values("))
 
 
 @pytest.mark.parametrize("archs", [pytest.param(ARCHS, marks=compiles, id="3.3")])

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +42,7 @@ def mrope(*sections, **more):
 PARTIAL_MROPE = mrope(3, 3, 2, partial_rotary_factor=0.5)
 MODELS = {
     "idefics3": ("idefics3", {"model_type": "llama"}, SIGLIP, {"scale_factor": 2}),
-    "smolvlm": ("smolvlm", {"model_type": "llama"}, SIGLIP, {"scale_factor": 4}),
+    "smolvlm": ("smolvlm", {"model_type": "llama"}, SIGLIP | {"image_size": 38}, {"scale_factor": 3}),
     "qwen2_5_vl": ("qwen2_5_vl", mrope(2, 3, 3), QWEN | {"window_size": 16, "fullatt_block_indexes": [1]}, {}),
     "qwen3_vl": ("qwen3_vl", mrope(4, 2, 2), DEEPSTACK, {}),
     "qwen3_vl_moe": ("qwen3_vl_moe", mrope(4, 2, 2) | EXPERTS, DEEPSTACK, {}),
@@ -169,8 +170,8 @@ class Answer:
         return self.token_ids == other.token_ids and np.array_equal(self.logprobs, other.logprobs)
 
 
-def run(engine, *requests):
-    answers = {request.sequence_id: Answer([], []) for request in requests}
+def run(engine, *requests, after_each_step=lambda: None):
+    answers = defaultdict(lambda: Answer([], []))
     for request in requests:
         engine.add(request)
     while engine.has_work:
@@ -182,4 +183,5 @@ def run(engine, *requests):
             for one in (*(update.prompt_logprobs or ()), *update.logprobs):
                 answer.logprobs.append(np.array(one.top_logprobs)[np.argsort(one.top_token_ids)])
         assert not engine.last_step.is_stalled
-    return list(answers.values())
+        after_each_step()
+    return [answers[request.sequence_id] for request in requests]

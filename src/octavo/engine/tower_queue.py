@@ -208,9 +208,9 @@ def check_spans(request: SequenceRequest, vision: VisionInfo | None, why_no_visi
     end = 0
     for span in request.tile_spans:
         tile = span.tile
-        sides = span.rows * vision.token_size, span.columns * vision.token_size
-        is_readable = (tile.height, tile.width) == sides and 0 < span.num_tokens <= vision.max_tile_tokens
-        if not is_readable or (vision.tile_size and sides != (vision.tile_size, vision.tile_size)):
+        sides = [vision.tile_size or count * vision.token_size for count in (span.rows, span.columns)]
+        is_readable = [tile.height, tile.width] == sides and 0 < span.num_tokens <= vision.max_tile_tokens
+        if not is_readable or span != vision.span(span.start, tile):
             raise ValidationError(f"The model's tower reads no tile of {tile.width} x {tile.height} pixels.", "prompt")
         if span.start < end or span.stop > len(request.prompt_token_ids):
             raise ValidationError("The pictures' tokens must lie in order, and whole, within the prompt.", "prompt")

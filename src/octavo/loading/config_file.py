@@ -97,7 +97,8 @@ def _drop_outdated(config: dict[str, Any], changes: Mapping[str, Any]) -> None:
     rope = config["rope_parameters"]
     scaled = full if isinstance(full := rope.get("full_attention"), Mapping) else rope
     if changes["rope_parameters"].get("rope_type") not in (None, scaled.get("rope_type")):
-        unscaled = {key: scaled[key] for key in ("rope_theta", "partial_rotary_factor") if key in scaled}
+        kept = ("rope_theta", "partial_rotary_factor", "mrope_section")
+        unscaled = {key: scaled[key] for key in kept if key in scaled}
         config["rope_parameters"] = unscaled if scaled is rope else rope | {"full_attention": unscaled}
     if changes.get("architectures"):
         config.pop("model_type", None)

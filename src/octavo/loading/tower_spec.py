@@ -72,5 +72,6 @@ def flatten_towers(stored: dict[str, StoredTensor], shapes: Mapping[str, Shape])
     for name in filter(is_of_a_tower, stored):
         tensor = stored[name]
         flat = (tensor.shape[0], math.prod(tensor.shape[1:])) if tensor.shape else (1,)
-        if len(tensor.shape) != 2 and shapes.get(name) == flat:
+        has_channels_first = len(tensor.shape) > 3 and tensor.shape[1] == 3
+        if (has_channels_first or not tensor.shape) and shapes.get(name) == flat:
             stored[name] = replace(tensor, shape=flat)

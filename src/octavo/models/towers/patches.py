@@ -30,8 +30,10 @@ class Patches:
 
     def values(self, *, channels_first: bool = True, frames: int = 1) -> Floats:
         """Normalised, each as [3, frames, size, size] or else as [size, size, 3]. Every frame is the picture."""
-        size, (mean, std, rescale) = self._size, self._tile.normalisation
-        pixels = np.frombuffer(self._tile.pixels, np.uint8).reshape(self.height, size, self.width, size, 3)
+        tile, size = self._tile, self._size
+        mean, std, rescale = tile.normalisation
+        pixels = np.frombuffer(tile.pixels, np.uint8).reshape(tile.height, tile.width, 3)
+        pixels = pixels[: self.height * size, : self.width * size].reshape(self.height, size, self.width, size, 3)
         patches = pixels[self.rows, :, self.columns].reshape(self.count, size * size, 3)
         values = np.empty((self.count, 3, frames, size * size) if channels_first else patches.shape, np.float32)
         for channel in range(3):

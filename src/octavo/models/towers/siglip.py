@@ -85,38 +85,36 @@ class Gemma3Tower:
 
 
 def read_idefics3(settings: Settings, text: ModelConfig) -> TowerSpec:
-    shape, side = _read_siglip(settings, hidden_size=1152, num_attention_heads=16, patch_size=32)
+    shape, tile_size = _read_siglip(settings, hidden_size=1152, num_attention_heads=16, patch_size=32)
+    side = tile_size // shape.patch_size
     settings = settings.with_defaults(scale_factor=2)
     if side % (merge := settings.size("scale_factor")):
         raise settings.invalid("scale_factor", f"a divisor of the {side} patches along a tile")
     token_id = settings.size("image_token_id", 128257, minimum=0)
-    sizes = {"tile_size": side * shape.patch_size, "max_tile_tokens": (side // merge) ** 2}
-    vision = shape.describe("idefics3", text, token_id, merge, **sizes)
+    vision = shape.describe(
+        "idefics3", text, token_id, merge, tile_size=tile_size, max_tile_tokens=(side // merge) ** 2
+    )
     return TowerSpec(vision, text, partial(Idefics3Tower, shape, vision), ("vision_model.", "connector."))
 
 
 def read_gemma3(settings: Settings, text: ModelConfig) -> TowerSpec:
-    shape, side = _read_siglip(settings, hidden_size=768, num_attention_heads=12, patch_size=16)
+    shape, tile_size = _read_siglip(settings, hidden_size=768, num_attention_heads=12, patch_size=16)
+    side = tile_size // shape.patch_size
     settings = settings.with_defaults(mm_tokens_per_image=256)
     num_tokens = settings.size("mm_tokens_per_image")
     if (across := math.isqrt(num_tokens)) ** 2 != num_tokens or side % across:
         raise settings.invalid("mm_tokens_per_image", f"the square of a divisor of the {side} patches along a tile")
     token_id = settings.size("image_token_id", settings.size("image_token_index", 262144, minimum=0), minimum=0)
     text = replace(text, both_ways="all")
-    vision = shape.describe(
-        "gemma3", text, token_id, side // across, tile_size=side * shape.patch_size, max_tile_tokens=num_tokens
-    )
+    vision = shape.describe("gemma3", text, token_id, side // across, tile_size=tile_size, max_tile_tokens=num_tokens)
     return TowerSpec(vision, text, partial(Gemma3Tower, shape, vision), ("vision_tower.", "multi_modal_projector."))
 
 
 def _read_siglip(settings: Settings, **defaults: int) -> tuple[VitShape, int]:
-    """The shape, and the patches along a tile's side."""
+    """The shape, and a tile's side in pixels. What is left beyond whole patches is not read."""
     vision = settings.section("vision_config").with_defaults(**_DEFAULTS, **defaults)
     vision.require(num_channels=3)
     hidden, patch_size = vision.size("hidden_size"), vision.size("patch_size")
-    side, rest = divmod(vision.size("image_size"), patch_size)
-    if rest:
-        raise vision.invalid("image_size", "a multiple of patch_size")
     shape = VitShape(
         hidden,
         vision.size("intermediate_size"),
@@ -127,4 +125,4 @@ def _read_siglip(settings: Settings, **defaults: int) -> tuple[VitShape, int]:
         read_activation(vision, "hidden_act", "gelu_pytorch_tanh"),
         vision.number("layer_norm_eps", 1e-6),
     )
-    return shape, side
+    return shape, vision.size("image_size", minimum=patch_size)
