@@ -11,6 +11,7 @@ from octavo.core.errors import StartupError
 from octavo.loading.model_spec import ModelSpec
 from tests.support.quantiser import write_checkpoint
 from tests.support.tiny_adapters import read_checkpoint
+from tests.support.tiny_gguf import write_gguf, write_wide_model
 from tests.support.tiny_vision import make_prompt, reference, run, two_pictures
 
 
@@ -98,3 +99,9 @@ def test_the_plan_counts_the_tower(vision_model, capsys):
     assert whole["num_parameters"] == text["num_parameters"] and text["tower_parameters"] is None
     assert whole["weight_bytes"] - text["weight_bytes"] >= 4 * whole["tower_parameters"]
     assert "to read the largest picture" in plan()
+
+
+def test_a_gguf_file_says_why_it_takes_no_pictures(tmp_path):
+    write_gguf(tmp_path / "model.gguf", write_wide_model(tmp_path / "model", "qwen3", vocab_size=64))
+    info = describe(tmp_path / "model.gguf")
+    assert info.vision is None and "GGUF file holds no vision tower" in info.why_no_vision
