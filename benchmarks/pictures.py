@@ -6,7 +6,8 @@
 In the race, each round draws a new picture, and every engine gets the same PNG and two questions about it. With sides
 that are multiples of 512 and a longest of 2048, no engine resizes the tiles. The picture is grainy all over, so no tile
 repeats. transformers runs in float32. llama.cpp runs in F16, on files that its checkout's converter makes in --files,
-with the server in its build/bin. The engines take turns, because a shared machine's speed drifts.
+with the server in its build/bin. The converter needs sentencepiece. The engines take turns, because a shared machine's
+speed drifts.
 
 For memory, the model is shrunk and random, and its KV cache small. The caches of pictures have their default sizes.
 """
