@@ -75,12 +75,14 @@ def test_the_files_are_what_is_used(model, tmp_path, monkeypatch):
     assert one_life(model, tmp_path)[0] != cold
 
 
-def test_each_rank_keeps_its_own_part_and_all_must_have_it(tmp_path):
+def test_each_rank_keeps_its_own_part_and_all_must_have_it(tmp_path, monkeypatch):
     model = write_family(tmp_path / "model", "qwen3_5_text", vocab_size=211)
     settings = {"make": split_llm, "layout": "tp2 pp2"}
     cold, _ = one_life(model, tmp_path, **settings)
+    read, get = [], FolderStore.get
+    monkeypatch.setattr(FolderStore, "get", lambda store, name, size: read.append(name) or get(store, name, size))
     assert one_life(model, tmp_path, **settings) == (cold, 64)  # The last snapshot.
-    files_in(tmp_path)[-1].write_bytes(b"")
+    (tmp_path / "prefixes" / read[-1].hex()).write_bytes(b"")
     warm, cached = one_life(model, tmp_path, **settings)
     assert warm == cold and cached < 64
     assert one_life(model, tmp_path, **settings | {"layout": "pp2"})[1] == 0
