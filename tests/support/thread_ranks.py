@@ -14,7 +14,8 @@ from unittest import mock
 
 import numpy as np
 
-from octavo import LLM
+from octavo import LLM, EngineArgs
+from octavo.engine.tiers import Tiers
 from octavo.runner.runner import Runner
 from tests.support.runner_rig import Rig, make_backend
 
@@ -148,5 +149,10 @@ class SplitRig(Rig):
 
 
 def split_llm(model, *, layout, **settings):
-    with mock.patch("octavo.executor.in_process.Runner", lambda args, **_: ThreadRanks(args, layout)):
+    """Its engine takes the ranks for one runner, except that each answers for its own tiers."""
+    num_ranks = EngineArgs("", **settings_of(layout)).num_ranks
+    with (
+        mock.patch("octavo.executor.in_process.Runner", lambda args, **_: ThreadRanks(args, layout)),
+        mock.patch("octavo.engine.startup.Tiers", lambda cache, transfer, _: Tiers(cache, transfer, num_ranks)),
+    ):
         return LLM(model, **settings)

@@ -641,6 +641,9 @@ class Backend(Protocol):
         With `keep_processed` they end up edited, divided by the temperature, and -inf where a filter dropped them.
         """
 
+    def spread_logits(self, logits: Array, token_ids: Vector, vocab_size: int) -> Array:
+        """[rows, vocab_size]: column i goes to its distinct token in `token_ids`, and every other token gets -inf."""
+
     def score(self, logits: Array, rows: Ints, token_ids: Ints, count: int, *, normalise: bool) -> Scores:
         """Report one token and the `count` best for each of `rows`: as logprobs if `normalise`, else as logits."""
 

@@ -14,6 +14,7 @@ from octavo.core.engine_info import ModelInfo
 from octavo.core.errors import StartupError
 from octavo.core.speculation import blaming_the_draft
 from octavo.loading.model_spec import ModelSpec
+from octavo.loading.with_draft import SpecWithDraft
 from octavo.server.args import ServerArgs
 from octavo.server.http.listener import tls_context
 from octavo.server.service import served_parsers
@@ -33,10 +34,10 @@ def check_as_serve_does(engine_args: EngineArgs, args: ServerArgs, spec: ModelSp
         read_small_files(replace(engine_args, skip_tokenizer_init=True))
         lacks.append(str(error))
     spec.check_files()
-    if draft_args := engine_args.draft_args:
+    if isinstance(spec, SpecWithDraft):
         with blaming_the_draft():
-            lacks.append((draft := ModelSpec(draft_args)).lack_of_weights())
-            draft.check_files()
+            lacks.append(spec.draft.lack_of_weights())
+            spec.draft.check_files()
     for lora in loras:
         Adapters(engine_args, model).read(lora)
     return [lack for lack in lacks if lack]

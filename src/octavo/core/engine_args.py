@@ -140,7 +140,7 @@ class EngineArgs:
 
     speculation: bool = option(True, "Guess tokens ahead wherever that pays. It changes no output.")
     speculative_config: dict[str, Any] = option(
-        {}, "How to guess, in place of the default: method (ngram, draft_model or mtp), model, and others."
+        {}, "How to guess, in place of the default: method (ngram, draft_model, eagle3 or mtp), model, and others."
     )
     spec_method: str | None = option(None, "Short for --speculative-config.method.")
     spec_model: str | None = option(None, "Short for --speculative-config.model.")

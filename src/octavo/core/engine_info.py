@@ -11,7 +11,7 @@ from octavo.core.pooling import PoolingInfo
 
 @dataclass(frozen=True)
 class DrafterInfo:
-    """A draft model or an MTP layer. Its bytes and cache states are counted in those of the `ModelInfo`."""
+    """A draft of any kind, or an MTP layer. Its bytes and cache states are counted in those of the `ModelInfo`."""
 
     num_parameters: int
     num_active_parameters: int

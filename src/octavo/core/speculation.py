@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
+from pathlib import PurePosixPath
 from typing import Any, Literal, NoReturn, Self
 
 from octavo.core.engine_info import DrafterInfo
@@ -11,7 +12,7 @@ from octavo.core.errors import OctavoError, SettingError
 
 logger = logging.getLogger(__name__)
 
-Method = Literal["ngram", "draft_model", "mtp"]
+Method = Literal["ngram", "draft_model", "mtp", "eagle3"]
 FLAG = "--speculative-config"
 CONFIDENCE_STEPS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.97)
 """A drafted token's grade is the number of these that its probability, under the drafter, exceeds."""
@@ -21,12 +22,13 @@ _METHODS: Mapping[str, Method] = {
     "[ngram]": "ngram",
     "ngram_gpu": "ngram",
     "draft_model": "draft_model",
+    "eagle3": "eagle3",
     "mtp": "mtp",
     "deepseek_mtp": "mtp",
     "qwen3_5_mtp": "mtp",
     "qwen3_next_mtp": "mtp",
 }
-_USUAL_LENGTHS = {"ngram": 16, "draft_model": 8, "mtp": 3}
+_USUAL_LENGTHS = {"ngram": 16, "draft_model": 8, "mtp": 3, "eagle3": 5}
 _USUAL_LOOKUP = 8
 _LIMITS = {
     "num_speculative_tokens": 63,
@@ -36,12 +38,13 @@ _LIMITS = {
     "disable_by_batch_size": 2**31 - 1,
 }
 _TEXTS = ("method", "model", "revision", "quantization")
+_WITH_MODEL = ("draft_model", "eagle3")
 _ONLY_FOR = {
-    "prompt_lookup_min": "ngram",
-    "prompt_lookup_max": "ngram",
-    "model": "draft_model",
-    "revision": "draft_model",
-    "quantization": "draft_model",
+    "prompt_lookup_min": ("ngram",),
+    "prompt_lookup_max": ("ngram",),
+    "model": _WITH_MODEL,
+    "revision": _WITH_MODEL,
+    "quantization": _WITH_MODEL,
 }
 IGNORED_KEYS = {
     "a draft is accepted exactly when it equals the model's own token": (
@@ -90,13 +93,14 @@ class SpeculativeConfig:
         given = {key: value for key, value in given.items() if _why_ignored(key) is None}
         _check_values(given, [one.name for one in fields(cls)])
         method = given["method"] = _choose_method(given)
-        if method != "draft_model" and given.get("model") in (model, *_METHODS):
+        if method not in _WITH_MODEL and given.get("model") in (model, *_METHODS):
             del given["model"]
-        for key, owner in _ONLY_FOR.items():
-            if key in given and owner != method:
+        for key, owners in _ONLY_FOR.items():
+            if key in given and method not in owners:
+                owner = " or ".join(owners)
                 raise SettingError(f"{FLAG}.{key} belongs to the method {owner}, not {method}; remove it.")
-        if method == "draft_model" and not given.get("model"):
-            raise SettingError(f"{FLAG} needs a model for the method draft_model: a hub name or a folder.")
+        if method in _WITH_MODEL and not given.get("model"):
+            raise SettingError(f"{FLAG} needs a model for the method {method}: a hub name or a folder.")
         given.setdefault("num_speculative_tokens", _USUAL_LENGTHS[method])
         shortest = given.get("prompt_lookup_min", 1)
         if given.setdefault("prompt_lookup_max", max(shortest, _USUAL_LOOKUP)) < shortest:
@@ -110,6 +114,11 @@ class SpeculativeConfig:
             sizes = f"{drafter.num_parameters / 1e6:,.0f}M parameters, {drafter.weight_dtype}"
             source = f"from {self.model or 'the MTP layer'} ({sizes})"
         return f"up to {self.num_speculative_tokens} tokens a step, {source}"
+
+    @property
+    def lookahead(self) -> int:
+        """The drafter's cache entry at a position depends on so many tokens after it."""
+        return int(self.method in ("mtp", "eagle3"))
 
     def longest_draft(self, batch_size: int) -> int:
         if self.disable_by_batch_size is not None and batch_size >= self.disable_by_batch_size:
@@ -164,10 +173,11 @@ def _check_values(given: Mapping[str, Any], keys: list[str]) -> None:
 def _choose_method(given: Mapping[str, Any]) -> Method:
     if "method" in given:
         if given["method"] not in _METHODS:
-            _refuse("method", given["method"], "ngram, draft_model or mtp")
+            _refuse("method", given["method"], "ngram, draft_model, eagle3 or mtp")
         return _METHODS[given["method"]]
     if "model" in given:
-        return _METHODS.get(given["model"], "draft_model")
+        is_eagle = "eagle3" in PurePosixPath(given["model"]).name.lower()
+        return _METHODS.get(given["model"], "eagle3" if is_eagle else "draft_model")
     return "ngram" if given.keys() & {"prompt_lookup_min", "prompt_lookup_max"} else "mtp"
 
 

@@ -141,7 +141,7 @@ def build_scheduler(args: EngineArgs, sizes: MemorySizes, info: EngineInfo) -> S
         num_stages=args.pipeline_parallel_size,
     )
     speculation = args.drafting
-    lookahead = int(speculation is not None and speculation.method == "mtp")
+    lookahead = speculation.lookahead if speculation else 0
     manager = SnapshottingCacheManager if sizes.layout.slots.count else CacheManager
     manager = NoCache if info.model.is_encoder else manager
     max_chunk = budget + info.model.max_overrun

@@ -24,8 +24,8 @@ def read_settings(metadata: Metadata, overrides: Mapping[str, Any]) -> Settings:
     if not isinstance(overrides, Mapping):
         raise SettingError("--hf-overrides must be a JSON object; pass the keys to replace in config.json.")
     overrides = text_overrides(overrides)
-    config = _modernised(_with_rope_type(text_config(stored)))
-    changes = _modernised(overrides)
+    config = modernised(_with_rope_type(text_config(stored)))
+    changes = modernised(overrides)
     if any(key in overrides and overrides[key] is None for key in ("rope_scaling", "rope_parameters")):
         changes["rope_parameters"].setdefault("rope_type", "default")
     _drop_outdated(config, changes)
@@ -68,7 +68,7 @@ def _with_rope_type(config: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**config, "rope_parameters": {**rope, "rope_type": "default"}}
 
 
-def _modernised(values: Mapping[str, Any]) -> dict[str, Any]:
+def modernised(values: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(values)
     settings = Settings(values)
     if (dtype := result.pop("torch_dtype", None)) and not settings.has("dtype"):

@@ -5,33 +5,31 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from octavo.backends.base import Backend
 from octavo.backends.select import chosen_backend
 from octavo.checkpoint.formats import FLOAT32, sibling
 from octavo.checkpoint.fused_experts import first_weight
 from octavo.checkpoint.locate import Source, open_model
 from octavo.core import default_speculation
-from octavo.core.cache_layout import CacheLayout
 from octavo.core.default_speculation import find_obstacle
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DrafterInfo, ModelInfo
 from octavo.core.errors import SettingError, StartupError
 from octavo.core.parallelism import SOLE_RANK, Parallelism, Rank
-from octavo.core.speculation import blaming_the_draft
+from octavo.loading.eagle_spec import EagleSpec
 from octavo.loading.inventory import Inventory
 from octavo.loading.model_spec import ModelSpec
 from octavo.loading.pooling_spec import PoolingSpec, open_model_spec, pools
 from octavo.loading.shares import check_layout
-from octavo.models.base import Model
+from octavo.loading.with_draft import SpecWithDraft
 
 
 def open_spec(args: EngineArgs, rank: Rank = SOLE_RANK) -> ModelSpec:
-    if args.drafting and args.drafting.method == "draft_model" and not pools(args, open_model(args)):
-        return DraftModelSpec(args, rank)
+    if args.drafting and args.drafting.model and not pools(args, open_model(args)):
+        return (EagleSpec if args.drafting.method == "eagle3" else SpecWithDraft)(args, rank)
     spec = open_model_spec(args, rank)
     if args.drafting:
         return MtpSpec(args, rank, plain=spec) if args.drafting.method == "mtp" else spec
@@ -40,47 +38,6 @@ def open_spec(args: EngineArgs, rank: Rank = SOLE_RANK) -> ModelSpec:
     with_layer = MtpSpec(args, rank, plain=spec)
     spec.why_no_mtp = with_layer.find_fault_as_default()
     return spec if spec.why_no_mtp else with_layer
-
-
-class DraftModelSpec(ModelSpec):
-    """The draft is small, so the rank that reports runs all of it. Its cache states come after the model's."""
-
-    def __init__(self, args: EngineArgs, rank: Rank, source: Source | None = None) -> None:
-        super().__init__(args, rank, source)
-        assert args.draft_args is not None
-        with blaming_the_draft():
-            self._draft = ModelSpec(args.draft_args)
-        if self._draft.config.vocab_size != self.config.vocab_size:
-            raise SettingError(
-                f"The draft model {args.draft_args.model} has a vocabulary of {self._draft.config.vocab_size} tokens, "
-                f"not {self.config.vocab_size}; choose a draft with the model's vocabulary, or the method ngram."
-            )
-
-    def describe(
-        self, cache_dtype: np.dtype[Any], bfloat16_bits: int = 16, parallel: Parallelism | None = None
-    ) -> ModelInfo:
-        model = super().describe(cache_dtype, bfloat16_bits, parallel)
-        with blaming_the_draft():
-            draft = self._draft.describe(cache_dtype, bfloat16_bits)
-        sizes = draft.num_parameters, draft.num_active_parameters, draft.weight_bytes
-        return replace(
-            model,
-            weight_bytes=model.weight_bytes + draft.weight_bytes,
-            states=model.states + draft.states,
-            recurrent_states=model.recurrent_states + draft.recurrent_states,
-            activation_bytes=model.activation_bytes + draft.activation_bytes,
-            drafter=DrafterInfo(*sizes, draft.weight_dtype, draft.max_context),
-        )
-
-    def identify_weights(self) -> object | None:
-        """The draft's files are read by one rank only, and change no output, so its name and settings will do."""
-        own = super().identify_weights()
-        draft = cast(EngineArgs, self._args.draft_args)
-        return own and (own, draft.model, draft.revision, draft.quantization, self._draft.config)
-
-    def load_draft(self, backend: Backend, layout: CacheLayout) -> Model:
-        with blaming_the_draft():
-            return self._draft.load(backend, layout)[0]
 
 
 class MtpSpec(ModelSpec):

@@ -23,9 +23,12 @@ from octavo.core.errors import StartupError
 from octavo.core.parallelism import SOLE_RANK, Rank
 from octavo.core.plan import Chunk, StepPlan, StepResult
 from octavo.core.transfers import Answer, Load, TransferOrder
-from octavo.loading.draft_specs import DraftModelSpec, MtpSpec, open_spec
+from octavo.loading.draft_specs import MtpSpec, open_spec
+from octavo.loading.eagle_spec import EagleSpec
 from octavo.loading.model_spec import ModelSpec
+from octavo.loading.with_draft import SpecWithDraft
 from octavo.models.base import Model, MtpModel
+from octavo.models.eagle3 import Eagle3
 from octavo.models.layers.decoder import DenseModel
 from octavo.models.layers.heads import PoolingModel
 from octavo.models.ops import Ops
@@ -36,7 +39,7 @@ from octavo.runner.pictures import Pictures
 from octavo.runner.pooler import Pooler, pooling_profile
 from octavo.runner.profiling import profiling_steps, profiling_tiles
 from octavo.runner.sampler import Head, Sampler
-from octavo.runner.speculation import Drafter, DraftModel, Forward, MtpDrafter, sample_and_verify
+from octavo.runner.speculation import Drafter, DraftModel, EagleDrafter, Forward, MtpDrafter, sample_and_verify
 from octavo.runner.stage import Stage
 from octavo.runner.tier_setup import check_tiers, open_transfers
 from octavo.runner.transfers import Transfers
@@ -110,8 +113,8 @@ class Runner:
                 self._model, weights = self._spec.load(backend)
                 if self._args.enable_lora:
                     self._adapters = AdapterSlots(backend, weights, self._args.max_loras)
-                if isinstance(self._spec, DraftModelSpec) and self._rank.reports:
-                    self._draft_model = self._spec.load_draft(backend, layout)
+                if isinstance(self._spec, SpecWithDraft) and self._spec.runs_draft:
+                    self._draft_model = self._spec.load_draft(backend, layout, self._model)
         return backend.loaded_bytes()
 
     def release_cache(self) -> None:
@@ -253,7 +256,8 @@ class Runner:
         self.read_weights(layout)
         model = cast(Model, self._model)
         ops = Ops(backend, self._rank, self._collectives, adapters=self._args.enable_lora)
-        self._stage = Stage(model, ops, self._rank)
+        feature_layers = self._spec.feature_layers if isinstance(self._spec, EagleSpec) else ()
+        self._stage = Stage(model, ops, self._rank, feature_layers)
         self._cache = cache = backend.allocate_cache(layout)
         forward = self._capture(limits, partial(self._stage.forward, cache))
         self._drafter = self._make_drafter(model, cache, limits)
@@ -273,6 +277,8 @@ class Runner:
         spec = self._spec
         if isinstance(spec, MtpSpec) and self._rank.in_last_stage:
             return MtpDrafter(backend, cast(MtpModel, model), Ops(backend, self._rank, self._collectives), cache)
+        if isinstance(self._draft_model, Eagle3):
+            return EagleDrafter(backend, self._draft_model, Ops(backend, self._rank, self._collectives), cache)
         if self._draft_model is not None:
             draft = Stage(self._draft_model, Ops(backend))
             # A draft model is also fed the token that each sequence has just drawn.

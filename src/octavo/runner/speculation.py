@@ -20,6 +20,7 @@ from octavo.backends.base import Array, Backend, Batch, Cache
 from octavo.core.plan import Chunk, ChunkResult, DraftOrder, Guess, StateRoute
 from octavo.core.speculation import CONFIDENCE_STEPS
 from octavo.models.base import MtpModel
+from octavo.models.eagle3 import Eagle3
 from octavo.models.ops import Ops, Rows
 from octavo.runner.batching import build_batch
 from octavo.runner.sampler import Head, Sampler
@@ -157,21 +158,26 @@ class MtpDrafter(Drafter):
     Its few ops are called one by one, since a captured pass takes nothing but a batch.
     """
 
-    def __init__(self, backend: Backend, model: MtpModel, ops: Ops, cache: Cache) -> None:
+    def __init__(self, backend: Backend, model: MtpModel | Eagle3, ops: Ops, cache: Cache) -> None:
         super().__init__(backend)
         self._model = model
         self._ops = ops
         self._cache = cache
         self._step: tuple[Batch, Array] | None = None
-        """The served model's last batch, and the final hidden rows of all its tokens."""
+        """The served model's last batch, and the drafter's input for each of its tokens."""
 
     def watch(self, forward: Forward) -> Forward:
         def forward_keeping_rows(batch: Batch) -> Array:
             hidden = forward(replace(batch, output_rows=np.arange(len(batch.token_ids), dtype=np.int32)))
-            self._step = batch, hidden
+            hidden, inputs = self._split(hidden)
+            self._step = batch, inputs
             return self._backend.select_outputs(hidden, self._backend.upload(batch))
 
         return forward_keeping_rows
+
+    def _split(self, rows: Array) -> tuple[Array, Array]:
+        """The result of the model's pass, as its final hidden rows and the drafter's inputs."""
+        return rows, rows
 
     def _unseen(self, chunk: Chunk, num_accepted: int) -> tuple[int, int]:
         return chunk.start + 1, chunk.end + num_accepted + 1
@@ -192,6 +198,25 @@ class MtpDrafter(Drafter):
 
     def _logits(self, hidden: Array) -> Array:
         return self._ops.values(self._model.predicted_logits(self._ops, Rows(hidden)))
+
+
+class EagleDrafter(MtpDrafter):
+    """Drafts as an MTP layer does, but from the features that the model's pass has kept."""
+
+    _model: Eagle3
+
+    def _split(self, rows: Array) -> tuple[Array, Array]:
+        ops, config = self._ops, self._model.config
+        width = config.feature_width
+        features = ops.slice_columns(Rows(rows), width, width * (1 + config.num_features))
+        return self._backend.slice_columns(rows, 0, width), ops.values(self._model.combine(ops, features))
+
+    def _logits(self, hidden: Array) -> Array:
+        """In the model's vocabulary, so that a token meets the same noise, penalties and bans in both."""
+        logits, model = super()._logits(hidden), self._model
+        if model.target_ids is None:
+            return logits
+        return self._backend.spread_logits(logits, model.target_ids, model.config.vocab_size)
 
 
 def sample_and_verify(sampler: Sampler, chunks: Sequence[Chunk], head: Head) -> list[ChunkResult]:

@@ -350,6 +350,13 @@ class CpuBackend:
     def sample(self, logits: Activations, draws: Sequence[Draw], *, keep_processed: bool = False) -> Ints:
         return ops.sample(self.library, logits, draws, keep_processed)
 
+    def spread_logits(self, logits: Activations, token_ids: Floats, vocab_size: int) -> Activations:
+        rows = logits.values
+        out = self._dispatch.new(len(rows), vocab_size, c_int32(len(rows)))
+        out.values[:] = -np.inf
+        out.values[:, token_ids.astype(np.intp)] = rows
+        return out
+
     def score(self, logits: Activations, rows: Ints, token_ids: Ints, count: int, *, normalise: bool) -> Scores:
         return ops.score(self.library, logits, rows, token_ids, count, normalise)
 

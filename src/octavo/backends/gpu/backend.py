@@ -380,6 +380,9 @@ class GpuBackend:
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw], *, keep_processed: bool = False) -> Ints:
         return Download(self.gpu, sampling.sample(self.gpu, logits, draws, keep_processed=keep_processed)).wait()
 
+    def spread_logits(self, logits: torch.Tensor, token_ids: torch.Tensor, vocab_size: int) -> torch.Tensor:
+        return logits.new_full((len(logits), vocab_size), -torch.inf).index_copy_(1, token_ids.long(), logits)
+
     def score(self, logits: torch.Tensor, rows: Ints, token_ids: Ints, count: int, *, normalise: bool) -> Scores:
         return sampling.score(self.gpu, logits, rows, token_ids, count, normalise=normalise)
 

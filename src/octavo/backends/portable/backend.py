@@ -268,6 +268,11 @@ class PortableBackend:
                 token_ids[index], logits[draw.row, :] = sample_row(self._library, logits[draw.row, :], draw)
         return token_ids
 
+    def spread_logits(self, logits: Array, token_ids: Array, vocab_size: int) -> Array:
+        out = np.full((logits.shape[0], vocab_size), -np.inf, np.float32)
+        out[:, self.to_host(token_ids).astype(np.intp)] = self.to_host(logits)
+        return self.from_host(out)
+
     def score(self, logits: Array, rows: Ints, token_ids: Ints, count: int, *, normalise: bool) -> Scores:
         values = np.empty(len(rows), np.float32)
         token_ranks = np.empty(len(rows), np.int32)
