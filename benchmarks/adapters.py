@@ -67,7 +67,7 @@ def main() -> None:
             write_adapter(Path(folder, name), config, seed, experts=name in sets["experts"])
         modules = " ".join(f"{name}={folder}/{name}" for name in names)
         flags = f"--port {{port}} --enable-lora --max-loras {len(names)} --lora-modules {modules}"
-        with running(f"octavo serve {args.model} {flags}") as (port, _):
+        with running(f"octavo serve {args.model} --no-speculation {flags}") as (port, _):
             client = loadgen.Client(port, args.model)
             batch_rate(client, names, 2)  # fills the slots
             sets = {"base": [args.model], **sets}

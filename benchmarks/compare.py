@@ -1,12 +1,14 @@
 """Runs loadgen's workloads on several servers in turn, and reports the first one's lead over the best of the others.
 
-    python compare.py TOKENIZER 'octavo=octavo serve MODEL --port {port}' 'peer:single,long=COMMAND {port}' ...
+    python compare.py TOKENIZER 'octavo=octavo serve MODEL --no-speculation --port {port}' 'peer:single=COMMAND' ...
 
+Peers do not speculate, so an Octavo server must say `--no-speculation`, or name a method.
 A server may name the workloads that it takes part in, so a peer can enter once for each of its best settings. The
 servers alternate on each workload, because a shared machine's speed drifts from minute to minute.
 """
 
 import argparse
+import re
 import sys
 from collections import defaultdict
 from contextlib import ExitStack
@@ -27,6 +29,8 @@ def main() -> None:
         entrants = []
         for server in args.servers:
             label, command = server.split("=", 1)
+            if "octavo serve" in command and not re.search(r"speculat|--spec-|\s-sc\b", command):
+                parser.error(f"{label} would speculate, which its peers do not; give it --no-speculation")
             name, _, workloads = label.partition(":")
             client = loadgen.Client(stack.enter_context(running(command))[0], args.tokenizer)
             entrants.append((name, workloads.split(",") if workloads else list(loadgen.WORKLOADS), client))

@@ -71,7 +71,7 @@ def time_sums(folder: str, num_ranks: int, width: int) -> None:
 def time_steps(folder: str) -> None:
     Path(folder, "config.json").write_text(json.dumps(TRIVIAL_MODEL))
     for executor in ("uni", "mp"):
-        args = EngineArgs(folder, load_format="dummy", distributed_executor_backend=executor)
+        args = EngineArgs(folder, load_format="dummy", speculation=False, distributed_executor_backend=executor)
         with closing(start_engine(args)) as engine:
             for count in SEQUENCES:
                 for index in range(count):

@@ -1,119 +1,177 @@
-"""What speculation gains and costs: one server with it and one without, in alternating runs.
+"""What the default speculation (n-grams) gains and costs, closely enough to show 3% on a noisy machine.
 
-    python speculation.py [copying] [loadgen] [draft] [--rounds 3] [--draft-quantization int8]
+    python speculation.py [WORKLOAD ...] [--model MODEL] [--quantization int4] [--seconds 20]
 
-copying  SmolLM2-360M copies and edits a passage, with ngram
-loadgen  the same servers on loadgen's workloads, which give ngram little to find
-draft    SmolLM2-1.7B answers greedy chats, with the 135M as its draft
-
-Rates are medians. A chat's rate runs from its first token to its last, and both servers must give the same text.
+Two launches of one command can differ by 5%, and a shared machine drifts by more. So one process holds two engines
+over the same weights, one with `--no-speculation`. They get the same requests, and whichever is behind takes the next
+step. The interval covers 95%, by a bootstrap over turns of about half a second. Both must give the same tokens.
 """
 
 import argparse
-import json
+import itertools
+import os
 import random
-import shlex
-import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from statistics import median
+from dataclasses import dataclass, field, replace
+from pydoc_data.topics import topics
 
-import loadgen
-from servers import running
+import numpy as np
+from drafts import CHATS, COPYING, MEDIUM
 
-SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
-PASSAGE = (
-    "The harbour of Port Ellen freezes in only one winter out of ten, and the fishermen keep a list of those years on "
-    "the wall of the chandlery. When it happens, Marta walks out along the breakwater each morning to measure the ice "
-    "with an iron rod. She writes the thickness in a green notebook that belonged to her father, who was harbour "
-    "master for thirty years. Nobody has asked her to do this, and nobody reads the figures, but Marta says that a "
-    "record is worth keeping only if it has no gaps. In the spring she oils the rod and hangs it behind the door."
-)
-COPYING = {
-    "copy": f"Repeat the following text exactly, word for word.\n\n{PASSAGE}",
-    "edit": f'Rewrite the following text, replacing the name "Marta" with "Ingrid". Change nothing else.\n\n{PASSAGE}',
-}
-CHATS = {
-    "explain": "Explain how a refrigerator keeps food cold.",
-    "code": "Write a Python function that merges two sorted lists, and explain it.",
-    "advice": "I have a job interview tomorrow. How should I prepare?",
-    "story": "Write a short story about a lighthouse keeper.",
-}
-NEW_TOKENS = 128
+from octavo import EngineArgs
+from octavo.api.startup import read_small_files
+from octavo.core.default_speculation import choose_speculation
+from octavo.core.memory import size_memory
+from octavo.core.plan import SamplingRule
+from octavo.core.sequence import SequenceRequest
+from octavo.engine.engine import Engine
+from octavo.engine.startup import build_engine, build_scheduler
+from octavo.executor.in_process import InProcessExecutor
 
-Run = Callable[[loadgen.Client], tuple[float, str]]
+TURN_SECONDS = 0.5
+USUAL = SamplingRule(temperature=0.8, top_k=40, top_p=0.95)
+Requests = list[tuple[list[int], SamplingRule, int]]
+"""Each is a prompt, a rule and the tokens to generate."""
 
 
-def chat(prompt: str, client: loadgen.Client) -> tuple[float, str]:
-    body = {"model": client.model, "messages": [{"role": "user", "content": prompt}], "temperature": 0}
-    timing = client.http.timed("/v1/chat/completions", body | {"max_tokens": NEW_TOKENS})
-    return (timing.output_tokens - 1) / (timing.done - timing.arrivals[0]), timing.text
+class Workloads:
+    """Each method gives the requests of one round. The last five have the shapes of loadgen.py's."""
+
+    def __init__(self, args: EngineArgs) -> None:
+        self._tokenizer = read_small_files(args)[1]
+        self._text = self._tokenizer.encode(" ".join(" ".join(topics.values()).split())[:200_000])
+        self._chats = itertools.cycle(CHATS.values())
+
+    def copy(self) -> Requests:
+        return [(self._chat(COPYING["copy"]), SamplingRule(), 112)]
+
+    def edit(self) -> Requests:
+        return [(self._chat(COPYING["edit"]), SamplingRule(), 112)]
+
+    def prose(self) -> Requests:
+        """Chats at a temperature of 1, which seldom repeat themselves."""
+        return [(self._chat(next(self._chats)), SamplingRule(temperature=1), 64)]
+
+    def noise(self) -> Requests:
+        """Nothing repeats, and each request has 4,096 cached tokens to index and search."""
+        return [(self._text[:4096], SamplingRule(temperature=100), 32)]
+
+    def decoys(self) -> Requests:
+        """The worst case: a vocabulary of 16 tokens, so that matches abound and every guess is a blind one."""
+        return [(self._prompt(32), SamplingRule(temperature=100, allowed_token_ids=range(1000, 1016)), 64)]
+
+    def single(self) -> Requests:
+        return [(self._prompt(32), USUAL, 128)]
+
+    def prefill(self) -> Requests:
+        return [(self._prompt(256), USUAL, 1)]
+
+    def batch(self) -> Requests:
+        return [(self._prompt(32), USUAL, 48) for _ in range(16)]
+
+    def long(self) -> Requests:
+        return [(self._text[:4096] + self._prompt(8), USUAL, 64)]
+
+    def agents(self) -> Requests:
+        return [(self._text[:768] + self._prompt(32), USUAL, 48) for _ in range(8)]
+
+    def _prompt(self, length: int) -> list[int]:
+        start = random.randrange(len(self._text) - length)
+        return self._text[start : start + length]
+
+    def _chat(self, text: str) -> list[int]:
+        chat = self._tokenizer.apply_chat_template(
+            [{"role": "user", "content": text}], tokenize=False, add_generation_prompt=True
+        )
+        return self._tokenizer.encode(chat, add_special_tokens=False)
 
 
-def workload(name: str, client: loadgen.Client) -> tuple[float, str]:
-    return loadgen.WORKLOADS[name](client), ""
+@dataclass
+class Side:
+    engine: Engine
+    tokens: dict[int, list[int]] = field(default_factory=dict)
+    num_tokens: int = 0
+    num_steps: int = 0
+
+    def step(self) -> tuple[int, float]:
+        start = time.perf_counter()
+        updates = self.engine.step()
+        seconds, count = time.perf_counter() - start, sum(len(update.token_ids) for update in updates)
+        for update in updates:
+            self.tokens.setdefault(update.sequence_id, []).extend(update.token_ids)
+        self.num_tokens, self.num_steps = self.num_tokens + count, self.num_steps + 1
+        return count, seconds
 
 
-@contextmanager
-def pair(model: str, config: dict[str, object], flags: str) -> Iterator[list[loadgen.Client]]:
-    command = f"{sys.executable} -m octavo serve {model} --port {{port}} {flags}"
-    with running(command) as plain, running(f"{command} -sc {shlex.quote(json.dumps(config))}") as speculating:
-        clients = [loadgen.Client(port, model) for port, _ in (plain, speculating)]
-        for client in clients:
-            client.output_rate([client.prompt(40) for _ in range(2)], 8)  # loadgen's warm-up
-        yield clients
+def twin_engines(args: EngineArgs) -> list[Engine]:
+    """Without speculation and with it. They share one runner, and each has half of its cache."""
+    executor = InProcessExecutor(args)
+    info = build_engine(args, executor).info
+    if info.model.drafter:
+        raise SystemExit("The default for this model is its MTP layer, which drafts.py can time.")
+    chosen = choose_speculation(args, info.model, info.device, os.environ).args
+    sizes, engines = size_memory(chosen, info.model, info.device, os.environ), []
+    for side, settings in enumerate((replace(args, speculation=False), chosen)):
+        scheduler = build_scheduler(settings, sizes, info)
+        for pool in scheduler.cache.pools:
+            pool.release([pool.allocate() for _ in range(pool.num_blocks)][side::2])
+        engines.append(Engine(info, scheduler, executor))
+    return engines
 
 
-def draft_counts(client: loadgen.Client) -> list[float]:
-    lines = client.http.get("/metrics").decode().splitlines()
-    names = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft"))
-    return [next(float(line.split()[-1]) for line in lines if line.startswith(name)) for name in names]
+def race(engines: list[Engine], requests: Requests) -> Iterator[tuple[int, int, float]]:
+    """Yields the side, the tokens and the seconds of each step."""
+    sides = [Side(engine) for engine in engines]
+    for number, (prompt, rule, count) in enumerate(requests):
+        request = SequenceRequest(number, prompt, replace(rule, seed=random.getrandbits(32)), count)
+        for engine in engines:
+            engine.add(request)
+    while working := [index for index, side in enumerate(sides) if side.engine.has_work]:
+        index = min(working, key=lambda index: (sides[index].num_tokens, sides[index].num_steps, random.random()))
+        yield index, *sides[index].step()
+    if sides[0].tokens != sides[1].tokens:
+        raise SystemExit("The outputs differ.")
 
 
-def compare(name: str, run: Run, clients: list[loadgen.Client], rounds: int) -> None:
-    rates: list[list[float]] = [[], []]
-    before = draft_counts(clients[1])
-    for index in range(rounds):
-        texts = set()
-        for side in (index % 2, 1 - index % 2):
-            random.seed(f"{name} {index}")  # loadgen then sends both the same prompts.
-            rate, text = run(clients[side])
-            rates[side].append(rate)
-            texts.add(text)
-        if len(texts) > 1:
-            raise SystemExit(f"{name}: the outputs differ: {texts}")
-    accepted, drafted = (now - then for now, then in zip(draft_counts(clients[1]), before, strict=True))
-    ratios = [on / off for off, on in zip(*rates, strict=True)]
-    print(
-        f"| {name} | {median(rates[0]):.1f} | {median(rates[1]):.1f} | {median(ratios):.2f}x "
-        f"({min(ratios):.2f}-{max(ratios):.2f}) | {accepted:.0f} of {drafted:.0f} |",
-        flush=True,
+def warm_up(engines: list[Engine], make_requests: Callable[[], Requests]) -> None:
+    """It leaves a shared prefix in the cache."""
+    list(race(engines, [(prompt, rule, 2) for prompt, rule, _ in make_requests()[:1]]))
+
+
+def measure(name: str, engines: list[Engine], make_requests: Callable[[], Requests], seconds: float) -> str:
+    turns, before = [np.zeros((2, 2))], engines[1].stats()  # [side, tokens or seconds]
+    while sum(turn[:, 1].sum() for turn in turns) < seconds:
+        for side, *counts in race(engines, make_requests()):
+            turns[-1][side] += counts
+            if turns[-1][:, 1].sum() > TURN_SECONDS and turns[-1][:, 0].all():
+                turns.append(np.zeros((2, 2)))
+    table, after = np.array(turns), engines[1].stats()
+    plain, speculating = np.divide(*table.sum(0).T)
+    drawn = table[np.random.default_rng(0).integers(len(table), size=(4000, len(table)))].sum(1)
+    rates = drawn[..., 0] / drawn[..., 1]
+    low, high = np.nanpercentile(rates[:, 1] / rates[:, 0], (2.5, 97.5))
+    drafts = f"{after.accepted_tokens - before.accepted_tokens} of {after.draft_tokens - before.draft_tokens}"
+    return (
+        f"| {name} | {plain:.1f} | {speculating:.1f} | {speculating / plain:.3f}x ({low:.3f}-{high:.3f}) | {drafts} |"
     )
 
 
 def main() -> None:
+    names = [name for name in vars(Workloads) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["copying", "loadgen", "draft"])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--draft-quantization", default=None)
-    parser.add_argument("--flags", default="", help="for all servers")
-    args = parser.parse_args()
+    parser.add_argument("workloads", nargs="*", default=names, help=", ".join(names))
+    parser.add_argument("--model", default=MEDIUM)
+    parser.add_argument("--quantization")
+    parser.add_argument("--seconds", type=float, default=20, help="for each workload")
+    options = parser.parse_args()
 
-    runs: dict[str, Run] = {}
-    if "copying" in args.parts:
-        runs |= {name: partial(chat, prompt) for name, prompt in COPYING.items()}
-    if "loadgen" in args.parts:
-        runs |= {name: partial(workload, name) for name in loadgen.WORKLOADS}
-    print("| tokens/s | without | with | ratio | drafts accepted |\n|---|---|---|---|---|")
-    if runs:
-        with pair(MEDIUM, {"method": "ngram"}, args.flags) as clients:
-            for name, run in runs.items():
-                compare(name, run, clients, args.rounds)
-    if "draft" in args.parts:
-        with pair(LARGE, {"model": SMALL, "quantization": args.draft_quantization}, args.flags) as clients:
-            for name, prompt in CHATS.items():
-                compare(name, partial(chat, prompt), clients, args.rounds)
+    args = EngineArgs(options.model, quantization=options.quantization)
+    engines, workloads = twin_engines(args), Workloads(args)
+    print("| output tokens/s | without | with | ratio | drafts accepted |\n|---|---|---|---|---|")
+    for name in options.workloads:
+        warm_up(engines, getattr(workloads, name))
+        print(measure(name, engines, getattr(workloads, name), options.seconds), flush=True)
 
 
 if __name__ == "__main__":

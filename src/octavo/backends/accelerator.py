@@ -1,6 +1,6 @@
 """What a back end adds to the contract when its device works beside the host, in memory of its own.
 
-No call here waits for the device, but for `wait`. `Draw`, `LogitEdits` and `Scores` in base.py state the mathematics.
+Only the calls that say so wait. `Draw`, `LogitEdits` and `Scores` in base.py state the mathematics.
 """
 
 from collections.abc import Sequence
@@ -71,6 +71,9 @@ class Accelerator(Protocol):
 
     def resize_cache(self, layout: CacheLayout, max_context: int) -> None:
         """Give the cache its final size, and capture the steps for it. Its contents are lost."""
+
+    def wait_for_steps(self) -> None:
+        """On any thread: wait for the work that has been queued so far."""
 
     # Sampling, in the order of use
 

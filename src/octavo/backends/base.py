@@ -516,7 +516,7 @@ class Backend(Protocol):
         """Copy bytes of the pool to the host. Any thread may call it, beside steps that do not write them."""
 
     def write_cache(self, cache: Cache, start: int, content: NDArray[np.uint8]) -> None:
-        """The reverse. It comes after the work that is queued already, and is complete when it returns."""
+        """The reverse, beside steps that do not touch them. It is complete when it returns."""
 
     # Running
 

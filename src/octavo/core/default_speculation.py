@@ -13,6 +13,7 @@ from octavo.core.memory import MemorySizes, size_memory
 
 MAX_PROMPT_SHARE = 0.03
 """An MTP layer reads every prompt, where it gains nothing. By default it may add this much to the model's work."""
+NO_MTP_ON_A_GPU = "a GPU's free memory is known only once the weights are on it; --spec-method mtp uses it"
 _HYBRID_LENGTHS = (8, 2)
 """Each token of a draft needs room in every slot of recurrent state. The longest draft that fits is taken."""
 
@@ -40,7 +41,9 @@ def choose_speculation(args: EngineArgs, model: ModelInfo, device: DeviceInfo, e
         return Choice(off, plain, f"none, as {obstacle}")
     sizes = size_memory(off, plain, device, environ)
     note = model.why_no_mtp and f"not from the MTP layer, as {model.why_no_mtp}"
-    if model.without_drafter:
+    if model.without_drafter and device.is_gpu:  # A plan for a card that is not at hand.
+        note = f"not from the MTP layer, as {NO_MTP_ON_A_GPU}"
+    elif model.without_drafter:
         if _costs_nothing(wanted := Choice(replace(args, spec_method="mtp"), model), sizes, device, environ):
             return wanted
         note = "not from the MTP layer, as its memory would cost context or sequences"

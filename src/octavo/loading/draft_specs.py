@@ -59,7 +59,7 @@ class MtpSpec(ModelSpec):
     def find_fault_as_default(self) -> str | None:
         """Why the layer should be used only on request."""
         if chosen_backend(self._args) == "gpu":
-            return "a GPU's free memory is known only once the weights are on it; --spec-method mtp uses it"
+            return default_speculation.NO_MTP_ON_A_GPU
         if self._args.enable_sleep_mode or self._args.weight_transfer_config:
             return "a trainer's weights may come without it; --spec-method mtp uses it"
         try:
@@ -88,7 +88,7 @@ class MtpSpec(ModelSpec):
             weight_bytes=full.weight_bytes - plain.weight_bytes,
             weight_dtype=model.weight_dtype,
             max_context=model.max_context,
-            num_head_parameters=max(self._plain.inventory(FLOAT32).table_sizes),
+            num_head_parameters=max(self._plain.inventory(FLOAT32).table_sizes, default=0),
         )
         alone = plain if parallel == one_stage else self._plain.describe(cache_dtype, bfloat16_bits, parallel)
         return replace(

@@ -14,6 +14,7 @@ from hashlib import sha256
 
 import numpy as np
 
+from octavo.backends.accelerator import Accelerator
 from octavo.backends.base import Backend, Cache
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.transfers import Answer, Item, Load, Place, Search, TransferOrder
@@ -142,6 +143,8 @@ class Transfers:
             self._last_progress = time.monotonic()
 
     def _load(self, load: Load, found: dict[Hashable, int]) -> None:
+        if isinstance(self._backend, Accelerator):  # Queued steps may still use these places.
+            self._backend.wait_for_steps()
         for place, key, _ in load.items:
             name, (start, size) = self._name(key), self._extent(place)
             if (entry := next(filter(None, (store.get(name, size) for store in self._stores)), None)) is None:

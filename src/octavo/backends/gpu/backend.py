@@ -196,11 +196,15 @@ class GpuBackend:
         for step in self._steps:
             step.record(layout, max_context)
 
+    def wait_for_steps(self) -> None:
+        if self.gpu.is_card:
+            torch.cuda.default_stream(self.gpu.device).record_event().synchronize()
+
     def read_cache(self, cache: GpuCache, start: int, out: NDArray[np.uint8]) -> None:
-        self.gpu.copy_aside(torch.from_numpy(out), cache.pool[start : start + len(out)], after_steps=False)
+        self.gpu.copy_aside(torch.from_numpy(out), cache.pool[start : start + len(out)])
 
     def write_cache(self, cache: GpuCache, start: int, content: NDArray[np.uint8]) -> None:
-        self.gpu.copy_aside(cache.pool[start : start + len(content)], torch.from_numpy(content), after_steps=True)
+        self.gpu.copy_aside(cache.pool[start : start + len(content)], torch.from_numpy(content))
 
     # Running
 

@@ -56,15 +56,13 @@ class Gpu:
         if self.is_card:
             torch.cuda.synchronize(self.device)
 
-    def copy_aside(self, target: torch.Tensor, source: torch.Tensor, *, after_steps: bool) -> None:
+    def copy_aside(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """From any thread, on a stream of its own, so that no step waits for it. Only that thread does."""
         if not self.is_card:
             target.copy_(source)
             return
         self.enter()
         stream = torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
-        if after_steps:
-            stream.wait_stream(torch.cuda.default_stream(self.device))
         with torch.cuda.stream(stream):
             target.copy_(source)
         stream.synchronize()
