@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from octavo import LLM, AsyncLLM, EngineArgs, SamplingParams
-from octavo.api.engine_process import front
+from octavo.api.engine_process import choice, front
 from octavo.core.errors import EngineDeadError, SettingError, StartupError, ValidationError
 from octavo.core.lora_request import LoRARequest
 from octavo.sampling_params import StructuredOutputsParams
@@ -23,14 +23,14 @@ from tests.support.tiny_models import write_tiny_model
 
 SETTINGS = {"enable_lora": True, "enable_sleep_mode": True, "structured_outputs_config": {"reasoning_parser": "qwen3"}}
 LONG = {"skip_tokenizer_init": True, "hf_overrides": {"max_position_embeddings": 1 << 16}}
-ON = {front.SWITCH: "1"}
+ON = {choice.SWITCH: "1"}
 
 
 def start(kind, *arguments, **settings):
     """Also gives the engine's process."""
     before = set(psutil.Process().children())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv(front.SWITCH, "1")
+        patch.setenv(choice.SWITCH, "1")
         llm = kind(*arguments, **settings)
     (process,) = set(psutil.Process().children()) - before
     return llm, process
@@ -112,9 +112,9 @@ def test_a_pause_holds_it_an_abort_reaches_it_and_its_death_fails_every_request(
 
 
 def test_a_refusal_at_the_start_is_the_same_error_and_leaves_no_process(small, monkeypatch):
-    monkeypatch.setenv(front.SWITCH, "1")
+    monkeypatch.setenv(choice.SWITCH, "1")
     before = set(psutil.Process().children())
-    with pytest.raises(SettingError, match=f"cannot reach the engine's process .* set {front.SWITCH}=0"):
+    with pytest.raises(SettingError, match=f"cannot reach the engine's process .* set {choice.SWITCH}=0"):
         front.EngineProcess(EngineArgs(str(small), hf_overrides={"key": lambda: 0}))
     weights = small / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-99])
@@ -124,12 +124,12 @@ def test_a_refusal_at_the_start_is_the_same_error_and_leaves_no_process(small, m
 
 
 def test_a_card_gets_it_unless_that_is_turned_off(monkeypatch):
-    monkeypatch.setattr(front, "has_card", lambda: True)
-    monkeypatch.setattr(front, "is_interpreted", lambda: False)
+    monkeypatch.setattr(choice, "has_card", lambda: True)
+    monkeypatch.setattr(choice, "is_interpreted", lambda: False)
     on_card, on_cpu = (EngineArgs("unused", backend=backend) for backend in ("gpu", "cpu"))
-    assert front.wants_own_process(on_card) and not front.wants_own_process(on_cpu)
-    monkeypatch.setenv(front.SWITCH, "0")
-    assert not front.wants_own_process(on_card)
+    assert choice.wants_own_process(on_card) and not choice.wants_own_process(on_cpu)
+    monkeypatch.setenv(choice.SWITCH, "0")
+    assert not choice.wants_own_process(on_card)
 
 
 @pytest.mark.full
@@ -147,7 +147,7 @@ def test_replicas_and_their_log_and_a_shutdown_that_leaves_no_process(small, cap
 
 @pytest.mark.full
 def test_nothing_outlives_a_script_that_is_killed(tiny_model, monkeypatch):
-    monkeypatch.setenv(front.SWITCH, "1")
+    monkeypatch.setenv(choice.SWITCH, "1")
     script = f"""
 from octavo import LLM, SamplingParams
 from octavo.sampling_params import StructuredOutputsParams

@@ -9,6 +9,7 @@ UNWANTED = (
     *("torch", "triton", "PIL", "yaml", "rich", "httpx", "llguidance", "gguf", "opentelemetry"),
     *("octavo.models.families.qwen2", "octavo.models.encoders.bert", "octavo.checkpoint.gguf.architectures"),
     *("octavo.server.protocols.anthropic", "octavo.server.protocols.responses.routes", "octavo.server.model_set"),
+    *("octavo.api.engine_process.front", "octavo.models.towers.siglip"),
 )
 
 

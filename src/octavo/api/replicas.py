@@ -18,7 +18,7 @@ from typing import Any, TypeVar, cast
 from octavo.api.adapters import Adapters
 from octavo.api.beam_search import Round, search_beams
 from octavo.api.control import Control
-from octavo.api.engine_process.front import EngineProcess, wants_own_process
+from octavo.api.engine_process.choice import wants_own_process
 from octavo.api.engine_thread import EngineThread, Submitted
 from octavo.api.intake import CheckedRequest, Intake
 from octavo.api.pooling_intake import CheckedBatch, CheckedInput, PoolingIntake
@@ -53,7 +53,11 @@ class Replicas:
     def __init__(self, args: EngineArgs) -> None:
         self.generation_defaults, self._tokenizer, config = read_small_files(args)
         with on_chosen_processors(has_ranks=args.is_distributed):
-            process = EngineProcess(args) if wants_own_process(args) else None
+            process = None
+            if wants_own_process(args):
+                from octavo.api.engine_process.front import EngineProcess
+
+                process = EngineProcess(args)
             self._engines = process.engines if process else start_engines(args)
             self._threads = [EngineThread(engine) for engine in self._engines]
         self._finalizer = weakref.finalize(self, _stop, self._threads)

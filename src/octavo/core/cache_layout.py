@@ -16,7 +16,8 @@ holds every recurrent layer's state at one position of one sequence.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate
 
 
@@ -118,8 +119,13 @@ def lay_out_cache(states: Sequence[LayerState], block_size: int, num_blocks: int
 
     The largest block is `block_size`, rounded up to keep every entry whole, and the others divide it.
     """
+    return replace(_lay_out(tuple(states), block_size), num_blocks=num_blocks)
+
+
+@lru_cache(16)  # Sizing asks for the same layout many times.
+def _lay_out(states: tuple[LayerState, ...], block_size: int) -> CacheLayout:
     if not states:  # Prefixes are still named by their blocks.
-        return CacheLayout((CacheGroup(block_size),), (), _ALIGNMENT, num_blocks)
+        return CacheLayout((CacheGroup(block_size),), (), _ALIGNMENT, 0)
     whole_entries = math.lcm(*(state.tokens_per_entry for state in states))
     largest = _round_up(block_size, whole_entries)
     windows = {state.window: {n: s for n, s in enumerate(states) if s.window == state.window} for state in states}
@@ -143,7 +149,7 @@ def lay_out_cache(states: Sequence[LayerState], block_size: int, num_blocks: int
                 places[number] = StatePlace(len(groups), offset)
                 offset += _part_bytes(states[number], packing.block_size)
             groups.append(CacheGroup(packing.block_size, window))
-    return CacheLayout(tuple(groups), tuple(places[number] for number in range(len(states))), page_bytes, num_blocks)
+    return CacheLayout(tuple(groups), tuple(places[number] for number in range(len(states))), page_bytes, 0)
 
 
 def lay_out_slots(states: Sequence[RecurrentState], max_pending: int = 0, count: int = 0) -> SlotLayout:

@@ -6,6 +6,7 @@ The file is the stamp, the number of pieces and the size of each, the pieces, an
 begins on a cache line. A matrix is a few pieces, which only the back end interprets.
 """
 
+import contextlib
 import logging
 import shutil
 import zlib
@@ -66,12 +67,13 @@ class PackedImage(PackedCache):
     def __init__(
         self, root: Path, files: Sequence[Path], backend: Exporting, packing: tuple[str, str], recipe: object
     ) -> None:
-        """Each kind and recipe has a file of its own, which a new build replaces."""
-        kind, build = packing
+        """Each kind and recipe has a file of its own. A new build or checkpoint replaces all files of its kind."""
+        self._kind, build = packing
         super().__init__(root, files, "packed", (__version__, build))
         self._backend = backend
         self._details = digest(recipe).hex()
-        self._name = f"{kind}-{self._details[:12]}"
+        self._current = f"{self._kind}.{self._identity.hex()[:12]}."
+        self._name = self._current + self._details[:12]
 
     def read(self) -> list[Matrix] | None:
         """None unless the file is whole and current."""
@@ -92,6 +94,10 @@ class PackedImage(PackedCache):
         return None
 
     def write(self, matrices: Sequence[Matrix]) -> None:
+        for path in self.folder.glob(f"{self._kind}.*"):
+            if not path.name.startswith(self._current):
+                with contextlib.suppress(OSError):
+                    path.unlink()
         pieces = self._backend.export_matrices(matrices)
         sizes = list(map(len, pieces))
         num_bytes = _starts(sizes)[-1] + _BLOCK_BYTES

@@ -44,6 +44,8 @@ class Scheme:
     """Where no rule decides, the formats of modules and of all below them. There may be one for each expert."""
 
     def format(self, module: str) -> PackedFormat | None:
+        if not (self.rules or self.named):
+            return None
         names = nested_names(module)
         for pattern, kind in self.rules:
             if any(map(pattern.match, names)):

@@ -13,10 +13,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
+from octavo.api.engine_process.choice import SWITCH
 from octavo.api.engine_process.wire import Order, Packer, PoolStandIn, Report, unpack_updates
-from octavo.backends.gpu.runtime.cards import has_card, is_interpreted
-from octavo.backends.select import chosen_backend
-from octavo.core import environment
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, EngineStats, StepSummary
 from octavo.core.errors import EngineDeadError, SettingError, StartupError
@@ -32,16 +30,8 @@ from octavo.text.grammar.supervisor import Budget
 logger = logging.getLogger(__name__)
 
 PROGRAM = "octavo.api.engine_process.program"
-SWITCH = "VLLM_ENABLE_V1_MULTIPROCESSING"
 _CLOSING_SECONDS = 60.0
 """How long a shutdown waits for the step in progress, and for whatever the engine saves."""
-
-
-def wants_own_process(args: EngineArgs) -> bool:
-    """On a CPU the kernels release the GIL for most of a step, and a second process would only cost memory."""
-    if args.distributed_executor_backend == "external_launcher":  # Its rank shares the launcher's process group.
-        return False
-    return environment.is_on(SWITCH, default=chosen_backend(args) == "gpu" and has_card() and not is_interpreted())
 
 
 class EngineProcess:

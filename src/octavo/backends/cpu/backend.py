@@ -46,6 +46,7 @@ class CpuBackend:
         default = default_cache_dtype(exact=exact, integer_products=self._packer.integer_products)
         self.cache_dtype = default if cache_dtype is None else cache_dtype
         self._dispatch = Dispatcher(self.library)
+        self._probing = Dispatcher(self.library)
         self.latent = CpuLatent(self._dispatch, self.cache_dtype)
         self.recurrent = CpuRecurrent(self._dispatch)
         self.routing = ops.CpuRouting(self._dispatch)
@@ -208,7 +209,7 @@ class CpuBackend:
         slots: Activations | None = None,
     ) -> Activations:
         out = ops.dense(self._dispatch, x, matrix, residual, slots)
-        out.magnitudes = magnitudes.projected(self.library, x, matrix) if residual is None else None
+        out.magnitudes = magnitudes.projected(self._probing, x, matrix) if residual is None else None
         return out
 
     def gated_linear(self, x: Activations, matrix: PackedMatrix, *, slots: Activations | None = None) -> Activations:
@@ -382,7 +383,7 @@ class CpuBackend:
         if self.cache_dtype == FLOAT32 or layer.output is None or (qkv.magnitudes is None and layer.key_norm is None):
             return None
         if layer.state not in cache.head_scales:
-            readers = magnitudes.of_columns(self.library, layer.output)[layer.first_output_column :]
+            readers = magnitudes.of_columns(self._probing, layer.output)[layer.first_output_column :]
             readers = readers[: layer.num_heads * layer.head_dim]
             sizes = qkv.magnitudes() if qkv.magnitudes else np.ones(qkv.width, np.float32)
             cache.head_scales[layer.state] = head_scales(layer, sizes, readers)

@@ -12,7 +12,6 @@ import numpy as np
 
 from octavo.backends.base import Batch, Floats
 from octavo.backends.cpu import abi, ops
-from octavo.backends.cpu.library import Library
 from octavo.backends.cpu.memory import Activations, Estimate
 from octavo.backends.cpu.step import Dispatcher, NativeBatch
 from octavo.backends.cpu.weights import PackedMatrix
@@ -30,13 +29,12 @@ def normed(width: int, weight: Floats, bias: Floats | None = None) -> Estimate:
     return lambda: np.tile(np.hypot(weight, 0 if bias is None else bias), width // len(weight))
 
 
-def projected(library: Library, x: Activations, matrix: PackedMatrix) -> Estimate | None:
-    """Multiplies rows of random signs, which serves every format of weights alike."""
+def projected(dispatch: Dispatcher, x: Activations, matrix: PackedMatrix) -> Estimate | None:
+    """Multiplies rows of random signs, which serves every format of weights alike. `dispatch` never records."""
     if (source := x.magnitudes) is None:
         return None
 
     def estimate() -> Floats:
-        dispatch = Dispatcher(library)
         probes = dispatch.new(_PROBES, matrix.native.K, c_int32(_PROBES))
         noise = np.frombuffer(hashlib.shake_128().digest(probes.values.size), np.int8).reshape(_PROBES, -1)
         probes.values[:] = np.copysign(source(), noise)
@@ -76,11 +74,11 @@ def rotated(x: Activations, rotation: Rotation) -> Estimate | None:
     return estimate
 
 
-def of_columns(library: Library, matrix: PackedMatrix) -> Floats:
+def of_columns(dispatch: Dispatcher, matrix: PackedMatrix) -> Floats:
     """The size of each input's weights, from some rows that are read back."""
     ids = np.linspace(0, matrix.native.N - 1, _PROBES).astype(np.int32)
     batch = NativeBatch(_PROBES)
     batch.fill(Batch(ids, ids, ids[:0], np.zeros((0, 0, 0), np.int32), ids[:0]))
-    rows = Dispatcher(library).new(_PROBES, matrix.native.K, batch.tokens)
-    library.call("embed", abi.EmbedArguments(rows.native, matrix.native, batch.address, 0))
+    rows = dispatch.new(_PROBES, matrix.native.K, batch.tokens)
+    dispatch.call("embed", abi.EmbedArguments(rows.native, matrix.native, batch.address, 0))
     return np.asarray(np.abs(rows.values).mean(axis=0))
