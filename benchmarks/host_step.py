@@ -15,6 +15,8 @@ import argparse
 import asyncio
 import cProfile
 import functools
+import gc
+import itertools
 import json
 import os
 import pstats
@@ -94,7 +96,8 @@ def install_stand_in():
     from octavo.backends.gpu.runtime.graphs import CapturedStep
     from octavo.runner import runner
 
-    rng, step, wait = np.random.default_rng(0), Engine.step, Download.wait
+    step, wait = Engine.step_compactly, Download.wait
+    draws = itertools.cycle(np.random.default_rng(0).integers(VOCABULARY, size=(997, 4096), dtype=np.int32))
     kept_tensor = functools.cache(lambda shape, dtype: torch.empty(shape, dtype=dtype))
 
     class StandInCard(Gpu):
@@ -111,20 +114,24 @@ def install_stand_in():
     class StandIn(GpuBackend):
         def queue_tokens(self, parts):
             for part in parts:
-                part.numpy()[:] = rng.integers(VOCABULARY, size=len(part))
+                part.numpy()[:] = next(draws)[: len(part)]
             return super().queue_tokens(parts)
+
+    def product(*factors, out=None):
+        TIMER.launches += 1
+        return torch.empty(len(factors[-2]), factors[-1].shape[1]) if out is None else out
 
     def replayer(captured, recorder, batch):
         hidden = torch.zeros(len(batch.output_rows), MODEL["hidden_size"])
         return lambda: hidden
 
     torch.set_num_threads(1)
+    torch.mm = torch.addmm = product
     CapturedStep._replayer = replayer
     Download.wait = lambda download: TIMER.wait_for_card() or wait(download)
-    Engine.step = lambda engine: TIMER.before_step(engine) or step(engine)
+    Engine.step_compactly = lambda engine, tokens: TIMER.before_step(engine) or step(engine, tokens)
     runner.profiling_steps = lambda *_: ()
-    # Batch invariance sends the head's product to a kernel too, and not to torch on this CPU.
-    runner.create_backend = lambda *_: StandIn(StandInCard(TARGETS["sm_90"], torch.device("cpu"), torch.float32, True))
+    runner.create_backend = lambda *_: StandIn(StandInCard(TARGETS["sm_90"], torch.device("cpu"), torch.float32))
 
 
 def write_model(folder):
@@ -176,7 +183,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--users", type=int, default=256)
     parser.add_argument("--contexts", type=int, nargs="+", default=[128, 1000, 4000])
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--steps", type=int, default=96)
+    parser.add_argument("--rounds", type=int, default=3, help="the contexts take turns, as a machine's speed drifts")
     parser.add_argument("--profile", action="store_true", help="list the functions that take the engine's time")
     args = parser.parse_args()
     os.environ[front.SWITCH] = "1"
@@ -187,13 +195,18 @@ def main():
         sizes = {"max_model_len": length, "num_gpu_blocks_override": args.users * (length // 32 + 1)}
         limits = {"max_num_seqs": args.users, "max_num_batched_tokens": 8192}
         llm = AsyncLLM(EngineArgs(folder, load_format="dummy", **sizes, **limits))
-        print(f"Milliseconds a step, for {args.users} users")
-        print(f"{'context':>8}{'engine, median':>16}{'mean':>8}{'front':>8}{'launches untimed':>18}")
-        for context in args.contexts:
-            seconds, launches, front_mean = asyncio.run(measure(llm, args.users, context, args.steps, args.profile))
-            median, mean = statistics.median(seconds), statistics.mean(seconds)
-            print(f"{context:8}{median * 1e3:16.2f}{mean * 1e3:8.2f}{front_mean * 1e3:8.2f}{launches:18}", flush=True)
+        gc.freeze()  # As a server does.
+        runs = {context: [] for context in args.contexts}
+        for context in args.contexts * args.rounds:
+            runs[context].append(asyncio.run(measure(llm, args.users, context, args.steps, args.profile)))
         llm.shutdown()
+    print(f"Milliseconds a step, for {args.users} users")
+    print(f"{'context':>8}{'engine, median':>16}{'mean':>8}{'front':>8}{'launches untimed':>18}")
+    for context, found in runs.items():
+        rounds, launches, fronts = zip(*found, strict=True)
+        times = [1e3 * seconds for one in rounds for seconds in one]
+        engine = f"{statistics.median(times):16.2f}{statistics.mean(times):8.2f}"
+        print(f"{context:8}{engine}{1e3 * statistics.mean(fronts):8.2f}{max(launches):18}")
 
 
 if __name__ == "__main__":

@@ -10,19 +10,18 @@ from octavo.core.parallelism import SOLE_RANK
 from octavo.engine import startup
 from octavo.executor.distributed import DistributedExecutor
 from octavo.executor.group import Seat
-from octavo.executor.plan_codec import PlanDecoder
-from octavo.executor.worker import RecordKeeper, Worker
+from octavo.executor.worker import Worker
 from octavo.runner.residence import Residence
 from octavo.runner.runner import Runner
+from octavo.text.grammar.pool import Lookahead
 from tests.runner.test_overlapped_runner import SETTINGS, STYLES, PretendedAccelerator, answers
 
 
 class RankInThisProcess:
     def __init__(self, args, backend):
         self.seats = [Seat(SOLE_RANK, 0, 0, 1, dict, card=0)]
-        self.worker, self._replies = Worker.__new__(Worker), deque()
-        vars(self.worker).update(_plans=PlanDecoder(), _keeper=RecordKeeper(), _has_failed=False)
-        vars(self.worker).update(_residence=Residence(lambda: Runner(args, backend), args), _seat=self.seats[0])
+        self.worker, self._replies = Worker(), deque()
+        self.worker._residence, self.worker._seat = Residence(lambda: Runner(args, backend), args), self.seats[0]
 
     def send(self, index, order):
         if reply := self.worker.handle(order):
@@ -50,6 +49,7 @@ def test_a_cards_rank_starts_each_pass_before_it_waits_for_the_last(tiny_model, 
     executor.model_info, executor.device_info = residence.model_info, residence.device_info
     monkeypatch.setattr(startup, "_start_executors", lambda _: [executor])
     monkeypatch.setattr("octavo.executor.worker.collect_garbage_rarely", lambda: None)
+    monkeypatch.setattr(Lookahead, "wait_briefly", lambda self: bool(self.answer.result()))
     llm = LLM(args.model, **SETTINGS)
     styles = [STYLES[style], {"max_tokens": 20, "ignore_eos": True}, STYLES[style]]
     assert answers(llm, styles) == answers(plain, styles)

@@ -15,6 +15,7 @@ from octavo.backends.base import Draw, LogitEdits, dense_tables
 from octavo.backends.cpu.backend import CpuBackend
 from octavo.runner import runner
 from octavo.sampling_params import StructuredOutputsParams
+from octavo.text.grammar.pool import Lookahead
 
 NUM_BLOCKS = 64
 
@@ -125,6 +126,12 @@ SETTINGS = {"num_gpu_blocks_override": NUM_BLOCKS, "block_size": 4, "max_model_l
 PROMPTS = ["The sea", "One two three, one two three, one two three, one two three, one two", "A"]
 
 
+@pytest.fixture(autouse=True)
+def masks_come_in_time(monkeypatch):
+    """However busy the machine is. tests/engine has masks that come late."""
+    monkeypatch.setattr(Lookahead, "wait_briefly", lambda self: bool(self.answer.result()))
+
+
 @pytest.fixture(scope="module")
 def plain(tiny_model):
     return LLM(tiny_model("llama"), **SETTINGS)
@@ -164,6 +171,22 @@ def test_beside_plain_requests(plain, overlapped, style):
     styles = [STYLES[style], {"max_tokens": 20}, STYLES[style]]
     assert answers(llm, styles) == answers(plain, styles)
     assert "carried" in log
+
+
+def test_a_grammar_that_misses_its_step_has_the_token_drawn_again(plain, overlapped, monkeypatch):
+    styles = [STYLES["grammar"] | {"frequency_penalty": 2.0}, {"max_tokens": 20}, STYLES["grammar"]]
+    expected = answers(plain, styles)
+    monkeypatch.setattr(Lookahead, "wait_briefly", lambda self: False)
+    assert answers(overlapped[0], styles) == expected
+
+
+def test_looked_up_drafts_are_checked_on_the_device_under_penalties(plain, tiny_model, monkeypatch):
+    monkeypatch.setattr(runner, "create_backend", lambda *_: PretendedAccelerator())
+    llm = LLM(tiny_model("llama"), spec_method="ngram", spec_tokens=3, **SETTINGS)
+    repetitive = {"allowed_token_ids": [1004, 1005], "frequency_penalty": -0.5, "logprobs": 1, "max_tokens": 30}
+    styles = [repetitive, repetitive | {"repetition_penalty": 1.5}, STYLES["penalties"]]
+    assert answers(llm, styles) == answers(plain, styles)
+    assert llm.llm_engine.stats().accepted_tokens > 0
 
 
 def test_a_bad_word_sees_the_token_in_flight(plain, overlapped):

@@ -201,5 +201,11 @@ def drawn_result(token_id: int) -> ChunkResult:
 
 @dataclass(slots=True)
 class StepResult:
-    chunks: list[ChunkResult]
-    """In the plan's order."""
+    entries: Sequence[ChunkResult | int]
+    """In the plan's order. A token, or -1 for none, may stand for a result that has nothing else."""
+
+    @property
+    def chunks(self) -> list[ChunkResult]:
+        """The entries as results, which they remain."""
+        self.entries = chunks = [drawn_result(one) if isinstance(one, int) else one for one in self.entries]
+        return chunks

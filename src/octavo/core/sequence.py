@@ -95,3 +95,9 @@ class SequenceUpdate:
     """The stop token or string, or what the error was."""
     pooled: Sequence[Pooled] = ()
     """A pooling sequence's output, in pieces if it has a row a token and took several steps."""
+
+
+def from_bare_tokens(numbers: Sequence[int]) -> list[SequenceUpdate]:
+    """Each three numbers are a sequence's id, its one new token and its `num_cached_tokens`."""
+    triples = zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
+    return [SequenceUpdate(sequence_id, [token_id], (), None, cached) for sequence_id, token_id, cached in triples]

@@ -12,7 +12,7 @@ from typing import cast
 from octavo.core.engine_info import EngineInfo, EngineStats, StepSummary
 from octavo.core.errors import EngineDeadError, ValidationError
 from octavo.core.new_weights import NewWeights
-from octavo.core.sequence import SequenceRequest, SequenceUpdate
+from octavo.core.sequence import SequenceRequest, SequenceUpdate, from_bare_tokens
 from octavo.engine.encoder_scheduler import EncoderScheduler
 from octavo.engine.scheduler import Scheduler, Step
 from octavo.engine.tiers import Tiers
@@ -66,6 +66,12 @@ class Engine:
 
     def step(self) -> list[SequenceUpdate]:
         """If the executor raises, or Ctrl-C interrupts it, the sequences stay queued and are recomputed later."""
+        bare_tokens: list[int] = []
+        updates = self.step_compactly(bare_tokens)
+        return from_bare_tokens(bare_tokens) + updates if bare_tokens else updates
+
+    def step_compactly(self, bare_tokens: list[int]) -> list[SequenceUpdate]:
+        """`step`, for a caller that sends the updates on. Those with nothing but a token may go to `bare_tokens`."""
         self._check_open()
         self.last_step = StepSummary()
         if updates := self._scheduler.update_held():
@@ -83,8 +89,8 @@ class Engine:
             raise
         if step is None:
             return []
-        self.last_step.num_tokens = sum([chunk.end - chunk.start + len(chunk.drafts) for chunk in step.plan.chunks])
-        updates = self._scheduler.update(step, result)
+        self.last_step.num_tokens = step.num_tokens
+        updates = self._scheduler.update(step, result, bare_tokens)
         if self._in_flight and (following := self._in_flight[0]) and following.plan.late_masks:
             self._executor.supply_masks(self._scheduler.find_late_masks(following))
         if self._tiers:
@@ -178,6 +184,7 @@ class Engine:
                 break
             if self._tiers:
                 self._tiers.precede_plan()
+            step.num_tokens = sum([chunk.end - chunk.start + len(chunk.drafts) for chunk in step.plan.chunks])
             self._executor.submit(step.plan)
             self._in_flight.append(step)
         return started_ids

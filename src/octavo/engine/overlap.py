@@ -43,10 +43,10 @@ class OverlappingScheduler(Scheduler):
             self._latest = step
         return step
 
-    def update(self, step: Step, result: StepResult) -> list[SequenceUpdate]:
+    def update(self, step: Step, result: StepResult, bare_tokens: list[int]) -> list[SequenceUpdate]:
         if step is self._latest:
             self._latest = None
-        return super().update(step, result)
+        return super().update(step, result, bare_tokens)
 
     def find_late_masks(self, step: Step) -> dict[int, bytes | None]:
         masks = {}
@@ -58,7 +58,7 @@ class OverlappingScheduler(Scheduler):
             if len(sequence.token_ids) == chunk.end:
                 masks[place] = sequence.guide.mask
                 continue
-            step.void_places.add(place)
+            step.void.add(sequence)
             if chunk.state_route is None:  # The position is simply computed again.
                 sequence.num_computed = chunk.end - 1
             else:  # A recurrent state cannot be wound back, so it is never risked again.

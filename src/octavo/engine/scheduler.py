@@ -25,7 +25,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from octavo.core.engine_info import EngineStats
-from octavo.core.plan import StepPlan, StepResult
+from octavo.core.plan import StepPlan, StepResult, drawn_result
 from octavo.core.sequence import SequenceRequest, SequenceUpdate
 from octavo.engine.adapter_turns import AdapterTurns, adapter_names
 from octavo.engine.cache_manager import CacheManager
@@ -64,14 +64,16 @@ class Step:
     sequences: list[SequenceState] = field(default_factory=list)
     """The owner of each chunk."""
     started_ids: list[int] = field(default_factory=list)
+    num_tokens: int = 0
+    """The plan's rows, which the engine counts as it submits them."""
     num_decoding: int = 0
     num_resumed_tokens: int = 0
     spare_scored_rows: int | None = None
     """Worked out when the step first meets a prompt to score."""
     set_aside: dict[SequenceState, int] = field(default_factory=dict)
     """Tokens for the short prompts that pass a long one."""
-    void_places: set[int] = field(default_factory=set)
-    """Chunks that were drawn without their masks, and whose results are dropped (see overlap.py)."""
+    void: set[SequenceState] = field(default_factory=set)
+    """Those whose tokens were drawn without their masks, and are dropped (see overlap.py)."""
     has_overrun: bool = False
     """Whether a picture that cannot be cut has taken it past the budget."""
 
@@ -179,10 +181,25 @@ class Scheduler:
             self._speculator.add_drafts(step.sequences, step.plan.chunks, step.spare_tokens)
         return step
 
-    def update(self, step: Step, result: StepResult) -> list[SequenceUpdate]:
-        results = list(zip(step.sequences, step.plan.chunks, result.chunks, strict=True))
-        if step.void_places:
-            results = [one for place, one in enumerate(results) if place not in step.void_places]
+    def update(self, step: Step, result: StepResult, bare_tokens: list[int]) -> list[SequenceUpdate]:
+        """An update with nothing but a token may go to `bare_tokens` instead, as `from_bare_tokens` reads them."""
+        results: list[Result] = []
+        num_before = len(bare_tokens)
+        is_watched = self._speculator is not None
+        for sequence, chunk, entry in zip(step.sequences, step.plan.chunks, result.entries, strict=True):
+            if not isinstance(entry, int):
+                results.append((sequence, chunk, entry))
+                continue
+            token_ids = sequence.token_ids
+            is_midway = sequence.num_prompt_tokens < chunk.end == len(token_ids) < sequence.plain_until
+            if is_midway and not (is_watched or entry < 0 or entry in chunk.rule.stop_token_ids or sequence.finished):
+                token_ids.append(entry)
+                bare_tokens += (sequence.request.sequence_id, entry, sequence.num_cached_tokens or 0)
+            else:
+                results.append((sequence, chunk, drawn_result(entry)))
+        self._totals.generated_tokens += (len(bare_tokens) - num_before) // 3
+        if step.void:
+            results = [one for one in results if one[0] not in step.void]
         return self._absorb(self.held.hold_back_slow(results))
 
     def find_late_masks(self, step: Step) -> dict[int, bytes | None]:

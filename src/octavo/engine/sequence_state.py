@@ -27,7 +27,6 @@ class SequenceState:
     """
 
     __slots__ = (
-        "_plain_until",
         "awaited",
         "finished",
         "guesser",
@@ -41,6 +40,7 @@ class SequenceState:
         "num_pending_tokens",
         "num_prompt_tokens",
         "num_uncached_tokens",
+        "plain_until",
         "precedence",
         "preempted_in",
         "prompt_logprobs",
@@ -79,7 +79,7 @@ class SequenceState:
         self.next_scored = self._first_unscored()
         is_watched = self.stop_matcher is not None or self.guide is not None
         reports = request.rule.num_logprobs is not None or self.prompt_logprobs is not None
-        self._plain_until = 0 if is_watched or reports else self.last_position
+        self.plain_until = 0 if is_watched or reports else self.last_position
         """Before this position, a token has no report, and only a stop id ends the sequence."""
 
     @property
@@ -122,11 +122,6 @@ class SequenceState:
 
     def absorb(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate | None:
         """Take a chunk's result. There is an update if it gave tokens or ended the sequence."""
-        token_ids, token_id = self.token_ids, result.token_id
-        goes_on = chunk.end == len(token_ids) < self._plain_until and not result.followers
-        if goes_on and token_id is not None and token_id not in chunk.rule.stop_token_ids:  # As most results do.
-            token_ids.append(token_id)
-            return SequenceUpdate(self.request.sequence_id, [token_id], (), None, self.num_cached_tokens or 0)
         if result.prompt_logprobs and _has_nan(result.prompt_logprobs):
             return SequenceUpdate(self.request.sequence_id, finish_reason="error", stop_reason=NAN_IN_LOGITS)
         if self.prompt_logprobs is not None:

@@ -16,7 +16,7 @@ from octavo.core.plan import StepPlan, StepResult
 from octavo.core.transfers import Answer, TransferOrder
 from octavo.core.version import __version__
 from octavo.executor.group import LOOPBACK, RankGroup, RankLostError, Seat
-from octavo.executor.plan_codec import PlanEncoder, decode_result
+from octavo.executor.plan_codec import PlanEncoder
 from octavo.executor.worker import Description, Failure, Reply
 
 logger = logging.getLogger(__name__)
@@ -116,7 +116,8 @@ class DistributedExecutor:
             self._ask_for_result()
         self._await_progress({self._reporter: 1})
         self._num_in_flight -= 1
-        return decode_result(self._answers[self._reporter].popleft())
+        result: StepResult = self._answers[self._reporter].popleft()
+        return result
 
     def check(self) -> None:
         self._order(self._everyone, "check")

@@ -27,16 +27,15 @@ _Row: TypeAlias = tuple[
     int, list[_Tail], SamplingRule | None, str | None, int, int, int, bool, int | None, tuple[Any, ...] | None
 ]
 """A sequence's key, the tails of its tokens and tables, its rule if that is new, its adapter's digest, and the rest."""
-EncodedResult: TypeAlias = list[ChunkResult | int | None]
 
 
-def encode_result(result: StepResult) -> EncodedResult:
-    """A result with nothing but a token travels as that token, which pickles ten times faster."""
-    return [one.token_id if _beside_token(one) == _NOTHING_BESIDE else one for one in result.chunks]
+def compact(result: StepResult) -> StepResult:
+    """A result with nothing but a token travels as that token, which pickles far faster."""
+    return StepResult([_bare_token(one) if isinstance(one, ChunkResult) else one for one in result.entries])
 
 
-def decode_result(encoded: EncodedResult) -> StepResult:
-    return StepResult([one if isinstance(one, ChunkResult) else ChunkResult(one) for one in encoded])
+def _bare_token(result: ChunkResult) -> ChunkResult | int:
+    return result.token_id if result.token_id is not None and _beside_token(result) == _NOTHING_BESIDE else result
 
 
 class EncodedPlan(NamedTuple):

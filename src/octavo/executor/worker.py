@@ -18,11 +18,12 @@ from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DeviceInfo, ModelInfo
 from octavo.core.errors import OctavoError, StartupError
 from octavo.core.host import bind_to, usable_cores
+from octavo.core.plan import StepResult
 from octavo.core.processors import binding_is_off, format_list, shares_of_machine
 from octavo.core.transfers import Answer, TransferOrder
 from octavo.core.version import __version__
 from octavo.executor.group import Seat
-from octavo.executor.plan_codec import EncodedPlan, EncodedResult, PlanDecoder, encode_result
+from octavo.executor.plan_codec import EncodedPlan, PlanDecoder, compact
 
 if TYPE_CHECKING:
     from octavo.executor.transport import Transport
@@ -135,11 +136,11 @@ class Worker:
     def supply_masks(self, masks: Mapping[int, bytes | None]) -> None:
         self._residence.runner.supply_masks(masks)
 
-    def collect(self) -> EncodedResult | None:
+    def collect(self) -> StepResult | None:
         result = self._residence.runner.collect()
-        return encode_result(result) if self._seat.rank.reports else None
+        return compact(result) if self._seat.rank.reports else None
 
-    def execute(self, plan: EncodedPlan) -> EncodedResult | None:
+    def execute(self, plan: EncodedPlan) -> StepResult | None:
         self.submit(plan)
         return self.collect()
 

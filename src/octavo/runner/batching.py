@@ -88,7 +88,8 @@ def fill_in(chunks: Sequence[Chunk], previous: StepResult) -> list[Chunk]:
 
     def fill(chunk: Chunk, place: int) -> Chunk:
         # A chunk that drew no token has failed, and this chunk's result will be dropped.
-        token_id = previous.chunks[place].token_id or 0
+        entry = previous.entries[place]
+        token_id = max(entry, 0) if isinstance(entry, int) else entry.token_id or 0
         return replace(chunk, token_ids=_EndingWith(chunk.token_ids, chunk.end, token_id))
 
     return [chunk if chunk.awaited is None else fill(chunk, chunk.awaited) for chunk in chunks]

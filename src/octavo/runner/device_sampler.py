@@ -13,7 +13,7 @@ import numpy as np
 from octavo.backends.accelerator import NOT_CARRIED, Accelerator, Penalties, QueuedScores, QueuedTokens, TokenCounts
 from octavo.backends.base import Array, Carried, Ints, LogitEdits
 from octavo.core.engine_args import LogprobsMode
-from octavo.core.plan import Chunk, ChunkResult, StepResult, TokenLogprobs
+from octavo.core.plan import Chunk, ChunkResult, StepResult, drawn_result
 from octavo.runner.batching import fill_in
 from octavo.runner.logit_edits import ListedTokens, logit_edits, mask_edits
 from octavo.runner.sampler import MAX_LOGIT_ROWS, Head, as_reports, row_slices
@@ -49,23 +49,26 @@ class QueuedStep:
     def read(self) -> StepResult:
         """Waits for the device."""
         token_ids = [] if self.tokens is None else self.tokens.wait().tolist()
-        results = list(map(ChunkResult, token_ids))
-        if token_ids and min(token_ids) < 0:
-            results = [ChunkResult() if token_id < 0 else one for token_id, one in zip(token_ids, results, strict=True)]
+        entries: list[ChunkResult | int] = [*token_ids]
         for rows, scores in self.reports:
             for row, report in zip(rows, as_reports([token_ids[row] for row in rows], scores.wait()), strict=True):
-                results[row].logprobs = report
+                entries[row] = result = drawn_result(token_ids[row])
+                result.logprobs = report
         if self.first_rows is not None:
             spans = zip(self.chunks, self.first_rows, self.first_rows[1:], strict=False)
-            results = [
-                results[start] if stop - start == 1 else accept(chunk.drafts, results[start:stop] or [ChunkResult()])
+            entries = [
+                entries[start] if stop - start == 1 else accept(chunk.drafts, _as_results(entries[start:stop]))
                 for chunk, start, stop in spans
             ]
-        scored: dict[int, list[TokenLogprobs]] = {}
         for place, prompt_token_ids, scores in self.prompt_reports:
-            results[place].prompt_logprobs = scored.setdefault(place, [])
-            scored[place] += as_reports(prompt_token_ids, scores.wait())
-        return StepResult(results)
+            entries[place] = result = _as_results(entries[place : place + 1])[0]
+            result.prompt_logprobs = [*result.prompt_logprobs, *as_reports(prompt_token_ids, scores.wait())]
+        return StepResult(entries)
+
+
+def _as_results(entries: Sequence[ChunkResult | int]) -> list[ChunkResult]:
+    """A chunk that draws nothing has a result too."""
+    return StepResult(entries).chunks or [ChunkResult()]
 
 
 @dataclass(slots=True)

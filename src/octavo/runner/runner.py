@@ -242,7 +242,7 @@ class Runner:
 
     def _result(self, step: _Step) -> StepResult:
         self._sample(step)
-        if step.queued is not None and not step.result.chunks:
+        if step.queued is not None and not step.result.entries:
             self._finish(step, step.queued.read())
         return step.result
 

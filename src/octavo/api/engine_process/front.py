@@ -14,11 +14,11 @@ from functools import partial
 from typing import Any, cast
 
 from octavo.api.engine_process.choice import SWITCH
-from octavo.api.engine_process.wire import Order, Packer, PoolStandIn, Report, unpack_updates
+from octavo.api.engine_process.wire import Order, Packer, PoolStandIn, Report
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, EngineStats, StepSummary
 from octavo.core.errors import EngineDeadError, SettingError, StartupError
-from octavo.core.sequence import SequenceRequest, SequenceUpdate
+from octavo.core.sequence import SequenceRequest, SequenceUpdate, from_bare_tokens
 from octavo.engine.engine import Engine
 from octavo.executor.local.group import describe_end, end_process, spawn
 from octavo.executor.local.rank import frame, read_frame
@@ -207,8 +207,9 @@ class RemoteEngine:
         report, open_ids = self._reports.popleft(), self._open_ids
         # An abort may have crossed the step.
         started_ids = [one for one in report.summary.started_ids if one in open_ids]
-        updates = [one for one in unpack_updates(*report.updates) if one.sequence_id in open_ids]
-        open_ids.difference_update([one.sequence_id for one in updates if one.finish_reason is not None])
+        given = from_bare_tokens(report.bare_tokens) + list(report.updates)
+        updates = [one for one in given if one.sequence_id in open_ids]
+        open_ids.difference_update([one.sequence_id for one in report.updates if one.finish_reason is not None])
         self.last_step = replace(report.summary, started_ids=started_ids, is_stalled=False)
         return updates
 

@@ -20,7 +20,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
-from octavo.api.engine_process.wire import NewsKind, Order, Report, Unpacker, pack_updates
+from octavo.api.engine_process.wire import NewsKind, Order, Report, Unpacker, take_bare_tokens
 from octavo.checkpoint.locate import open_model, tokenizer_metadata
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, EngineStats, StepSummary
@@ -134,13 +134,14 @@ class _Replica:
                 may_step = False
                 continue
             began_at = time.time()
-            updates = engine.step()
+            bare_tokens: list[int] = []
+            updates = take_bare_tokens(engine.step_compactly(bare_tokens), bare_tokens)
             engine.last_step.began_at = began_at
-            self._report(engine.last_step, updates)
+            self._report(engine.last_step, updates, bare_tokens)
             may_step = engine.has_work and not engine.last_step.is_stalled
 
-    def _report(self, summary: StepSummary, updates: Sequence[SequenceUpdate] = ()) -> None:
-        report = Report(self.engine.stats(), summary, self.engine.has_work, self._num_orders, pack_updates(updates))
+    def _report(self, summary: StepSummary, updates: Sequence[SequenceUpdate] = (), tokens: Sequence[int] = ()) -> None:
+        report = Report(self.engine.stats(), summary, self.engine.has_work, self._num_orders, updates, tokens)
         self._outbox.send("report", self._index, report)
 
 

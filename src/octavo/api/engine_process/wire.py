@@ -40,7 +40,6 @@ NewsKind: TypeAlias = Literal["report", "answer", "failure", "log", "death"]
 _USUAL = ("sequence_id", "token_ids", "num_cached_tokens")
 _rare_values = attrgetter(*(field.name for field in fields(SequenceUpdate) if field.name not in _USUAL))
 _NOTHING_RARE = _rare_values(SequenceUpdate(0))
-_PackedUpdates: TypeAlias = tuple[Sequence[int], Sequence[SequenceUpdate]]
 
 
 @dataclass(slots=True)
@@ -52,24 +51,20 @@ class Report:
     has_work: bool = False
     num_orders: int = 0
     """Those that it has run so far."""
-    updates: _PackedUpdates = (), ()
+    updates: Sequence[SequenceUpdate] = ()
+    bare_tokens: Sequence[int] = ()
+    """The other updates, as `from_bare_tokens` reads them."""
 
 
-def pack_updates(updates: Sequence[SequenceUpdate]) -> _PackedUpdates:
-    """Most have only a token, and numbers pickle far faster than objects."""
-    numbers: list[int] = []
+def take_bare_tokens(updates: Sequence[SequenceUpdate], bare_tokens: list[int]) -> list[SequenceUpdate]:
+    """Returns the updates that have more than a token. Numbers pickle far faster than objects."""
     others = []
     for one in updates:
         if len(one.token_ids) == 1 and _rare_values(one) == _NOTHING_RARE:
-            numbers += (one.sequence_id, one.token_ids[0], one.num_cached_tokens)
+            bare_tokens += (one.sequence_id, one.token_ids[0], one.num_cached_tokens)
         else:
             others.append(one)
-    return numbers, others
-
-
-def unpack_updates(numbers: Sequence[int], others: Sequence[SequenceUpdate]) -> list[SequenceUpdate]:
-    usual = zip(numbers[::3], numbers[1::3], numbers[2::3], strict=True)
-    return [SequenceUpdate(one, [token_id], (), None, num_cached) for one, token_id, num_cached in usual] + [*others]
+    return others
 
 
 class PoolStandIn:

@@ -57,7 +57,7 @@ def _find_shortlists(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Without `filters`, rows are to be scored. Returns `summaries` and `lists`, as `_shortlist` describes them."""
     n, vocab_size = len(numbers), logits.shape[1]
-    parts = triton.cdiv(vocab_size, _PART.value)
+    parts = -(-vocab_size // _PART.value)  # Triton's own helpers take microseconds, in every step.
     maxima = gpu.empty(n, parts * _RUNS.value, dtype=torch.float32)
     part_sums = gpu.empty(n, parts, 4, dtype=torch.float32)
     part_tokens = gpu.empty(n, parts, dtype=torch.int32)
@@ -65,7 +65,7 @@ def _find_shortlists(
     lists = gpu.empty(n, 2 + maxima.shape[1], dtype=torch.int32)
     shared = logits, numbers, filters, maxima, part_sums, part_tokens, vocab_size
     gpu.launch(_survey, (n, parts), *shared, num_warps=_WARPS)
-    gpu.launch(_shortlist, (n,), *shared, summaries, lists, count, triton.next_power_of_2(parts), num_warps=_WARPS)
+    gpu.launch(_shortlist, (n,), *shared, summaries, lists, count, 1 << (parts - 1).bit_length(), num_warps=_WARPS)
     return summaries, lists
 
 
