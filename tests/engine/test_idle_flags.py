@@ -15,7 +15,9 @@ from tests.engine.fake_model import SHAPES, FakeExecutor
         ({"async_scheduling": True}, 1, "--async-scheduling has no effect, as on a CPU"),
         ({"async_scheduling": True, "pipeline_parallel_size": 2}, 2, "--async-scheduling has no effect, as a pipeline"),
         ({"async_scheduling": True, "tensor_parallel_size": 2}, 2, None),
-        ({"enable_expert_parallel": True, "data_parallel_size": 2}, 1, "--enable-expert-parallel has no effect"),
+        ({"enable_expert_parallel": True}, 1, "--enable-expert-parallel has no effect"),
+        ({"enable_expert_parallel": True, "data_parallel_size": 2}, 1, None),
+        ({"enable_expert_parallel": True, "data_parallel_size": 2, "enable_lora": True}, 1, "Under --enable-lora"),
         ({"enable_expert_parallel": True, "tensor_parallel_size": 2}, 1, None),
     ],
 )

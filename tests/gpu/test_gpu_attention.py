@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 import torch
 
+from octavo.backends.base import AttentionLayer, Batch
 from octavo.backends.cache_formats import BFLOAT16, FLOAT16, FLOAT32, FP8, FP8_E5M2, INT8, LARGEST
 from octavo.backends.gpu.backend import GpuBackend
 from octavo.backends.portable.backend import PortableBackend
+from octavo.core.cache_layout import LayerState, lay_out_cache
 from tests.support.attention_rig import Context, Shape
-from tests.support.gpu_rig import NARROW, ON_CARD, make_gpu
+from tests.support.gpu_rig import NARROW, ON_CARD, make_gpu, watch_plans
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # About rows that are masked.
+on_a_card = pytest.mark.skipif(not ON_CARD, reason="Only a card is fast enough.")
 
 
 def on_gpu(shape, cache_dtype=FLOAT32, dtype=torch.float32, *, batch_invariant=False):
@@ -69,6 +72,53 @@ def test_floats_round_to_nearest_even_and_saturate(cache_dtype):
     values = context.qkv[0][:, -128:] = np.concatenate([values, -values])
     expected = values.clip(-LARGEST[cache_dtype], LARGEST[cache_dtype]).astype(cache_dtype).astype(np.float32)
     np.testing.assert_array_equal(context.run([8]), expected)
+
+
+def at_llama_shape(gpu, spans):
+    """32 and 8 heads of 128. Returns a function that runs the step, its qkv, and each sequence's blocks."""
+    ops, counts = GpuBackend(gpu), [-(-span.stop // 32) for span in spans]
+    cache = ops.allocate_cache(lay_out_cache([LayerState(2 * 8 * 128 * 2)], 32, sum(counts)))
+    blocks = np.split(np.random.default_rng(0).permutation(sum(counts)), np.cumsum(counts)[:-1])
+    tables = np.array([[np.pad(own, (0, max(counts) - len(own))) for own in blocks]], np.int32)
+    positions, starts = np.concatenate(spans, dtype=np.int32), np.cumsum([0, *map(len, spans)], dtype=np.int32)
+    batch = ops.upload(Batch(positions, positions, starts, tables, positions[:0]))
+    qkv = torch.randn(len(positions), 48 * 128, generator=torch.Generator().manual_seed(0)).to(gpu.device, gpu.dtype)
+    layer = AttentionLayer(0, 32, 8, 128, 0.25, None)
+    pages = cache.pool[: sum(counts) * cache.layout.page_bytes].view(gpu.dtype).view(-1, 8, 2, 32, 128)
+    return lambda: ops.attention(qkv, layer, cache, batch), qkv, pages, blocks
+
+
+@pytest.mark.parametrize("batch_invariant", [False, pytest.param(True, marks=on_a_card)])
+def test_a_production_shape_with_long_and_skewed_lengths(batch_invariant, monkeypatch):
+    """One long context decodes among short ones, beside a prompt's chunk. The oracle is plain attention in float64."""
+    gpu, plans = make_gpu(torch.bfloat16, batch_invariant=batch_invariant), watch_plans(monkeypatch)
+    spans = [range(2499, 2500), range(40, 41), range(300, 318)]
+    if ON_CARD:
+        spans = [range(99_999, 100_000), *(range(end, end + 1) for end in range(0, 6200, 100)), range(5000, 5700)]
+    else:
+        gpu.target = replace(gpu.target, num_units=8)
+    step, qkv, pages, blocks = at_llama_shape(gpu, spans)
+    pages.normal_(generator=torch.Generator(gpu.device).manual_seed(1))
+    outputs = step().view(-1, 8, 4, 128).split(list(map(len, spans)))
+    assert plans[0][0] >= 3 and plans[0][1] == 1
+    for span, own, out, rows in zip(spans, blocks, outputs, qkv.split(list(map(len, spans))), strict=True):
+        keys, values = pages[own].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, : span.stop].double()
+        assert torch.equal(keys[:, span.start :].transpose(0, 1).flatten(1), rows[:, 4096:5120].double())
+        scores = torch.einsum("tghd,gkd->tghk", rows[:, :4096].view(-1, 8, 4, 128).double(), keys) * 0.25
+        is_later = torch.arange(span.stop) > torch.tensor(span)[:, None]
+        weights = scores.masked_fill(is_later[:, None, None].to(gpu.device), -torch.inf).softmax(-1)
+        expected = torch.einsum("tghk,gkd->tghd", weights, values)
+        assert (out - expected).abs().max() <= 2**-7 * expected.abs().max()
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_one_long_context_in_a_full_batch_is_spread_over_the_card(batch_invariant, monkeypatch):
+    """Only the plan is made, for an H100's 132 multiprocessors. Its pool is memory that is never touched."""
+    gpu, plans = make_gpu(NARROW, batch_invariant=batch_invariant), watch_plans(monkeypatch)
+    gpu.target, launch = replace(gpu.target, num_units=132), gpu.launch
+    gpu.launch = lambda kernel, *args, **options: "plan" in kernel.__name__ and launch(kernel, *args, **options)
+    at_llama_shape(gpu, [range(2000, 2001)] * 63 + [range(99_999, 100_000)])[0]()
+    assert plans[0][:63] == [1] * 63 and 8 * plans[0][63] >= 132
 
 
 def test_a_bfloat16_model_keeps_its_range():

@@ -8,9 +8,10 @@ import torch
 
 from octavo.backends.base import Draw
 from octavo.backends.gpu.backend import GpuBackend
+from octavo.backends.gpu.kernels import selection
 from octavo.backends.portable.backend import PortableBackend
 from tests.kernels.test_sampling_kernels import awkward_logits, random_edits
-from tests.support.gpu_rig import NARROW
+from tests.support.gpu_rig import NARROW, ON_CARD
 
 pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # The interpreter's, about inf.
 PORTABLE = PortableBackend(exact=True)
@@ -33,6 +34,27 @@ def test_sampling(gpu, vocabulary, step):
 
     for actual, expected in zip(run(GpuBackend(gpu)), run(PORTABLE), strict=True):
         np.testing.assert_array_equal(actual, expected)
+
+
+def test_a_vocabulary_of_150_000(gpu, monkeypatch):
+    """Logits rounded to bfloat16, as a model's are, so many tie. The narrow nucleus makes the first winner lose."""
+    rng, shortlists, find = np.random.default_rng(0), [], selection._find_shortlists
+    monkeypatch.setattr(selection, "_find_shortlists", lambda *args: shortlists.append(find(*args)) or shortlists[-1])
+    settings = [(0, 0, 1, 0), (0.7, 20, 0.8, 0), (1, 0, 0.05, 0), (1, 0, 1, 0.3)]
+    if ON_CARD:
+        settings += itertools.product([0.3, 1.5], [0, 1, 50, 1000, 40_000], [1, 0.9, 0.3], [0, 0.01])
+    draws = [Draw(row, *setting, 11 + row, row) for row, setting in enumerate(settings)]
+    logits = (2 * torch.from_numpy(rng.standard_normal((len(draws), 150_000), np.float32))).bfloat16().float().numpy()
+    ops, one = GpuBackend(gpu), np.int32([1])
+    tokens = ops.sample(ops.from_host(logits), draws)
+    np.testing.assert_array_equal(tokens, PORTABLE.sample(logits.copy(), draws))
+    lengths, first_winners = shortlists[0][1][:, :2].T.tolist()
+    assert 20 <= lengths[1] < 30 and max(lengths[0], lengths[3]) < 30  # Of 2,344 runs.
+    assert first_winners[2] != tokens[2]
+    actual, expected = (own.score(own.from_host(logits), one, one, 20, normalise=True) for own in (ops, PORTABLE))
+    np.testing.assert_array_equal(actual.top_token_ids, expected.top_token_ids)
+    np.testing.assert_array_equal(actual.token_ranks, expected.token_ranks)
+    np.testing.assert_allclose(actual.top_values, expected.top_values, rtol=0, atol=1e-5)
 
 
 def test_the_noise_is_the_contracts(gpu):

@@ -49,6 +49,7 @@ class Control:
     def __init__(self, replicas: "Replicas", args: EngineArgs) -> None:
         self._replicas: Replicas = weakref.proxy(replicas)  # Dropping the engine must free it at once.
         self._may_sleep = args.enable_sleep_mode
+        self._shares_experts = args.parallelism.replicas > 1
         self.spool = TensorSpool()
         self._updates: list[Files] = []
         """The tensors that lie over the checkpoint, the latest update first."""
@@ -157,6 +158,10 @@ class Control:
                 raise
 
     def _update(self, weights: NewWeights, updates: list[Files]) -> None:
+        if self._shares_experts:  # One replica would take the new experts while another still needs the old.
+            raise ValidationError(
+                "The weights are unchanged, as the replicas share their experts; start with --enable-sleep-mode."
+            )
         start = time.monotonic()
         refusal = self._replace(weights)
         if not self._sleeping & _MEMORY_TAGS:

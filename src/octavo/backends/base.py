@@ -23,6 +23,7 @@ from octavo.core.engine_info import DeviceInfo
 if TYPE_CHECKING:
     from octavo.backends.latent import LatentOps
     from octavo.backends.recurrent import RecurrentOps
+    from octavo.backends.shared_experts import ExpertExchange, SharedExperts
 
 Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
@@ -113,6 +114,8 @@ class Batch:
 
     No token sees less far than the one before it.
     """
+    least_rows: int = 0
+    """An accelerator that pads the batch pads it to at least this many, as another replica has in the same round."""
 
 
 def dense_tables(listed_tables: Sequence[Sequence[Sequence[int]]]) -> Ints:
@@ -589,6 +592,11 @@ class Backend(Protocol):
         `first_expert` on, and a route to any other is skipped. `num_experts`, those of all ranks, only tells how many
         rows each can expect.
         """
+
+    def mix_shared_experts(
+        self, x: Array, routes: Array, experts: "SharedExperts", exchange: "ExpertExchange"
+    ) -> Array:
+        """`mix_experts` over those of all replicas, as `shared_experts.py` describes. There may be no rows."""
 
     def slice_columns(self, x: Array, start: int, stop: int) -> Array: ...
 

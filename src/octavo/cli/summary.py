@@ -114,7 +114,8 @@ def _ranks(args: EngineArgs) -> str:
         "data": args.data_parallel_size,
     }
     layout = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1) or "the whole model"
-    return f"{args.num_ranks} ({layout}{', with whole experts' * args.enable_expert_parallel})"
+    experts = ", sharing the experts" if args.parallelism.replicas > 1 else ", with whole experts"
+    return f"{args.num_ranks} ({layout}{experts * args.enable_expert_parallel})"
 
 
 def _adapters(info: EngineInfo, engine_args: EngineArgs, args: ServerArgs, loras: Sequence[LoRARequest]) -> str:

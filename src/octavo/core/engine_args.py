@@ -101,7 +101,7 @@ class EngineArgs:
 
     tensor_parallel_size: int = option(1, "The ranks that share each layer.")
     pipeline_parallel_size: int = option(1, "The stages that the layers are dealt to.")
-    enable_expert_parallel: bool = option(False, "Give each rank whole experts, not a slice of every one.")
+    enable_expert_parallel: bool = option(False, "Deal whole experts to the tensor ranks, or else to the replicas.")
     data_parallel_size: int = option(1, "Copies of the model, each with its own ranks, that share the requests.")
     distributed_executor_backend: Literal["uni", "mp", "ray", "external_launcher"] | None = option(
         None, "Where ranks run: in this process (uni, external_launcher), in others on this machine (mp), or on Ray."
@@ -166,7 +166,21 @@ class EngineArgs:
     @property
     def parallelism(self) -> Parallelism:
         """How each copy of the model is split."""
-        return Parallelism(self.tensor_parallel_size, self.pipeline_parallel_size, self.enable_expert_parallel)
+        is_shared = self.enable_expert_parallel and not self.keeps_experts_apart
+        sizes = self.tensor_parallel_size, self.pipeline_parallel_size
+        return Parallelism(*sizes, self.enable_expert_parallel, self.data_parallel_size if is_shared else 1)
+
+    @property
+    def keeps_experts_apart(self) -> str | None:
+        """The flag, if any, under which each replica holds all experts in spite of --enable-expert-parallel."""
+        flags = {
+            "--tensor-parallel-size": self.tensor_parallel_size > 1,
+            "--pipeline-parallel-size": self.pipeline_parallel_size > 1,
+            "--enable-lora": self.enable_lora,
+            "--enable-sleep-mode": self.enable_sleep_mode,
+            "--weight-transfer-config": self.weight_transfer_config,
+        }
+        return next((flag for flag, is_set in flags.items() if is_set), None)
 
     @property
     def num_ranks(self) -> int:

@@ -11,6 +11,8 @@ class Parallelism:
     """The stages, each with a run of the layers."""
     experts: bool = False
     """Whether a stage's ranks hold whole routed experts, rather than a slice of each."""
+    replicas: int = 1
+    """The data-parallel replicas, of one rank each, among which the routed experts are dealt."""
 
     @property
     def num_devices(self) -> int:
@@ -23,9 +25,10 @@ class Parallelism:
         starts = [stage * share + min(max(stage - first_larger, 0), left_over) for stage in range(self.pipeline + 1)]
         return list(map(range, starts, starts[1:]))
 
-    def ranks(self) -> list["Rank"]:
-        """In the order of their `index`."""
-        return [Rank(self, tensor, stage) for stage in range(self.pipeline) for tensor in range(self.tensor)]
+    def ranks(self, replica: int = 0) -> list["Rank"]:
+        """In the order of their `index`. They differ between replicas only if those share the experts."""
+        replica %= self.replicas
+        return [Rank(self, tensor, stage, replica) for stage in range(self.pipeline) for tensor in range(self.tensor)]
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Rank:
     tensor: int = 0
     """Its number within its stage."""
     stage: int = 0
+    replica: int = 0
+    """Its number among `parallel.replicas`."""
 
     @property
     def index(self) -> int:

@@ -191,11 +191,10 @@ def _log_idle_flags(args: EngineArgs, info: EngineInfo) -> None:
     sizes_cache = args.kv_cache_memory_bytes or args.num_gpu_blocks_override or args.has_tiers
     if info.model.is_encoder and (sizes_cache or args.kv_cache_dtype != "auto"):
         logger.info("The flags of the KV cache have no effect, as an encoder keeps none.")
-    if args.enable_expert_parallel and args.tensor_parallel_size == 1:
-        logger.warning(
-            "--enable-expert-parallel has no effect, as experts are dealt only to tensor ranks and every replica "
-            "holds them all; raise --tensor-parallel-size."
-        )
+    if args.enable_expert_parallel and args.data_parallel_size > 1 and args.keeps_experts_apart:
+        logger.warning("Under %s, replicas don't share their experts: each holds them all.", args.keeps_experts_apart)
+    elif args.enable_expert_parallel and args.tensor_parallel_size == args.data_parallel_size == 1:
+        logger.warning("--enable-expert-parallel has no effect; raise --tensor-parallel-size or --data-parallel-size.")
 
 
 def _log_surprises(args: EngineArgs, model: ModelInfo, sizes: MemorySizes) -> None:

@@ -20,13 +20,18 @@ NO_TIMEOUT = timedelta(days=20)
 """The engine watches the clock, since it can tell which rank is silent. torch keeps milliseconds in 32 bits."""
 
 
-def init_group(seat: Seat, library: str, **options: Any) -> Any:
-    """Returns the store, which must live as long as the group. A one-machine run ignores the user's interface."""
+def choose_interface(seat: Seat, library: str) -> None:
+    """A one-machine run ignores the user's."""
     variable = f"{library.upper()}_SOCKET_IFNAME"
     if seat.stays_on_loopback:
         os.environ[variable] = host.LOOPBACK_INTERFACE
     elif variable not in os.environ:
         os.environ[variable] = _interface_of(seat.address, variable)
+
+
+def init_group(seat: Seat, library: str, **options: Any) -> Any:
+    """Returns the store, which must live as long as the group."""
+    choose_interface(seat, library)
     store = seat.open_store()
     rank = seat.rank
     dist.init_process_group(

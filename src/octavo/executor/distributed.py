@@ -28,7 +28,7 @@ _BLAME_SECONDS = 2.0
 
 
 class DistributedExecutor:
-    """To start it: `begin_describing`, `describe`, set the two infos, and `join`. Replicas overlap the slow parts."""
+    """To start it: `begin_describing`, `describe`, set the two infos, `begin_joining` and `join`."""
 
     model_info: ModelInfo
     device_info: DeviceInfo
@@ -66,9 +66,11 @@ class DistributedExecutor:
             logger.info("Started %s, with %s.", self._name(index), description.holdings)
         return descriptions
 
-    def join(self) -> None:
+    def begin_joining(self) -> None:
         """Have the ranks connect, and try each kind of exchange once."""
         self._order(self._everyone, "join")
+
+    def join(self) -> None:
         seconds = self._args.distributed_timeout_seconds
         if silent := self._wait(dict.fromkeys(self._everyone, 1), seconds):
             cause = self._name_stopped() or explain_hung_start(self._group.seats)

@@ -20,11 +20,11 @@ class Seat:
     num_neighbours: int
     """The ranks on its machine, itself included."""
     open_store: Callable[[], Any]
-    """Gives the `torch.distributed.Store` through which its replica's ranks find each other."""
+    """Gives the `torch.distributed.Store` through which its replica's ranks, or replicas that share experts, meet."""
     address: str = LOOPBACK
     """Where the other ranks reach it."""
     stays_on_loopback: bool = True
-    """Whether all of its replica is on one machine."""
+    """Whether all the ranks that it exchanges with are on its machine."""
     card: int | None = None
     """Among the GPUs that its process sees."""
     max_threads: int | None = None

@@ -24,6 +24,8 @@ def check_extras(args: EngineArgs) -> None:
         "ray": ("--distributed-executor-backend ray", args.distributed_executor_backend == "ray"),
         "torch": ("Splitting a model", args.parallelism.num_devices > 1 and not _shares_memory(args)),
     }
+    if args.parallelism.replicas > 1:
+        needs["torch"] = "Sharing experts among replicas", True
     for package, (feature, is_needed) in needs.items():
         if is_needed and find_spec(package) is None:
             raise StartupError(f"{feature} needs {package}; install it with: {install_line('distributed')}")
@@ -48,6 +50,8 @@ def launch(args: EngineArgs) -> list[DistributedExecutor]:
         for executor in executors:
             executor.model_info = descriptions[0].model
             executor.device_info = device
+            executor.begin_joining()
+        for executor in executors:
             executor.join()
     except BaseException:
         for group in groups:

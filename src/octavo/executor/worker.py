@@ -8,10 +8,11 @@ import logging
 import os
 import pickle
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
@@ -77,6 +78,7 @@ class Worker:
         self._keeper = RecordKeeper()
         self._transfer_answers: list[Answer] = []
         self._has_failed = False
+        self._turn: Callable[[], AbstractContextManager[None]] = nullcontext
         logger = logging.getLogger("octavo")
         logger.handlers = [self._keeper]
         logger.propagate = False
@@ -88,7 +90,8 @@ class Worker:
         reply = Reply()
         try:
             method, arguments = pickle.loads(order)
-            reply.value = getattr(self, method)(*arguments)
+            with self._turn():
+                reply.value = getattr(self, method)(*arguments)
         except Exception as error:
             self._has_failed = True
             refusal = error if isinstance(error, OctavoError) else None
@@ -110,6 +113,11 @@ class Worker:
             from octavo.executor.transport import choose_transport
 
             self._transport = choose_transport(args, seat)
+        elif seat.rank.parallel.replicas > 1:
+            from octavo.executor.replica_exchange import ReplicaExchange
+
+            exchange = ReplicaExchange(seat)
+            self._transport, self._turn = cast("Transport", exchange), exchange.turn
         from octavo.runner.residence import Residence
         from octavo.runner.runner import Runner
 

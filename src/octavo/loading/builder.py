@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from octavo.backends.base import SILU, Activation, Backend, Floats, Ints, Matrix, Rope, Stack, Vector
 from octavo.backends.cache_formats import UNROTATED, Coding
+from octavo.backends.shared_experts import MODEL_PASS, SharedExperts
 from octavo.checkpoint.formats import FLOAT32, IDS, Format, Shape, Weight
 from octavo.checkpoint.slices import FormatOf, Slice, narrowed
 from octavo.core.cache_layout import LayerState, RecurrentState
@@ -148,6 +149,8 @@ class RankBuilder:
             return None, None
         self.inventory.expert_counts.add(experts.count)
         runs = self._runs(name, experts.width, split)
+        if self.rank.parallel.replicas > 1:
+            return self._shared_experts(name, experts)
         if self._num_ranks == 1 or split is WHOLE:
             return self._expert_stacks(experts)
         layout = experts.layout
@@ -343,10 +346,17 @@ class RankBuilder:
         return narrowed(self.stored_format(f"{module}.weight"), num_columns) is not None
 
     def _whole_experts(self, experts: Experts) -> Experts:
-        """The first ranks take those left over."""
-        count, left_over = divmod(experts.count, self._num_ranks)
-        index = self.rank.tensor
-        return replace(experts, first=index * count + min(index, left_over), count=count + (index < left_over))
+        first, end = _deal(experts.count, self._num_ranks)[self.rank.tensor :][:2]
+        return replace(experts, first=first, count=end - first)
+
+    def _shared_experts(self, name: str, experts: Experts) -> tuple[Stack, SharedExperts]:
+        bounds = _deal(experts.count, self.rank.parallel.replicas)
+        first, end = bounds[self.rank.replica :][:2]
+        gate_up, down = self._expert_stacks(replace(experts, first=first, count=end - first))
+        layers = self.on_device.weights.shared_experts if self.on_device else {}
+        number = len(layers) + 1 if End.FINISH in self.users else MODEL_PASS
+        layers[name] = SharedExperts(gate_up, down, bounds, first, experts.hidden, experts.per_token, number)
+        return gate_up, layers[name]
 
     def _narrowed_experts(self, experts: Experts, run: range) -> Experts:
         slices = self.inventory.slices
@@ -448,6 +458,12 @@ class RankBuilder:
     def _handle(self, product: Product) -> Matrix | Stack:
         [handle] = self._handles(product)
         return handle
+
+
+def _deal(count: int, num_holders: int) -> tuple[int, ...]:
+    """Where each holder's run begins, and then the end. The first ones take those left over."""
+    share, left_over = divmod(count, num_holders)
+    return tuple(index * share + min(index, left_over) for index in range(num_holders + 1))
 
 
 def _check_total(name: str, sections: Sequence[Units], size: int) -> None:

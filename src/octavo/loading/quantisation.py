@@ -80,6 +80,8 @@ class Quantisation:
         parallel = share.rank.parallel
         if parallel.tensor > 1:
             variant += f"-{'ep' if parallel.experts else 'tp'}{parallel.tensor}.{share.rank.tensor}"
+        if parallel.replicas > 1:
+            variant += f"-dp{parallel.replicas}.{share.rank.replica}"
         cache = PackedCache(root, files, variant, config) if root and files else None
         with ExitStack() as stack:
             library = functools.cache(lambda: self._kernels(stack))

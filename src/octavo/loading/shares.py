@@ -42,7 +42,7 @@ class Shares:
         self._format_of = format_of
 
     def of(self, rank: Rank) -> Share:
-        if rank.parallel.num_devices == 1:
+        if rank.parallel.num_devices == rank.parallel.replicas == 1:
             return Share(rank, self._whole, self._format_of)
         self._build(builder := self._builder(rank))
         return Share(rank, builder.inventory, sliced_formats(self._format_of, builder.inventory.slices))
@@ -108,6 +108,11 @@ def check_layout(parallel: Parallelism, whole: Inventory) -> None:
         raise SettingError(refusal)
     if parallel.experts and not whole.expert_counts:
         raise SettingError("--enable-expert-parallel needs a model with routed experts; remove it.")
+    if too_few := [count for count in whole.expert_counts if count < parallel.replicas]:
+        raise SettingError(
+            f"--data-parallel-size {parallel.replicas} exceeds the model's {min(too_few)} experts: lower it, or remove "
+            "--enable-expert-parallel."
+        )
     size = parallel.tensor
     if not (obstacle := _obstacle(whole, size, parallel.experts)):
         return

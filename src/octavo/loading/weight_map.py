@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from octavo.backends.base import LowRank, Matrix, Stack, Vector
+from octavo.backends.shared_experts import SharedExperts
 from octavo.checkpoint.heads import EMBEDDINGS, HEADS
 from octavo.checkpoint.slices import Slice
 from octavo.core.adapter import WeightUpdate
@@ -36,6 +37,8 @@ class WeightMap:
         self.handles: dict[Product, list[Matrix | Stack]] = {}
         """One for each product, or several if it was separated."""
         self.loaded: list[LoadedMatrix] = []
+        self.shared_experts: dict[str, SharedExperts] = {}
+        """If replicas share the experts, each layer's, in the model's order. The builder fills it in."""
 
     @cached_property
     def matrices(self) -> Mapping[str, Sequence[LoadedMatrix]]:

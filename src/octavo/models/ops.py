@@ -8,6 +8,7 @@ Each op's mathematics and shapes are stated in the back end's contract, under th
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 from octavo.backends.base import (
     Activation,
@@ -30,6 +31,7 @@ from octavo.backends.base import (
 )
 from octavo.backends.latent import Compressor, Entries, ExpandsLatents, LatentAttention, Rotation
 from octavo.backends.recurrent import Convolution, DeltaRule, GatedNorm, SelectiveScan
+from octavo.backends.shared_experts import ExpertExchange, SharedExperts
 from octavo.core.parallelism import SOLE_RANK, Rank
 
 
@@ -152,6 +154,9 @@ class Ops:
     def mix_experts(self, x: Rows, routes: Rows, gate_up: Stack, down: Stack, residual: Rows | None = None) -> Rows:
         mix = self._backend.mix_experts
         inputs = (self.values(x), self.values(routes), gate_up)
+        if isinstance(down, SharedExperts):
+            mixed = Rows(self._backend.mix_shared_experts(*inputs[:2], down, cast(ExpertExchange, self._peers)))
+            return mixed if residual is None else self.scale(mixed, 1, residual)
         if isinstance(down, ExpertsShard):
             term = mix(
                 *inputs,

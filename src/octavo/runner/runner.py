@@ -17,6 +17,7 @@ import numpy as np
 from octavo.backends.accelerator import Accelerator
 from octavo.backends.base import Array, Backend, Batch, Cache, Collectives, DeviceBatch, StepLimits
 from octavo.backends.select import create_backend
+from octavo.backends.shared_experts import ExpertExchange, SharedExperts
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import StartupError
@@ -39,6 +40,7 @@ from octavo.runner.pictures import Pictures
 from octavo.runner.pooler import Pooler, pooling_profile
 from octavo.runner.profiling import profiling_steps, profiling_tiles
 from octavo.runner.sampler import Head, Sampler
+from octavo.runner.shared_experts import in_rounds
 from octavo.runner.speculation import Drafter, DraftModel, EagleDrafter, Forward, MtpDrafter, sample_and_verify
 from octavo.runner.stage import Stage
 from octavo.runner.tier_setup import check_tiers, open_transfers
@@ -86,6 +88,7 @@ class Runner:
         self._draft_model: Model | None = None
         self._forward: Forward | None = None
         self._stage: Stage | None = None
+        self._shared_experts: list[SharedExperts] = []
         self._adapters: AdapterSlots | None = None
         self._drafter: Drafter | None = None
         self._pooler: Pooler | None = None
@@ -111,6 +114,7 @@ class Runner:
         if self._model is None:
             with _refusing_without_memory("free some, or use a smaller model"):
                 self._model, weights = self._spec.load(backend)
+                self._shared_experts = list(weights.shared_experts.values())
                 if self._args.enable_lora:
                     self._adapters = AdapterSlots(backend, weights, self._args.max_loras)
                 if isinstance(self._spec, SpecWithDraft) and self._spec.runs_draft:
@@ -216,6 +220,7 @@ class Runner:
         self._device_sampler = self._pictures = None
         self._model = self._draft_model = None
         self._in_flight.clear()
+        self._shared_experts = []
         self._backend.close()
 
     def _close_transfers(self) -> None:
@@ -260,6 +265,8 @@ class Runner:
         self._stage = Stage(model, ops, self._rank, feature_layers)
         self._cache = cache = backend.allocate_cache(layout)
         forward = self._capture(limits, partial(self._stage.forward, cache))
+        if self._shared_experts:
+            forward = in_rounds(forward, backend, self._shared_experts, cast(ExpertExchange, self._collectives))
         self._drafter = self._make_drafter(model, cache, limits)
         self._forward = self._drafter.watch(forward) if self._drafter else forward
         if self._accelerator:

@@ -1,5 +1,7 @@
 """Lists the GPU kernels that a model needs, by a profiling run on the meta device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,6 +23,7 @@ from octavo.runner.runner import Runner
 @dataclass
 class _Unconnected:
     size: int
+    most_rows: int | None = None
 
     def sum(self, buffer: Buffer) -> None:
         """Tensors without values need no exchange."""
@@ -30,15 +33,26 @@ class _Unconnected:
 
     send = receive = sum
 
+    def all_to_all(self, *buffers_and_counts: object) -> None:
+        """Likewise."""
+
+    def stand_in_with(self, answer: object) -> None:
+        """No other replica asks."""
+
+    @contextmanager
+    def round(self, number: int, num_rows: int) -> Iterator[None]:
+        self.most_rows = num_rows
+        yield
+        self.most_rows = None
+
 
 def list_kernels(args: EngineArgs, target: Target) -> list[Specialisation]:
     """Those of each stage's first rank. It reads no weight."""
     gpu = Gpu(target, torch.device("meta"), activation_type(args, open_model_spec(args).config.dtype))
     for rank in args.parallelism.ranks()[:: args.tensor_parallel_size]:
         backend = TracingBackend.for_settings(gpu, args)
-        runner = Runner(
-            replace(args, enforce_eager=True), backend, rank=rank, collectives=_Unconnected(args.tensor_parallel_size)
-        )
+        peers = _Unconnected(max(rank.parallel.tensor, rank.parallel.replicas))
+        runner = Runner(replace(args, enforce_eager=True), backend, rank=rank, collectives=peers)
         model = runner.model_info
         max_tokens = args.max_num_batched_tokens or LARGE_GPU_BUDGET
         context = args.max_model_len if args.max_model_len and args.max_model_len > 0 else model.max_context

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from ctypes import c_int32
+from functools import partial
 
 import numpy as np
 
@@ -32,6 +33,7 @@ from octavo.backends.cpu.memory import Activations, Bytes, reserve
 from octavo.backends.cpu.recurrent import CpuRecurrent
 from octavo.backends.cpu.step import Dispatcher, NativeBatch, RecordedStep, Rope
 from octavo.backends.cpu.weights import PackedMatrix, PackedStack, Packer
+from octavo.backends.shared_experts import ExpertExchange, SharedExperts, mix_on_host
 from octavo.core import host
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_info import DeviceInfo
@@ -235,6 +237,18 @@ class CpuBackend:
         outputs = ops.stacked(self._dispatch, hidden, down, routes, slots, first_expert)
         experts = range(first_expert, first_expert + len(down.matrices))
         return ops.combine(self._dispatch, outputs, down.N, residual, routes=routes, experts=experts)
+
+    def mix_shared_experts(
+        self, x: Activations, routes: Activations, experts: SharedExperts, exchange: ExpertExchange
+    ) -> Activations:
+        """How many rows the others send is known only as the step runs, so a recorded one pauses for all of it."""
+
+        def mix(x: Activations, routes: Activations, out: Activations) -> None:
+            out.values[:] = mix_on_host(self, x.values, routes.values, experts, exchange)
+
+        out = self._dispatch.new_like(x, x.width)
+        self._dispatch.pause(partial(mix, x.borrow(), routes.borrow(), out.borrow()))
+        return out
 
     def slice_columns(self, x: Activations, start: int, stop: int) -> Activations:
         assert 0 <= start < stop <= x.width

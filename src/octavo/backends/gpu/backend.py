@@ -48,7 +48,9 @@ from octavo.backends.gpu.runtime.batch import Download, GpuBatch, send, send_bat
 from octavo.backends.gpu.runtime.device import Gpu
 from octavo.backends.gpu.runtime.graphs import CapturedStep, Forward
 from octavo.backends.gpu.runtime.tables import TablePool
+from octavo.backends.gpu.shared_experts import mix_across_replicas
 from octavo.backends.latent import LatentAttention
+from octavo.backends.shared_experts import ExpertExchange, SharedExperts
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DeviceInfo
@@ -312,6 +314,13 @@ class GpuBackend:
         hidden = multiply(gpu, x, gate_up.weights, pairs, None, self._lora(gate_up, slots))
         outputs = multiply(gpu, hidden, down.weights, pairs, None, self._lora(down, slots))
         return add_routes(gpu, outputs, routes, experts, residual)
+
+    def mix_shared_experts(
+        self, x: torch.Tensor, routes: torch.Tensor, experts: SharedExperts, exchange: ExpertExchange
+    ) -> torch.Tensor:
+        place = {"first_expert": experts.first, "num_experts": experts.bounds[-1]}
+        mix = partial(self.mix_experts, gate_up=experts.gate_up, down=experts.down, **place)
+        return mix_across_replicas(self.gpu, x, routes, experts, exchange, mix)
 
     def slice_columns(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:
         return x[:, start:stop].clone(memory_format=torch.contiguous_format)

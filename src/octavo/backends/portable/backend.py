@@ -38,6 +38,7 @@ from octavo.backends.portable.latent import PortableLatent
 from octavo.backends.portable.products import PortableMatrix, PortableRouting, PortableStack
 from octavo.backends.portable.recurrent import PortableRecurrent
 from octavo.backends.portable.sampling import sample_row, score_row
+from octavo.backends.shared_experts import ExpertExchange, SharedExperts, mix_on_host
 from octavo.core import host
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_info import DeviceInfo
@@ -218,6 +219,9 @@ class PortableBackend:
     ) -> Array:
         experts = dict(enumerate(zip(gate_up, down, strict=True), first_expert))
         return self.scale(products.mix_experts(self._library, x, routes, experts, slots), 1, residual)
+
+    def mix_shared_experts(self, x: Array, routes: Array, experts: SharedExperts, exchange: ExpertExchange) -> Array:
+        return self.from_host(mix_on_host(self, self.to_host(x), self.to_host(routes), experts, exchange))
 
     def slice_columns(self, x: Array, start: int, stop: int) -> Array:
         return self.copy(x[:, start:stop])

@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from octavo.core import host
@@ -30,7 +30,8 @@ def start_local_groups(args: EngineArgs, *, on_cards: bool, shares_memory: bool 
     try:
         for replica in range(args.data_parallel_size):
             groups.append(LocalGroup())
-            groups[-1].start(args, replica, on_cards, shares_memory)
+            host_group = groups[0] if args.parallelism.replicas > 1 else groups[-1]
+            groups[-1].start(args, replica, on_cards, shares_memory, host_group.meeting_place)
     except OSError as error:
         for group in groups:
             group.close()
@@ -47,12 +48,18 @@ class LocalGroup:
         self._selector = selectors.DefaultSelector()
         self._resources = contextlib.ExitStack()
 
-    def start(self, args: EngineArgs, replica: int, on_cards: bool, shares_memory: bool) -> None:
-        # Ranks meet in a file, which takes no port. It is their shared memory, or else torch's store.
-        descriptor, path = self._resources.enter_context(host.file_for_children("octavo-ranks"))
+    @cached_property
+    def meeting_place(self) -> tuple[int, str]:
+        """Ranks meet in a file, which takes no port. It is their shared memory, or else torch's store."""
+        return self._resources.enter_context(host.file_for_children("octavo-ranks"))
+
+    def start(
+        self, args: EngineArgs, replica: int, on_cards: bool, shares_memory: bool, meeting_place: tuple[int, str]
+    ) -> None:
+        descriptor, path = meeting_place
         store = partial(_open_store, path)
         memory = descriptor if shares_memory else None
-        for rank in args.parallelism.ranks():
+        for rank in args.parallelism.ranks(replica):
             place = replica * args.parallelism.num_devices + rank.index
             card = place if on_cards else None
             self.seats.append(Seat(rank, replica, place, args.num_ranks, store, card=card, shared_memory=memory))

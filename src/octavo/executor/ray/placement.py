@@ -59,20 +59,21 @@ def start_ray_groups(args: EngineArgs) -> list[RayGroup]:
         actor_class: Any = ray.remote(num_cpus=num_cpus, num_gpus=int(on_cards))(RankActor)
         groups = []
         size = args.parallelism.num_devices
+        shares_experts = args.parallelism.replicas > 1
         for replica in range(args.data_parallel_size):
-            is_on_one_machine = len(set(addresses[replica * size : (replica + 1) * size])) == 1
+            peers = addresses if shares_experts else addresses[replica * size : (replica + 1) * size]
             seats = []
             actors = []
-            for rank in args.parallelism.ranks():
+            for rank in args.parallelism.ranks(replica):
                 address, bundle = bundles[number := replica * size + rank.index]
                 seat = Seat(
                     rank,
                     replica,
                     place=addresses[:number].count(address),
                     num_neighbours=addresses.count(address),
-                    open_store=partial(_open_store, reservation.namespace(replica)),
+                    open_store=partial(_open_store, reservation.namespace(0 if shares_experts else replica)),
                     address=address,
-                    stays_on_loopback=is_on_one_machine,
+                    stays_on_loopback=len(set(peers)) == 1,
                     card=0 if on_cards else None,
                     max_threads=num_cpus or None,
                 )

@@ -271,6 +271,8 @@ def _as_halves(pool: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def as_operand(values: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
-    if values.dtype != (tl.float16 if OPERAND == "float16" else tl.bfloat16) or OPERAND == "float32":
+    if OPERAND == "float32":
+        values = values.to(tl.float32)
+    elif values.dtype != (tl.float16 if OPERAND == "float16" else tl.bfloat16):
         values = encode(values.to(tl.float32), OPERAND)
     return values

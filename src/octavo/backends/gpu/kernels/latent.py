@@ -106,6 +106,7 @@ def attend(
     keywords |= state_arguments(window, cache, batch, "window_") | state_arguments(history, cache, batch)
     keywords |= _choose_tile(gpu, layer, entries.width, dtype, is_exact=keywords["OPERAND"] == "float32")
     keywords |= {"FIRST_WIDTH": queries[0].shape[1] // num_heads, "VALUE_DIM": layer.value_dim}
+    keywords["IN_ONE_BLOCK"] = selection is None and window is None and keywords["PER_BLOCK"] % keywords["COUNT"] == 0
     tile = keywords["HEADS"]
     splits = KvSplits.allocate(gpu, num_rows, 1, tile, layer.value_dim)
     out = gpu.empty(num_rows, num_heads * layer.value_dim)
@@ -213,6 +214,7 @@ def _attend_latent(
     BACK: tl.constexpr,
     HEADS: tl.constexpr,
     COUNT: tl.constexpr,
+    IN_ONE_BLOCK: tl.constexpr,
     SEGMENTED: tl.constexpr,
 ) -> None:
     """Queries [rows, heads, WIDTH], as `first` and `second`, over the cache to out [rows, heads, VALUE_DIM] or slots.
@@ -250,7 +252,7 @@ def _attend_latent(
             bodies, scales = _locate_places(
                 start, row.to(tl.int64), end, tl.minimum(end, reach), length, selection, limit, block_tables,
                 page_bytes, window_table_starts, window_offset, table_starts, offset,
-                WINDOW_PER_BLOCK, PER_BLOCK, BODY, SCALES, COUNT,
+                WINDOW_PER_BLOCK, PER_BLOCK, BODY, SCALES, COUNT, IN_ONE_BLOCK,
             )  # fmt: skip
             front = read_entries(
                 pool, bodies, scales, places < length, 0, FRONT,
@@ -324,13 +326,14 @@ def _locate_places(
     BODY: tl.constexpr,
     SCALES: tl.constexpr,
     COUNT: tl.constexpr,
+    IN_ONE_BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """`locate` for COUNT places from `start` on in a token's list."""
     places = start + tl.arange(0, COUNT)
     is_recent = places < num_recent
     bodies = tl.zeros(places.shape, tl.int64)
     scales = tl.zeros(places.shape, tl.int64)
-    if selection is None and window_table_starts is None and PER_BLOCK % COUNT == 0:  # All in one block.
+    if IN_ONE_BLOCK:
         table = block_tables + tl.load(table_starts + row)
         body, scale = locate(start, True, table, offset, page_bytes, PER_BLOCK, BODY, SCALES)
         steps = tl.arange(0, COUNT)

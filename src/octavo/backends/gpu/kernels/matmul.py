@@ -199,7 +199,7 @@ def _run_matmul(
     is_int4 = weights.format.kind == "int4"
     has_ptx = not gpu.target.is_amd and gpu.device.type != "cpu"
     keywords["ASSEMBLY"] = int4.assembly(gpu.dtype) if is_int4 and has_ptx else None
-    keywords["IN_WORDS"] = is_int4 and weights.K % (2 * weights.format.group_size) == 0
+    keywords["IN_WORDS"] = is_int4 and weights.has_paired_halves
     if gpu.target.is_amd:
         keywords["matrix_instr_nonkdim"] = 16  # Or BLOCK_M would choose among instructions.
     raw = or_placeholder(gpu, sums, torch.float32), sums is not None
@@ -370,7 +370,7 @@ def _int4_values(
     Triton prefetches nothing under 32 bits, so 16-bit ones come in pairs. Only if a constant picks the half do they
     go straight to the threads that need them.
     """
-    if IN_WORDS and steps is None and bases.dtype.element_ty.primitive_bitwidth == 16:
+    if IN_WORDS:
         word = k_tile * BLOCK_K // (2 * GROUP_SIZE) + quarter * 32 // (2 * GROUP_SIZE)
         words = tl.load(bases.to(tl.pointer_type(tl.int32)) + rows[:, None] * (K // (2 * GROUP_SIZE)) + word)
         if BLOCK_K % (2 * GROUP_SIZE) == 0:

@@ -77,6 +77,13 @@ class Weights:
         order_bytes = 0 if self.input_order is None else self.input_order.nbytes
         return order_bytes + sum(plane.nbytes for plane in self.planes.values())
 
+    @property
+    def has_paired_halves(self) -> bool:
+        """Whether a row's scales and offsets are plain 16-bit floats that fill whole words."""
+        planes = {name: self.planes[name] for name in _GROUP_PLANES if name in self.planes}
+        is_plain = all(plane.dtype.itemsize == 2 and "steps" not in name for name, plane in planes.items())
+        return is_plain and self.K % (2 * self.format.group_size) == 0
+
     def arguments(self) -> dict[str, Any]:
         """The keywords of a kernel that calls `dequantise_tile`."""
         high_bits = self.planes.get("high_bits")

@@ -36,6 +36,8 @@ class Gpu:
     max_adapters: int = 0
     max_lora_rank: int = 0
     """With `max_adapters`, it sizes the adapters' tensors, which cannot move once a step is captured."""
+    captured_rows: int = 0
+    """Those of the graph that is being captured or measured."""
     traced: dict[Specialisation, None] = field(default_factory=dict)
     """On the meta device, each kernel that would have run."""
 

@@ -31,6 +31,11 @@ _DRIVER_BYTES_PER_GRAPH = 8 << 20
 """An allowance for the driver's own copy of a graph."""
 
 
+def padded_rows(num_rows: int) -> int:
+    """Those of the graph that would take a step of so many."""
+    return next((rows for rows in _SIZES if rows >= num_rows), num_rows)
+
+
 def graph_shapes(limits: StepLimits, groups: int, max_context: int) -> list[BatchShape]:
     """The smallest first. Outputs leave room for drafts, and no more: the end of a pass runs for each of them."""
     most_rows = min(limits.max_tokens, max(_USUAL_ROWS, 2 * limits.max_sequences))
@@ -62,7 +67,7 @@ class CapturedStep:
     def __call__(self, batch: Batch) -> torch.Tensor:
         gpu, needed = self._gpu, BatchShape.of(batch)
         gpu.enter()
-        first = bisect_left(self._graphs, needed.rows, key=attrgetter("shape.rows"))
+        first = bisect_left(self._graphs, max(needed.rows, batch.least_rows), key=attrgetter("shape.rows"))
         graph = next((graph for graph in self._graphs[first:] if graph.shape.holds(needed)), None)
         if graph is None or batch.picture_rows or (placed := self._tables.place(batch)) is None:
             return self._forward(send_batch(gpu, batch, self._tables))
@@ -98,6 +103,7 @@ class CapturedStep:
 
     def _pad(self, shape: BatchShape, buffer: torch.Tensor) -> GpuBatch:
         """A batch of nothing but padding."""
+        self._gpu.captured_rows = shape.rows
         none = np.empty(0, np.int32)
         padding = Batch(none, none, np.zeros(1, np.int32), np.empty((shape.groups, 0, 0), np.int32), none)
         send(self._gpu, shape.pack(padding), buffer)
