@@ -157,6 +157,7 @@ class CpuBackend:
         return self.from_host(x.values)
 
     def embed(self, table: PackedMatrix, batch: NativeBatch, first_token: int = 0) -> Activations:
+        assert table.native.format != abi.Format.SPLIT16, "a table is not loaded in bulk"
         out = self._dispatch.new(batch.max_tokens, table.native.K, batch.tokens)
         self._dispatch.call("embed", abi.EmbedArguments(out.native, table.native, batch.address, first_token))
         return out
