@@ -60,6 +60,7 @@ class Handler(BaseHTTPRequestHandler):
         for count in filter(None, iter(tokens.get, None)):
             usage["completion_tokens"] += count
             self.wfile.write(f"data: {json.dumps({'choices': [{}], 'usage': usage})}\n\n".encode())
+        self.wfile.write(b"data: [DONE]\n\n")
 
     def log_message(self, *_: object) -> None:
         pass

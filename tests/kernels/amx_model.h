@@ -47,10 +47,11 @@ static inline float model_bfloat(const uint8_t *bytes) {
   return value;
 }
 
-// For whole tiles only.
+// For rows of 64 bytes only.
 static inline void model_dot_bfloat(int sums, int x, int weights) {
-  for (int tile = 0; tile < 8; tile++) assert(amx.shapes.rows[tile] == 16 && amx.shapes.row_bytes[tile] == 64);
-  for (int m = 0; m < 16; m++) {
+  for (int tile = 0; tile < 8; tile++) assert(amx.shapes.row_bytes[tile] == 64);
+  assert(amx.shapes.rows[sums] == amx.shapes.rows[x] && amx.shapes.rows[weights] == 16);
+  for (int m = 0; m < amx.shapes.rows[sums]; m++) {
     for (int n = 0; n < 64; n += 4) {
       float sum;
       memcpy(&sum, &amx.tiles[sums][m][n], 4);

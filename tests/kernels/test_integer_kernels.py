@@ -88,12 +88,12 @@ def test_products_are_exact_or_as_near_as_8_bit_activations_allow(make_backend, 
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "fp4", "nvfp4"])
-@pytest.mark.parametrize("inputs", [330, 384, 512])  # The loops for few rows take only whole runs.
+@pytest.mark.parametrize("inputs", [330, 384, 448, 512])  # The loops for few rows take only whole runs.
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(make_backend, kind, inputs):
     weight = make(kind, 33, inputs)[0] if kind in KINDS else FORMS[kind](np.random.default_rng(0), 33, inputs)
     x, crowd, alone = normal(53, weight.shape[1]), make_backend(False), make_backend(False, threads=1)
     together, matrix = linear(crowd, x, crowd.load_matrix([weight])), alone.load_matrix([weight])
-    for rows in (1, 2, 3, 4, 5, 6, 7, 9, 11, 23, 24, 35):
+    for rows in (1, 2, 3, 4, 5, 6, 7, 9, 17, 23, 24, 35):
         np.testing.assert_array_equal(linear(alone, x[-rows:], matrix), together[-rows:])
 
 

@@ -15,12 +15,20 @@
 
 enum { AMX_M = 16, AMX_N = 16, AMX_K = 64 };
 
-// With fewer rows, readying the weights for tiles does not pay. Nor does storing a tile for a shorter run.
-enum { FEWEST_AMX_ROWS = 24, SHORTEST_AMX_RUN = 32 };
+// With fewer rows, readying the weights for tiles does not pay; INT8 is ready as it lies. Nor does storing a tile pay
+// for a shorter run.
+enum { FEWEST_AMX_ROWS = 24, FEWEST_INT8_ROWS = 8, SHORTEST_AMX_RUN = 32, NIBBLE_RUN = 32 };
+
+INLINE bool has_nibble_runs(const Matrix *matrix) {
+  bool has_one_byte = matrix->format == INT4 && matrix->activation_bytes == 1;
+  return has_one_byte && matrix->scale_inputs == NIBBLE_RUN && matrix->K % (2 * NIBBLE_RUN) == 0;
+}
 
 INLINE bool pays_on_amx(const Matrix *matrix, const Operand *x) {
-  bool has_long_runs = matrix->activation_bytes && matrix->scale_inputs >= SHORTEST_AMX_RUN;
-  return x->rows >= FEWEST_AMX_ROWS && (is_fixed(matrix->format) || has_long_runs);
+  if (is_fixed(matrix->format)) return x->rows >= FEWEST_AMX_ROWS;
+  if (!matrix->activation_bytes || matrix->scale_inputs < SHORTEST_AMX_RUN) return false;
+  bool is_ready = matrix->format == INT8 && matrix->scale_inputs == GROUP;
+  return x->rows >= (is_ready ? FEWEST_INT8_ROWS : FEWEST_AMX_ROWS);
 }
 
 // A macro, so that even an unoptimised build without AMX drops the calls that it guards, which it could not link.
@@ -42,9 +50,14 @@ void split_activations(int16_t *row, int count);
 void multiply_fixed_on_amx(const Matrix *matrix, const uint8_t *group, int inputs, const Operand *x, int slot, int rows,
                            float (*sums)[PANEL], DecodedGroup *decoded);
 
-// As multiply_bytes.
+// As multiply_bytes, with the epilogue unless that is NULL.
 void multiply_bytes_on_amx(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
-                           float (*sums)[PANEL], DecodedGroup *decoded);
+                           float (*sums)[PANEL], DecodedGroup *decoded, const Epilogue *epilogue);
+
+// For a matrix that has_nibble_runs: turns a ByteRow of `count` values into the form that the next function reads.
+void pair_activations(const Operand *operand, int slot, int count);
+void multiply_nibbles_on_amx(const Matrix *matrix, int panel, const Operand *x, int rows, float (*sums)[PANEL],
+                             DecodedGroup *decoded, const Epilogue *epilogue);
 
 #if HAS_AMX
 
@@ -76,6 +89,13 @@ typedef struct {
 
 // Tiles 0 to 3 hold sums, 4 and 5 activations, and 6 and 7 weights.
 enum { FIRST_X_TILE = 4, FIRST_WEIGHT_TILE = 6, TILE_COUNT = 8 };
+
+// Stores one of the two pairs of tiles of sums, side by side, as [row][PANEL].
+#define STORE_SUMS(pair, rows)                                             \
+  do {                                                                     \
+    TILE_STORE(2 * (pair), &(rows)[0][0], sizeof((rows)[0]));              \
+    TILE_STORE(2 * (pair) + 1, &(rows)[0][HALF_PANEL], sizeof((rows)[0])); \
+  } while (0)
 
 // Setting shapes takes as long as a dozen products. They are read first, since another library may have set its own.
 INLINE void shape_tiles(int m, int k) {

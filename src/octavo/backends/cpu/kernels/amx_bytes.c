@@ -19,35 +19,33 @@ typedef struct {
   float (*sums)[PANEL];
   int runs, run_inputs;
   bool has_offsets;
+  const Epilogue *epilogue;  // if the group is the last
 } Group;
 
 // Macros, since an instruction holds its tiles' numbers. Runs take turns with two pairs of tiles of sums, so that one
 // run is stored while the next multiplies.
+#define MULTIPLY_STEP(group, row, input, turn)                                       \
+  TILE_LOAD(FIRST_X_TILE + (turn), (group)->x[row].values + (input), sizeof(ByteRow)); \
+  TILE_LOAD(FIRST_WEIGHT_TILE, (group)->codes + (input) * PANEL, 2 * LINE);            \
+  TILE_DOT(su, 2 * (turn), FIRST_X_TILE + (turn), FIRST_WEIGHT_TILE);                  \
+  TILE_LOAD(FIRST_WEIGHT_TILE + 1, (group)->codes + (input) * PANEL + LINE, 2 * LINE); \
+  TILE_DOT(su, 2 * (turn) + 1, FIRST_X_TILE + (turn), FIRST_WEIGHT_TILE + 1)
+
 #define MULTIPLY_RUN(group, row, run, turn)                                                         \
   do {                                                                                              \
     TILE_ZERO(2 * (turn));                                                                          \
     TILE_ZERO(2 * (turn) + 1);                                                                      \
     for (int i = (run) * (group)->run_inputs, end = i + (group)->run_inputs; i < end; i += AMX_K) { \
-      TILE_LOAD(FIRST_X_TILE + (turn), (group)->x[row].values + i, sizeof(ByteRow));                \
-      TILE_LOAD(FIRST_WEIGHT_TILE, (group)->codes + i * PANEL, 2 * LINE);                           \
-      TILE_DOT(su, 2 * (turn), FIRST_X_TILE + (turn), FIRST_WEIGHT_TILE);                           \
-      TILE_LOAD(FIRST_WEIGHT_TILE + 1, (group)->codes + i * PANEL + LINE, 2 * LINE);                \
-      TILE_DOT(su, 2 * (turn) + 1, FIRST_X_TILE + (turn), FIRST_WEIGHT_TILE + 1);                   \
+      MULTIPLY_STEP(group, row, i, turn);                                                           \
     }                                                                                               \
-  } while (0)
-
-#define STORE_RUN(products, turn)                                                  \
-  do {                                                                             \
-    TILE_STORE(2 * (turn), &(products)[0][0], sizeof((products)[0]));              \
-    TILE_STORE(2 * (turn) + 1, &(products)[0][HALF_PANEL], sizeof((products)[0])); \
   } while (0)
 
 INLINE void multiply_runs(const Group *group, int row, Products *products) {
   for (int run = 0; run <= group->runs; run += 2) {
     if (run < group->runs) MULTIPLY_RUN(group, row, run, 0);
-    if (run) STORE_RUN(products[run - 1], 1);
+    if (run) STORE_SUMS(1, products[run - 1]);
     if (run + 1 < group->runs) MULTIPLY_RUN(group, row, run + 1, 1);
-    if (run < group->runs) STORE_RUN(products[run], 0);
+    if (run < group->runs) STORE_SUMS(0, products[run]);
   }
 }
 
@@ -71,27 +69,55 @@ INLINE void add_runs(const Group *group, const Format format, Products *products
   EACH_TOTAL v_store(sums[r] + v * LANES, totals[r][v]);
 }
 
+// Adds up rows [row, end) of a tile that begins at `first`.
+INLINE void add_rows(const Group *group, const Format format, Products *products, int first, int row, int end) {
+  for (; row + ROWS_AT_ONCE <= end; row += ROWS_AT_ONCE) add_runs(group, format, products, row, row - first, ROWS_AT_ONCE);
+  for (; row < end; row++) add_runs(group, format, products, row, row - first, 1);
+}
+
 INLINE void multiply_group(const Group group, const Format format, int rows, Prefetch prefetch, int prefetch_bytes) {
   _Alignas(64) Products products[MAX_RUNS];
   const int height = tile_height(rows);
-  const int share = CEIL_DIV(prefetch_bytes, rows);
+  const int share = CEIL_DIV(prefetch_bytes, rows) * ROWS_AT_ONCE;
   shape_tiles(height, MIN(group.run_inputs, AMX_K));
-  for (int row = 0; row < rows;) {
-    int first = MIN(row, rows - height);
+  for (int done = 0; done < rows; done += height) {
+    int first = MIN(done, rows - height), end = first + height;
     multiply_runs(&group, first, products);
-    for (; row + ROWS_AT_ONCE <= first + height; row += ROWS_AT_ONCE) {
-      prefetch_share(&prefetch, ROWS_AT_ONCE * share);
-      add_runs(&group, format, products, row, row - first, ROWS_AT_ONCE);
-    }
-    for (; row < first + height; row++) {
+    for (int row = done; row < end; row += ROWS_AT_ONCE) {
       prefetch_share(&prefetch, share);
-      add_runs(&group, format, products, row, row - first, 1);
+      add_rows(&group, format, products, first, row, MIN(end, row + ROWS_AT_ONCE));
     }
   }
+  if (group.epilogue) finish_rows(group.epilogue, 0, rows);
+}
+
+// A group that is one run leaves vectors little to do, so they add up each tile of rows while the next multiplies.
+// With more runs, two tiles' products would crowd the L1 cache.
+NOINLINE void multiply_long_run(const Group group, int rows, Prefetch prefetch, int prefetch_bytes) {
+  _Alignas(64) Products products;
+  const int height = tile_height(rows), steps = group.run_inputs / AMX_K;
+  const int share = CEIL_DIV(prefetch_bytes, CEIL_DIV(rows, height) * steps), pace = CEIL_DIV(AMX_M, steps);
+  shape_tiles(height, AMX_K);
+  int stored = 0, added = 0, end = 0;  // the rows of `products` are those from `stored` to `end`
+  for (int done = 0; done < rows; done += height) {
+    const int first = MIN(done, rows - height);
+    TILE_ZERO(0);
+    TILE_ZERO(1);
+    for (int i = 0; i < group.run_inputs; i += AMX_K, added = MIN(end, added + pace)) {
+      MULTIPLY_STEP(&group, first, i, 0);
+      prefetch_share(&prefetch, share);
+      add_rows(&group, INT8, &products, stored, added, MIN(end, added + pace));
+      if (group.epilogue) finish_rows(group.epilogue, added, MIN(end, added + pace));
+    }
+    STORE_SUMS(0, products);
+    stored = first, end = first + height;
+  }
+  add_rows(&group, INT8, &products, stored, added, end);
+  if (group.epilogue) finish_rows(group.epilogue, added, end);
 }
 
 void multiply_bytes_on_amx(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
-                           float (*sums)[PANEL], DecodedGroup *decoded) {
+                           float (*sums)[PANEL], DecodedGroup *decoded, const Epilogue *epilogue) {
   UnpackedGroup *unpacked = (UnpackedGroup *)decoded;
   Group group = {.factors = &unpacked->factors, .sums = sums, .has_offsets = matrix->offsets.base_inputs};
   const int whole_bytes = group_bytes(matrix, GROUP);
@@ -104,10 +130,14 @@ void multiply_bytes_on_amx(const Matrix *matrix, int panel, const Operand *x, in
     group.fixed_rows = x->fixed_rows + slot;
     group.run_inputs = run_inputs(matrix, inputs);
     group.runs = CEIL_DIV(inputs, group.run_inputs);
+    group.epilogue = start + inputs == matrix->K ? epilogue : NULL;
+    Prefetch prefetch = prefetch_after(matrix, stored);
     if (matrix->format == INT4)
-      multiply_group(group, INT4, rows, prefetch_after(matrix, stored), group_bytes(matrix, inputs));
+      multiply_group(group, INT4, rows, prefetch, group_bytes(matrix, inputs));
+    else if (group.runs == 1 && group.run_inputs >= AMX_K)
+      multiply_long_run(group, rows, prefetch, group_bytes(matrix, inputs));
     else
-      multiply_group(group, INT8, rows, prefetch_after(matrix, stored), group_bytes(matrix, inputs));
+      multiply_group(group, INT8, rows, prefetch, group_bytes(matrix, inputs));
   }
 }
 

@@ -111,7 +111,7 @@ void dequantise_integers(const Matrix *matrix, const uint8_t *group, int inputs,
   read_factors(matrix, group, inputs, &unpacked.factors);
   const uint8_t *bytes = unpack_codes(matrix, group + scales_bytes(matrix, inputs), inputs, &unpacked);
   for (int i = 0; i < inputs; i++) {
-    int run = runs_before(i, run_inputs(matrix, inputs));
+    int run = i / run_inputs(matrix, inputs);
     uint32_t added = code_byte(format, 0) * 0x01010101u | quad_bias(format, i / QUAD);
     UNROLL for (int c = 0; c < PANEL; c += LANES) {
       Words codes = (v_load_words(bytes + (i / QUAD * PANEL + c) * QUAD) ^ added) >> i % QUAD * 8 & 0xff;

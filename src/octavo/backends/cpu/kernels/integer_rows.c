@@ -1,16 +1,36 @@
 // Readies activations for integer weights: reordered and rotated as the weights were, and rounded to bytes.
 #include "integers.h"
 
+// The transform's steps within a vector.
+INLINE Floats hadamard_lanes(Floats x, const int size) {
+  UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
+    Floats signs = v_select((v_lane_indices() & distance) != 0, v_splat(-1), v_splat(1));
+    if (distance < size) x = v_fma(x, signs, (Floats)v_swap_lanes((Words)x, distance));
+  }
+  return x;
+}
+
+// The usual size, in registers. `out` may be `values`.
+static void hadamard_64(const float *values, int count, float *out) {
+  enum { SIZE = 64, VECTORS = SIZE / LANES };
+  for (int start = 0; start < count; start += SIZE) {
+    Floats x[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) x[v] = hadamard_lanes(v_load(values + start + v * LANES) * 0.125f, SIZE);
+    UNROLL for (int distance = 1; distance < VECTORS; distance *= 2) {
+      UNROLL for (int v = 0; v < VECTORS; v++) {
+        if (v & distance) continue;
+        Floats low = x[v], high = x[v + distance];
+        x[v] = low + high;
+        x[v + distance] = low - high;
+      }
+    }
+    UNROLL for (int v = 0; v < VECTORS; v++) v_store(out + start + v * LANES, x[v]);
+  }
+}
+
 void hadamard(float *values, int count, int size) {
   float norm = 1 / sqrtf((float)size);
-  for (int i = 0; i < count; i += LANES) {
-    Floats x = v_load(values + i) * norm;
-    UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
-      Floats signs = v_select((v_lane_indices() & distance) != 0, v_splat(-1), v_splat(1));
-      if (distance < size) x = v_fma(x, signs, (Floats)v_swap_lanes((Words)x, distance));
-    }
-    v_store(values + i, x);
-  }
+  for (int i = 0; i < count; i += LANES) v_store(values + i, hadamard_lanes(v_load(values + i) * norm, size));
   for (int distance = LANES; distance < size; distance *= 2) {
     for (int pair = 0; pair < count / 2; pair += LANES) {
       float *low = values + pair + (pair & -distance);
@@ -24,6 +44,7 @@ void hadamard(float *values, int count, int size) {
 
 const float *arrange_inputs(const Matrix *matrix, const float *x, int start, int count, float *buffer) {
   if (!matrix->input_order && matrix->rotation <= 1 && count % STRIDE == 0) return x + start;
+  if (!matrix->input_order && matrix->rotation == 64) return hadamard_64(x + start, count, buffer), buffer;
   if (count % STRIDE) memset(buffer + count / STRIDE * STRIDE, 0, STRIDE * sizeof(float));
   if (matrix->input_order)
     for (int i = 0; i < count; i++) buffer[i] = x[matrix->input_order[start + i]];
@@ -33,15 +54,21 @@ const float *arrange_inputs(const Matrix *matrix, const float *x, int start, int
   return buffer;
 }
 
+INLINE Words v_max_words(Words a, Words b) {
+  Words larger;
+  UNROLL for (int lane = 0; lane < LANES; lane++) larger[lane] = MAX(a[lane], b[lane]);
+  return larger;
+}
+
 // The largest magnitude, among the sums of pairs too if asked, or infinity if any value is not finite.
 INLINE float peak_of(const float *values, int count, bool of_pairs) {
-  Floats peaks = {0};
+  Words peaks = {0};  // The bits of magnitudes sort as they do, with NaN above infinity.
   for (int i = 0; i < count; i += LANES) {
-    Floats x = v_load(values + i), magnitudes = v_abs(x);
-    if (of_pairs) magnitudes = v_max(v_abs(x + (Floats)v_swap_lanes((Words)x, 1)), magnitudes);
-    peaks = v_max(peaks, v_select(magnitudes < INFINITY, magnitudes, v_splat(INFINITY)));
+    Floats x = v_load(values + i);
+    peaks = v_max_words(peaks, (Words)v_abs(x));
+    if (of_pairs) peaks = v_max_words(peaks, (Words)v_abs(x + (Floats)v_swap_lanes((Words)x, 1)));
   }
-  return v_max_lanes(peaks);
+  return v_max_lanes(v_select((Floats)peaks < INFINITY, (Floats)peaks, v_splat(INFINITY)));
 }
 
 // Fills in all but the scales of a row's runs.

@@ -40,7 +40,7 @@ INLINE void stream(const Matrix *form, const int tile_m, const Matrix *matrix, c
     for (ptrdiff_t run = 0; run * length < inputs; run++) {
       Ints sums[STREAM_ROWS][VECTORS];
       EACH_STREAM_SUM sums[r][v] = begin_run(&rows[r].runs[run], false, NULL);
-      for (int i = 0; i < length; i += unrolled, prefetch += prefetch_step) {
+      for (int i = 0; i < (length == GROUP ? inputs : length); i += unrolled, prefetch += prefetch_step) {
         prefetch_across_pages(prefetch, prefetch_step);
         UNROLL for (int k = 0; k < unrolled; k += STRIDE, codes += value_bits(format) * LINE)
           add_stride(format, tile_m, codes, &levels, rows, run * length + i + k, sums);
@@ -64,12 +64,12 @@ INLINE bool are_alike(const RunLayout *a, const RunLayout *b) {
          a->step_format == b->step_format;
 }
 
-// The last group of a matrix may have shorter runs than the others, which no loop here allows for.
+// The last group of a matrix may have more and shorter runs than its inputs call for, which no loop here allows for.
 INLINE bool has_form(const Matrix *matrix, const Matrix *form) {
   const int length = run_inputs(form, GROUP);
   return matrix->format == form->format && matrix->scale_inputs == form->scale_inputs &&
          are_alike(&matrix->scales, &form->scales) && are_alike(&matrix->offsets, &form->offsets) &&
-         run_inputs(matrix, GROUP) == length && matrix->K % length == 0;
+         run_inputs(matrix, GROUP) == length && matrix->K % MIN(length, 64) == 0;
 }
 
 #define PLAIN(format, inputs) {format, false, inputs}

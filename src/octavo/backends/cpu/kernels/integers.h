@@ -32,7 +32,8 @@ INLINE bool bounds_pairs(Format format) { return DOTS_BY_PAIRS && fills_bytes(fo
 INLINE int run_inputs(const Matrix *matrix, int count) {
   int padded = ROUND_UP(count, STRIDE);
   int longest = sums_in_pairs(matrix->format) ? 32 : matrix->rotation > 1 && !DOTS_BY_PAIRS ? GROUP : 64;
-  return MIN(MIN(matrix->scale_inputs, longest), padded & -padded);
+  longest = MIN(matrix->scale_inputs, longest);
+  return longest == GROUP && padded % 64 == 0 ? padded : MIN(longest, padded & -padded);
 }
 
 // A run of activations, rounded to bytes with a scale of their own, which is relative to the FixedRow's. INT4 has few

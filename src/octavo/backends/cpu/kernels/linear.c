@@ -85,11 +85,8 @@ static void multiply_block(const void *job, int item, const Worker *worker) {
     for (int row = 0; row < rows; row++) v_store(&scratch->sums[row][c], start);
   }
   begin_epilogue(&epilogue);
-  if (is_split(matrix) && !block->runs) return multiply_split(matrix, panel, &block->x, rows, scratch->sums, &epilogue);
-  if (is_split(matrix))
-    multiply_split(matrix, panel, &block->x, rows, scratch->sums, NULL);
-  else
-    multiply_panel(matrix, panel, &block->x, 0, rows, scratch->sums, &scratch->decoded);
+  if (!block->runs) return multiply_and_finish(matrix, panel, &block->x, &scratch->decoded, &epilogue);
+  multiply_panel(matrix, panel, &block->x, 0, rows, scratch->sums, &scratch->decoded);
   for (int index = 0; index < block->runs; index++) {
     const Run *run = &product->runs[block->first_run + index];
     multiply_panel(run->adapter->expand, panel, &run->shrunk, 0, run->shrunk.rows, scratch->sums + run->first_row,
@@ -109,7 +106,8 @@ static Operand take_operand(Product *product, const Matrix *matrix, int rows) {
   bool fixed = takes_integers(matrix);
   return (Operand){take(product, slots * operand_row_bytes(fixed)),
                    fixed ? take(product, slots * sizeof(FixedRow)) : NULL,
-                   is_fixed(matrix->format) ? take(product, slots * operand_row_bytes(true)) : NULL, rows};
+                   is_fixed(matrix->format) ? take(product, slots * operand_row_bytes(true)) : NULL, rows,
+                   has_nibble_runs(matrix) ? take(product, slots * sizeof(float[GROUP / NIBBLE_RUN])) : NULL};
 }
 
 static int slot_of(const LinearArguments *linear, int row) {
@@ -174,7 +172,7 @@ static size_t scratch_bytes(const LinearArguments *linear, size_t entries, int s
   }
   size_t groups = CEIL_DIV(linear->matrices[0]->K, GROUP) * (lora_rank ? 2 : 1) + CEIL_DIV(lora_rank, GROUP);
   size_t per_entry = groups * (operand_row_bytes(false) + LINE) + sizeof(Entry) + sizeof(Block) + sizeof(Run);
-  return entries * per_entry + ((size_t)(linear->matrix_count + 1) * slots + 1) * sizeof(int) + 4 * LINE;
+  return entries * per_entry + ((size_t)(linear->matrix_count + 1) * slots + 1) * sizeof(int) + 12 * LINE;
 }
 
 int octavo_linear(Pool *pool, const void *arguments) {

@@ -84,6 +84,7 @@ void prepare_row(const Matrix *matrix, const float *x, const Operand *operand, i
       float *remainders = byte + 1 < matrix->activation_bytes ? buffer : NULL;
       round_to_bytes(matrix, values, count, (ByteRow *)operand->data + slot, operand->fixed_rows + slot, remainders);
     }
+    if (suits_amx(matrix, operand) && has_nibble_runs(matrix)) pair_activations(operand, slot - 1, count);
   }
 }
 
@@ -162,9 +163,12 @@ INLINE void multiply_fixed_panel_on_amx(const Matrix *matrix, int panel, const O
 }
 
 INLINE void multiply_one_byte(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
-                              float (*sums)[PANEL], DecodedGroup *decoded) {
-  if (suits_amx(matrix, x)) return multiply_bytes_on_amx(matrix, panel, x, first_row, rows, sums, decoded);
+                              float (*sums)[PANEL], DecodedGroup *decoded, const Epilogue *epilogue) {
+  if (suits_amx(matrix, x) && has_nibble_runs(matrix))
+    return multiply_nibbles_on_amx(matrix, panel, x, rows, sums, decoded, epilogue);
+  if (suits_amx(matrix, x)) return multiply_bytes_on_amx(matrix, panel, x, first_row, rows, sums, decoded, epilogue);
   multiply_bytes(matrix, panel, x, first_row, rows, sums, decoded);
+  if (epilogue) finish_rows(epilogue, 0, rows);
 }
 
 static void multiply_two_bytes(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
@@ -175,7 +179,7 @@ static void multiply_two_bytes(const Matrix *matrix, int panel, const Operand *x
   for (int done = 0; done < rows; done += ROWS_AT_ONCE) {
     int count = MIN(ROWS_AT_ONCE, rows - done);
     memset(parts, 0, 2 * count * sizeof parts[0]);
-    multiply_one_byte(matrix, panel, &doubled, 2 * (first_row + done), 2 * count, parts, decoded);
+    multiply_one_byte(matrix, panel, &doubled, 2 * (first_row + done), 2 * count, parts, decoded, NULL);
     for (int row = 0; row < count; row++) {
       UNROLL for (int c = 0; c < PANEL; c += LANES) {
         float *sum = &sums[done + row][c];
@@ -187,8 +191,9 @@ static void multiply_two_bytes(const Matrix *matrix, int panel, const Operand *x
 
 void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],
                     DecodedGroup *decoded) {
+  if (is_split(matrix)) return multiply_split(matrix, panel, x, rows, sums, NULL);
   if (matrix->activation_bytes == 2) return multiply_two_bytes(matrix, panel, x, first_row, rows, sums, decoded);
-  if (matrix->activation_bytes) return multiply_one_byte(matrix, panel, x, first_row, rows, sums, decoded);
+  if (matrix->activation_bytes) return multiply_one_byte(matrix, panel, x, first_row, rows, sums, decoded, NULL);
   if (suits_amx(matrix, x)) return multiply_fixed_panel_on_amx(matrix, panel, x, first_row, rows, sums, decoded);
   Format format = is_integer(matrix->format) ? FLOAT32 : matrix->format;
   Format later_format = decoded_format(format);
@@ -229,4 +234,13 @@ void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first
     }
     if (is_fixed(format)) add_remainders(tile, later_tiles ? later_format : format, x, slot, rows, sums);
   }
+}
+
+void multiply_and_finish(const Matrix *matrix, int panel, const Operand *x, DecodedGroup *decoded,
+                         const Epilogue *epilogue) {
+  if (is_split(matrix)) return multiply_split(matrix, panel, x, x->rows, epilogue->sums, epilogue);
+  if (matrix->activation_bytes == 1)
+    return multiply_one_byte(matrix, panel, x, 0, x->rows, epilogue->sums, decoded, epilogue);
+  multiply_panel(matrix, panel, x, 0, x->rows, epilogue->sums, decoded);
+  finish_rows(epilogue, 0, x->rows);
 }

@@ -1,5 +1,6 @@
 // sums[rows][PANEL] += x[rows][K] @ W[K][PANEL]: one thread's item of work, which calls the microkernels of tile.h.
 #pragma once
+#include "epilogue.h"
 #include "matrix.h"
 
 enum { PREFETCH_BYTES = 3072 };
@@ -30,6 +31,7 @@ typedef struct {
   FixedRow *fixed_rows;  // [group][row]; NULL for floats
   int16_t (*remainders)[GROUP];  // [group][row], for int16: what rounding left over, where a row has that
   int rows;
+  float (*run_sums)[GROUP / 32];  // [group][row], for amx_nibbles.c, which may read 16 rows past the last
 } Operand;
 
 // Room for one group of weights, dequantised to float32 or unpacked to whole integers.
@@ -54,6 +56,10 @@ void prepare_group(const Matrix *matrix, const float *values, int count, const O
 // Adds the products of the operand's rows from `first_row` on to `sums`, group after group.
 void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],
                     DecodedGroup *decoded);
+
+// The same for all its rows, and then the epilogue, which tiles let begin before the product ends.
+void multiply_and_finish(const Matrix *matrix, int panel, const Operand *x, DecodedGroup *decoded,
+                         const Epilogue *epilogue);
 
 // The FLOAT32 form of a group of quantised weights.
 void dequantise_group(const Matrix *matrix, const uint8_t *group, int inputs, DecodedGroup *decoded);
