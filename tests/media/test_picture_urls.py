@@ -19,7 +19,7 @@ from octavo.media.settings import MediaSettings
 from octavo.media.sources import read_url
 from tests.support.picture_files import Site
 
-FILE = bytes(range(256)) * 4 + b"\xfb"
+FILE = bytes(range(256)) * 202 + b"\xfb"
 PUBLIC = "8.8.8.8 172.32.0.1 100.128.0.1 2606:4700::1111 ::ffff:8.8.8.8 64:ff9b::808:808"
 NOT_PUBLIC = """0.0.0.0 0.1.2.3 127.0.0.1 127.255.0.9 10.0.0.1 172.16.0.1 192.168.1.1 169.254.169.254 100.64.0.1
     100.100.100.200 168.63.129.16 192.0.0.192 192.0.2.1 192.88.99.1 198.18.0.1 224.0.0.1 239.1.1.1 240.0.0.1
@@ -106,7 +106,7 @@ def test_a_proxy_in_the_environment_is_not_used(site, monkeypatch):
         (lambda write: write(b"SSH-2.0-secret\r\n"), {}, r"\(the answer is not valid HTTP\)$"),
         (lambda write: write(b"HTTP/1.0 200 OK\r\nContent-Length: 9\r\n\r\nab"), {}, "closed before its end"),
         (lambda write: write(b"HTTP/1.0 200 OK\r\nContent-Length: 99999999\r\n\r\n"), {}, "larger than 64 MiB"),
-        (repeating(b"HTTP/1.0 200 OK\r\n\r\n", FILE * 64, 0), {"max_bytes": 1 << 20}, "larger than 1 MiB"),
+        (repeating(b"HTTP/1.0 200 OK\r\n\r\n", FILE, 0), {"max_bytes": 1 << 20}, "larger than 1 MiB"),
         (repeating(b"HTTP/1.0 200 OK\r\n\r\n", b"a", 0.01), {"timeout_seconds": 0.2}, "within 0.2 seconds"),
         (repeating(b"HTTP/1.0 200 OK\r\nA: ", b"a", 0.01), {"timeout_seconds": 0.2}, "within 0.2 seconds"),
     ],

@@ -82,6 +82,19 @@ def test_the_parser_sees_each_byte_once_and_never_many_at_a_time(monkeypatch):
     assert max(sizes) < 1.01 * json_reader.PIECE_BYTES and sum(sizes) < 1.01 * len(data)
 
 
+def test_leaping_over_strings_gives_the_same_outline(monkeypatch):
+    rng = random.Random(0)
+    strings = ["".join(rng.choices('a,[\\"', k=rng.randrange(6))) for _ in range(400)]
+    whole = json.dumps({"a": ["a" * 9999, *strings], "b": [1, {}]}).encode()
+    for data in (whole, *(whole[:end] for end in range(11000, 11050))):
+        outlines = []
+        for leap in (1, len(data)):
+            monkeypatch.setattr(json_reader, "BYTES_PER_LEAP", leap)
+            assert (json_reader._outline_by_strings(data) is None) == (leap > 1)
+            outlines.append(json_reader._outline(data).tobytes())
+        assert outlines[0] == outlines[1]
+
+
 def test_what_is_inside_strings_is_not_counted():
     counts = count_values(json.dumps({"a": ['[{,"\\', 1, 2.5], "b": {}}).encode())
     assert (counts.num_boxed, counts.num_commas) == (6, 3)

@@ -11,6 +11,8 @@ from octavo.media.errors import PictureError
 from octavo.media.settings import MediaSettings
 
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_PIECE_BYTES = 1 << 16
+"""Of base64, whose decoder holds the GIL."""
 
 
 def scheme_of(source: Any) -> str | None:
@@ -43,7 +45,8 @@ def _read_data_url(url: str) -> bytes:
         # Tools wrap the lines, drop or escape the padding, or use the alphabet for URLs.
         text = payload[:-6].encode("ascii") + unquote_to_bytes(payload[-6:])
         text = text.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
+        pieces = (text[start : start + _PIECE_BYTES] for start in range(0, len(text), _PIECE_BYTES))
+        return b"".join(binascii.a2b_base64(piece + b"=" * (-len(piece) % 4), strict_mode=True) for piece in pieces)
     except ValueError:
         raise PictureError("is not valid base64") from None
 

@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from pydantic_core import from_json
 
 PIECE_BYTES = 1 << 16
+BYTES_PER_LEAP = 1 << 10
+"""A leap takes a tenth of the time that searching so many bytes with numpy does."""
 _POSITION = re.compile(r" at line (\d+) column (\d+)$")
 # Random, so that no text holds them.
 _HEAD, _TAIL = secrets.token_hex(16), secrets.token_hex(16)
@@ -147,5 +149,27 @@ def _depth_steps(outline: Bytes) -> NDArray[np.int8]:
 
 def _outline(data: bytes) -> Bytes:
     """The bytes, with 0 for those of each string but its closing quote."""
+    if (outline := _outline_by_strings(data)) is not None:
+        return outline
     characters = np.frombuffer(data.replace(b"\\\\", b"__").replace(b'\\"', b"__"), np.uint8)
     return np.where(np.logical_xor.accumulate(characters == ord('"')), np.uint8(0), characters)
+
+
+def _outline_by_strings(data: bytes) -> Bytes | None:
+    """The same, by leaping from quote to quote, or None if there are too many. A chat with pictures has few."""
+    characters, outline = np.frombuffer(data, np.uint8), np.zeros(len(data), np.uint8)
+    outside: int | None = 0  # Where the text between strings began, or None within a string.
+    previous = -1
+    for _ in range(len(data) // BYTES_PER_LEAP):
+        if (quote := data.find(b'"', previous + 1)) < 0:
+            if outside is not None:
+                outline[outside:] = characters[outside:]
+            return outline
+        before = data[previous + 1 : quote] if data[quote - 1] == ord("\\") else b""
+        previous = quote
+        if (len(before) - len(before.rstrip(b"\\"))) % 2:
+            continue
+        if outside is not None:
+            outline[outside:quote] = characters[outside:quote]
+        outside = quote if outside is None else None
+    return None
