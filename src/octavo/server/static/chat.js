@@ -9,6 +9,7 @@ import { deleteChat, loadChats, remembered, saveChat, watchChats } from "./store
 import { TurnView } from "./turn.js";
 
 const SAVE_PERIOD_MS = 2000;
+const MIN_PAINT_PERIOD_MS = 25;
 const key = remembered("sessionStorage", "key", ""); // It outlasts a reload, but not the tab.
 const latest = remembered("localStorage", "latest", { model: "", settings: {} }); // What a new chat begins with.
 const chats = new Map();
@@ -144,16 +145,18 @@ async function answer(owner, turn, signal, earlierLeaf) {
   const record = recorder(turn);
   const save = () => chats.has(owner.id) && saveChat(owner);
   const timer = setInterval(() => (save(), refreshModels().catch(() => {})), SAVE_PERIOD_MS);
-  let frame = null;
+  let [painting, pause] = [null, 0];
   const paint = () => {
-    frame = null;
+    const start = performance.now();
     if (owner === chat) following(() => showTurn(turn));
+    // The whole answer is parsed each time, so a long one is shown less often, and the page stays quick to use.
+    [painting, pause] = [null, MIN_PAINT_PERIOD_MS + 4 * (performance.now() - start)];
   };
   save();
   try {
     for await (const chunk of streamChat(await requestFor(owner, turn), key.get(), signal)) {
       record(chunk);
-      frame ??= requestAnimationFrame(paint);
+      painting ??= setTimeout(paint, pause);
     }
     turn.ending = null;
   } catch (error) {
@@ -161,7 +164,7 @@ async function answer(owner, turn, signal, earlierLeaf) {
     if (!signal.aborted) explain(error);
   }
   clearInterval(timer);
-  cancelAnimationFrame(frame);
+  clearTimeout(painting);
   answering.delete(owner.id);
   if (turn.ending && !turn.answer && !turn.reasoning && owner === chat) takeBack(turn, earlierLeaf);
   save();

@@ -25,7 +25,11 @@ function extension(name, level, start, pattern, render) {
   return {
     name,
     level,
-    start: (source) => start.exec(source)?.index,
+    // A pattern may also match a blank line, which ends the search: no paragraph goes on beyond one.
+    start(source) {
+      const found = start.exec(source);
+      return found?.[0].trim() ? found.index : undefined;
+    },
     tokenizer(source) {
       const [raw, ...groups] = pattern.exec(source) ?? [];
       return raw && { type: name, raw, text: groups.find(Boolean) ?? "" };
@@ -44,10 +48,10 @@ const marked = new Marked({
   },
   extensions: [
     // As a block, so that its lines are not taken for lists or headings.
-    extension("formula", "block", /\n *(\$\$|\\\[) *\n/, /^ *(?:\$\$([^$]+)\$\$|\\\[((?:(?!\\\])[^])+)\\\]) *(?:\n|$)/, shownApart),
+    extension("formula", "block", /\n *(\$\$|\\\[) *\n|\n\n/, /^ *(?:\$\$([^$]+)\$\$|\\\[((?:(?!\\\])[^])+)\\\]) *(?:\n|$)/, shownApart),
     extension("displayed", "inline", /\$\$/, /^\$\$([^$]+)\$\$/, shownApart),
     // A lone dollar opens a formula only if the closing one hugs it too, so "$5 or $10" stays prices.
-    extension("inline", "inline", /\$|\\\(/, /^(?:\\\((.+?)\\\)|\$(?!\s)([^$\n`]+)(?<!\s)\$(?!\w))/, (tex) => `<span class="tex">${tex}</span>`),
+    extension("inline", "inline", /\$|\\\(/, /^(?:\\\((.{1,1000}?)\\\)|\$(?!\s)([^$\n`]+)(?<!\s)\$(?!\w))/, (tex) => `<span class="tex">${tex}</span>`),
     extension("tableBreak", "inline", /<br/, /^<br ?\/?>/, () => "<br>"), // A table's cell has no other.
   ],
 });
