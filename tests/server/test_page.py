@@ -84,7 +84,7 @@ def page(browser, prefixed):
     """Unlocked. It may raise no error, break no policy and ask for nothing outside its prefix."""
     context = browser.new_context(permissions=["clipboard-read", "clipboard-write"])
     page, faults, home = context.new_page(), [], f"{prefixed.url}/llm/"
-    page.set_default_timeout(60_000)
+    context.set_default_timeout(60_000)
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
     page.on("request", lambda request: request.url.startswith(home) or faults.append(request.url))
