@@ -134,6 +134,13 @@ def install_stand_in():
     runner.create_backend = lambda *_: StandIn(StandInCard(TARGETS["sm_90"], torch.device("cpu"), torch.float32))
 
 
+def keep_to_processors(part):
+    """A card's host has cores to spare. On a small machine, Linux would often wake the front on the engine's core."""
+    if hasattr(os, "sched_setaffinity") and (chosen := sorted(os.sched_getaffinity(0))[part]):
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), chosen)
+
+
 def write_model(folder):
     from tokenizers import Tokenizer, models
 
@@ -195,6 +202,7 @@ def main():
         sizes = {"max_model_len": length, "num_gpu_blocks_override": args.users * (length // 32 + 1)}
         limits = {"max_num_seqs": args.users, "max_num_batched_tokens": 8192}
         llm = AsyncLLM(EngineArgs(folder, load_format="dummy", **sizes, **limits))
+        keep_to_processors(slice(None, -1))
         gc.freeze()  # As a server does.
         runs = {context: [] for context in args.contexts}
         for context in args.contexts * args.rounds:
@@ -213,5 +221,6 @@ if __name__ == "__main__":
     if __spec__ is None:
         main()
     else:  # The front has started this module as the engine's program.
+        keep_to_processors(slice(-1, None))
         install_stand_in()
         program.main(*map(int, sys.argv[1:]))
