@@ -69,7 +69,7 @@ class StepTimer:
         """CUDA spins, so the core is not given away. That time is left out."""
         start, deadline = time.process_time(), time.perf_counter() + STEP_SECONDS
         while time.perf_counter() < deadline:
-            os.sched_yield()  # It lets go of the GIL, as torch does.
+            pass
         if self._start is not None:
             self._start += time.process_time() - start
 
@@ -137,8 +137,8 @@ def install_stand_in():
 def keep_to_processors(part):
     """A card's host has cores to spare. On a small machine, Linux would often wake the front on the engine's core."""
     if hasattr(os, "sched_setaffinity") and (chosen := sorted(os.sched_getaffinity(0))[part]):
-        for thread in os.listdir("/proc/self/task"):
-            os.sched_setaffinity(int(thread), chosen)
+        for thread in Path("/proc/self/task").iterdir():
+            os.sched_setaffinity(int(thread.name), chosen)
 
 
 def write_model(folder):
@@ -209,11 +209,12 @@ def main():
             runs[context].append(asyncio.run(measure(llm, args.users, context, args.steps, args.profile)))
         llm.shutdown()
     print(f"Milliseconds a step, for {args.users} users")
-    print(f"{'context':>8}{'engine, median':>16}{'mean':>8}{'front':>8}{'launches untimed':>18}")
+    print(f"{'context':>8}{'engine, median':>16}{'mean':>8}{'first decile':>14}{'front':>8}{'launches untimed':>18}")
     for context, found in runs.items():
         rounds, launches, fronts = zip(*found, strict=True)
         times = [1e3 * seconds for one in rounds for seconds in one]
         engine = f"{statistics.median(times):16.2f}{statistics.mean(times):8.2f}"
+        engine += f"{statistics.quantiles(times, n=10)[0]:14.2f}"
         print(f"{context:8}{engine}{1e3 * statistics.mean(fronts):8.2f}{max(launches):18}")
 
 

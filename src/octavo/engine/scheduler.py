@@ -192,9 +192,9 @@ class Scheduler:
                 continue
             token_ids = sequence.token_ids
             is_midway = sequence.num_prompt_tokens < chunk.end == len(token_ids) < sequence.plain_until
-            if is_midway and not (is_watched or entry < 0 or entry in chunk.rule.stop_token_ids or sequence.finished):
+            if is_midway and not (is_watched or entry < 0 or entry in sequence.stop_ids or sequence.finished):
                 token_ids.append(entry)
-                bare_tokens += (sequence.request.sequence_id, entry, sequence.num_cached_tokens or 0)
+                bare_tokens += (sequence.sequence_id, entry, sequence.num_cached_tokens or 0)
             else:
                 results.append((sequence, chunk, drawn_result(entry)))
         self._totals.generated_tokens += (len(bare_tokens) - num_before) // 3
@@ -361,9 +361,10 @@ class Scheduler:
         stop = len(running) if candidate is None else bisect_left(running, candidate.precedence, index, key=_precedence)
         for place in range(index, stop):
             sequence = running[place]
-            start = sequence.num_computed
+            lease, start = sequence.lease, sequence.num_computed
             end = len(sequence.token_ids) + sequence.num_pending_tokens
-            if end - start != 1 or not extend(sequence.lease, start, end):
+            is_ready = end <= lease.quiet_until and lease.state_route is None
+            if end - start != 1 or not (is_ready or extend(lease, start, end)):
                 stop = place
                 break
             chunks.append(sequence.plan_chunk(end))

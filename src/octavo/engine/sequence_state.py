@@ -27,6 +27,7 @@ class SequenceState:
     """
 
     __slots__ = (
+        "_adapter",
         "awaited",
         "finished",
         "guesser",
@@ -45,12 +46,18 @@ class SequenceState:
         "preempted_in",
         "prompt_logprobs",
         "request",
+        "rule",
+        "sequence_id",
+        "stop_ids",
         "stop_matcher",
         "token_ids",
     )
 
     def __init__(self, request: SequenceRequest, token_ids: list[int], lease: Lease, precedence: Precedence) -> None:
         self.request = request
+        self.sequence_id, self.rule, self._adapter = request.sequence_id, request.rule, request.adapter
+        self.stop_ids = request.rule.stop_token_ids
+        """These four are the request's. A large step's time goes into fetching objects, so it is spared two."""
         self.token_ids = token_ids
         self.lease = lease
         self.precedence = precedence
@@ -102,11 +109,11 @@ class SequenceState:
         return (self.next_scored if self.is_scoring else self.num_tokens) - 1
 
     def plan_chunk(self, end: int) -> Chunk:
-        request, start = self.request, self.num_computed
-        samples = end == len(self.token_ids) + self.num_pending_tokens and request.max_tokens > 0
-        chunk = Chunk(self.token_ids, self.num_prompt_tokens, start, end, self.lease.tables, request.rule, samples)
-        chunk.adapter = request.adapter
-        chunk.state_route = self.lease.state_route
+        token_ids, lease = self.token_ids, self.lease
+        samples = end == len(token_ids) + self.num_pending_tokens <= self.last_position
+        chunk = Chunk(token_ids, self.num_prompt_tokens, self.num_computed, end, lease.tables, self.rule, samples)
+        chunk.adapter = self._adapter
+        chunk.state_route = lease.state_route
         self.num_computed = end
         if samples and self.num_pending_tokens:
             chunk.awaited = self.awaited
