@@ -81,7 +81,7 @@ class PretendedAccelerator(CpuBackend):
     def begin_profile(self):
         pass
 
-    release_cache = begin_profile
+    release_cache = wait_for_steps = begin_profile
 
     def edit_logits(self, logits, edited):
         self.sample(logits, [Draw(row, 0, 0, 1, 0, 0, 0, edits) for row, edits in edited], keep_processed=True)

@@ -81,7 +81,7 @@ class PlanEncoder:
         key = id(chunk.token_ids)
         lists = [chunk.token_ids, *chunk.block_tables]
         if (sent := self._recent.get(key)) is None:
-            sent = self._recent[key] = self._older.pop(key, None) or _Sent([None] * len(lists), [0] * len(lists))
+            sent = self._recent[key] = self._older.pop(key, _Sent([None] * len(lists), [0] * len(lists)))
         tails: list[_Tail] = []
         for index, now in enumerate(lists):
             is_same = now is sent.lists[index]
