@@ -18,13 +18,15 @@ test-full: .venv/.develop .venv/oldest-triton
 	$(PYTEST) -m full $(ARGS)
 
 # These two are for a machine with a GPU. They use $(PYTHON) as it is, and install and download nothing.
-# Most of the tests' time goes into compiling kernels, so they take several cores if that Python has pytest-xdist.
-AS_IT_IS = HF_HUB_OFFLINE=1 PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON)
-WORKERS = $(shell $(PYTHON) -c 'import xdist' 2>/dev/null && echo --numprocesses auto --maxprocesses 12 --dist worksteal)
+# Most of the tests' time goes into compiling kernels, so they are dealt among processes, which stop after ten minutes.
+OFFLINE = HF_HUB_OFFLINE=1 PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH}
+AS_IT_IS = $(OFFLINE) $(PYTHON)
+SHARDS ?= $(shell $(PYTHON) -c 'import os; print(min(len(os.sched_getaffinity(0)), 16))')
 
 test-gpu:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This torch sees no GPU.")'
-	TRITON_INTERPRET=0 OMP_NUM_THREADS=1 $(AS_IT_IS) -m pytest tests/gpu --ignore-glob '*_compile.py' $(WORKERS) $(ARGS)
+	seq $(SHARDS) | TRITON_INTERPRET=0 OMP_NUM_THREADS=1 $(OFFLINE) timeout 590 xargs -P $(SHARDS) -I {} \
+		env OCTAVO_TEST_SHARD={}/$(SHARDS) $(PYTHON) -m pytest tests/gpu --ignore-glob '*_compile.py' -q $(ARGS)
 
 bench-gpu:
 	$(AS_IT_IS) benchmarks/gpu.py $(ARGS)

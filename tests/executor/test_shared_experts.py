@@ -124,17 +124,14 @@ def test_deepseek_with_mtp_gives_the_same_bits_on_any_replica_beside_any_load(tm
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("backend", ["portable", "gpu"])
-def test_the_other_back_ends(backend, tmp_path, monkeypatch):
-    """The interpreter pads steps as graphs would. The replicas' prompts differ in length, and one ends early."""
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
+def test_the_portable_back_end(tmp_path):
+    """The replicas' prompts differ in length, and one ends early."""
     model = str(write_family(tmp_path, "qwen3_moe", vocab_size=VOCAB, num_hidden_layers=1))
     prompts = [{"prompt_token_ids": [5, 6, 7]}, {"prompt_token_ids": [9]}]
     params = [greedy(count, ignore_eos=True, logprobs=1) for count in (1, 2)]
     settings = {"dtype": "float32", "max_num_batched_tokens": 2, "max_num_seqs": 1, "max_model_len": 8}
-    settings["kv_cache_memory_bytes"] = 1 << 20
     got, expected = (
         logprobs([one.outputs[0] for one in LLM(model, **settings | own).generate(prompts, params, use_tqdm=False)])
-        for own in (SHARED | {"backend": backend, "data_parallel_size": 2}, {"skip_tokenizer_init": True})
+        for own in (SHARED | {"backend": "portable", "data_parallel_size": 2}, {"skip_tokenizer_init": True})
     )
     np.testing.assert_allclose(got, expected, rtol=0, atol=1e-4)

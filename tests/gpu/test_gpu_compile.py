@@ -56,7 +56,7 @@ DRIVER = """
 import contextlib, dataclasses, io, json, sys
 from octavo.backends.gpu.runtime.cards import TARGETS
 from octavo.cli.main import main
-TARGETS["sm_86"] = dataclasses.replace(TARGETS["sm_86"], shared_bytes=20_000)
+TARGETS["sm_86"] = dataclasses.replace(TARGETS["sm_86"], shared_bytes=12_000)
 for command in json.loads(sys.argv[1]):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         status = main(command)
@@ -87,6 +87,7 @@ def check(folder, jobs, **variables):
         assert (status, [kernel for kernel in kernels if kernel["failure"]]) == (0, []), (model, arch)
         assert max(kernel["shared_bytes"] for kernel in kernels) <= TARGETS[arch].shared_bytes
         assert [one["kernel"] for one in kernels if one["multiplies_tiles"] and not one["matrix_instructions"]] == []
+        assert all(0 < kernel["registers"] <= 512 and kernel["spilled_bytes"] >= 0 for kernel in kernels)
         multiplying = {one["kernel"].partition("(")[0] for one in kernels if one["multiplies_tiles"]}
         assert model in OTHERS or multiplying >= MODELS[model][1]
         descriptions += [kernel["kernel"] for kernel in kernels]
@@ -102,7 +103,7 @@ def test_under_the_newest_triton(arch, tmp_path):
 @pytest.mark.parametrize("arch", [pytest.param("sm_120", marks=compiles)])
 def test_flags_bring_their_own_kernels(arch, tmp_path):
     _, kernels = check(tmp_path, [(DENSE, arch, *FLAGS)])
-    assert all(sign in kernels for sign in ("KIND=integer", "shrink(", "FORMAT=float8_e4m3fn"))
+    assert all(sign in kernels for sign in ("KIND=int4", "KIND=integer", "shrink(", "FORMAT=float8_e4m3fn"))
 
 
 @pytest.mark.parametrize("archs", [pytest.param(["sm_90", "gfx942"], marks=compiles, id="towers")])
@@ -129,8 +130,9 @@ def test_under_the_oldest_triton(archs, tmp_path):
 def test_a_kernel_that_does_not_fit_is_named(arch, tmp_path):
     """The driver has made that card's shared memory tiny."""
     [(status, output)] = run([command(tmp_path, DENSE, arch, "--max-num-batched-tokens", "1")])
-    [verdict] = [line for line in output.splitlines() if "would not run" in line]
-    assert status == 1 and verdict.startswith("attend(") and verdict.endswith("the card has 19.5 KiB")
+    [verdict] = [line for line in output.splitlines() if "would not run" in line and line.startswith("attend(")]
+    assert "registers spilled    shared" in output
+    assert status == 1 and verdict.endswith("the card has 11.7 KiB")
 
 
 @pytest.mark.parametrize("flags", [[], ["--arch", "sm_75"]])

@@ -7,10 +7,13 @@ import numpy as np
 import pytest
 import torch
 
+from octavo.backends import host_weights
 from octavo.backends.base import Activation, Batch, IntegerTensor, LowRank
 from octavo.backends.gpu.backend import GpuBackend
 from octavo.backends.gpu.kernels import int4, matmul
+from octavo.backends.gpu.kernels.inputs import hadamard
 from octavo.backends.portable.backend import PortableBackend
+from octavo.backends.shared_experts import MODEL_PASS, SharedExperts
 from tests.support.coded_weights import FORMS, REPACKED_INT4
 from tests.support.gpu_rig import NARROW, ON_CARD, make_gpu
 
@@ -184,6 +187,15 @@ def test_fp8_products_against_an_exact_oracle(form, count, group, monkeypatch):
     assert len(calls) == (group > 128)
 
 
+@pytest.mark.parametrize("size", [4, 128])
+def test_the_hadamard_transform_keeps_a_nan_to_its_own_run(size, gpu):
+    x = np.random.default_rng(0).standard_normal((3, 3 * size), np.float32)
+    x[1, -1] = np.nan
+    got = hadamard(gpu, gpu.tensor(x), size).cpu().numpy()
+    np.testing.assert_allclose(got, host_weights.hadamard(x, size), rtol=0, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_fp8_activations_do_not_hide_nan():
     ops, rng = backend_for(NARROW, fp8_instructions=True), np.random.default_rng(0)
     x = rows(ops, rng, 3, 256)
@@ -301,6 +313,48 @@ def test_experts(form, count, dtype):
         return ops.mix_experts(x, routes, gate_up, down, rows(ops, rng, count, 48))
 
     check(backend_for(dtype, fp8_instructions=form == "fp8"), scenario, form, tolerance)
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_replicas_share_their_experts(batch_invariant):
+    """Three replicas with 3, 1 and no rows. Each runs again, until what it receives has all been sent."""
+    counts, bounds, board = [3, 1, 0], (0, 2, 3, 5), {}
+
+    class Exchange:
+        size, most_rows = 3, 3
+
+        def __init__(self, replica):
+            self.replica, self.calls = replica, 0
+
+        def gather(self, part, out):
+            self.all_to_all(part.repeat(3, 1), out)
+
+        def all_to_all(self, sent, out, *counts):
+            self.calls += 1
+            board[self.calls, self.replica] = sent.clone().chunk(3)
+            assert len(sent) == len(out) == 3 * 4  # The size of the graph that would hold three rows.
+            for peer, place in enumerate(out.chunk(3)):
+                place[:] = board[self.calls, peer][self.replica] if (self.calls, peer) in board else -1
+
+    def replica(index):
+        ops, rng = backend_for(batch_invariant=batch_invariant), np.random.default_rng(0)
+        gate_ups = [
+            ops.load_gated_matrix(*parts("float32", rng, [11] * 2, 20), activation=Activation(limit=1.5))
+            for _ in range(5)
+        ]
+        downs = [ops.load_matrix(parts("float32", rng, [20], 11)) for _ in range(5)]
+        stacks = [ops.load_stack(matrices[bounds[index] : bounds[index + 1]]) for matrices in (gate_ups, downs)]
+        own = slice(sum(counts[:index]), sum(counts[: index + 1]))
+        x, routes = rows(ops, rng, 4, 20)[own], routes_of(ops, rng, 4, 6, 2)[own]
+        experts = SharedExperts(*stacks, bounds, bounds[index], 20, 2, MODEL_PASS)
+        return ops.to_host(ops.mix_shared_experts(x, routes, experts, Exchange(index)))
+
+    def whole(ops, rng):
+        *_, gate_up, down = load_experts(ops, rng, "float32", 5, 20, 11)
+        return ops.mix_experts(rows(ops, rng, 4, 20), routes_of(ops, rng, 4, 6, 2), gate_up, down)
+
+    results = [replica(index) for index in (0, 1, 2, 1, 0, 1)]
+    np.testing.assert_allclose(np.vstack(results[-2:]), run(PortableBackend(exact=True), whole), rtol=0, atol=2e-5)
 
 
 def test_a_rank_skips_the_experts_that_it_lacks():

@@ -91,7 +91,7 @@ def _choose_tiles(gpu: Gpu, dim: int, *, is_converted: bool) -> list[_Tile]:
 
     keys = 16 * KIB // head_bytes
     if gpu.batch_invariant:  # It has two accumulators.
-        return [tile(min(keys, 64), keys // 2, 4 if target.capability == 90 and keys >= 64 else 8, range(1, MAX_COUNT))]
+        return [tile(min(keys, 64), keys if target.capability == 90 else keys // 2, 8, range(1, MAX_COUNT))]
     pairs = min((32 if target.shared_bytes > 64 * KIB else 16) * KIB // head_bytes, 128)
     return [
         tile(16, keys, 4, range(1, FEW_PAIRS + 1)),
@@ -109,8 +109,8 @@ def _run_attend(
     out: torch.Tensor,
 ) -> None:
     queries_per_kv = layer.num_heads // layer.num_kv_heads
-    num_pairs = len(queries) * queries_per_kv
     num_sequences = len(batch.row_starts) - 1
+    num_pairs = min(len(queries) * queries_per_kv, num_sequences * tile.takes[-1])
     if num_pairs < tile.takes.start:
         return
     window = min(layer.window or MAX_COUNT, MAX_COUNT)

@@ -25,17 +25,17 @@ def hadamard(gpu: Gpu, x: torch.Tensor, size: int) -> torch.Tensor:
     signs = _hadamard_signs(size, x.dtype, x.device)
     out = torch.empty_like(x)
     columns = min(len(signs), 64)
-    grid = triton.cdiv(x.numel(), _HADAMARD_RUNS * len(signs)), len(signs) // columns
-    sizes = {"SIZE": size, "RUN": len(signs), "RUNS": _HADAMARD_RUNS, "COLUMNS": columns}
+    grid = triton.cdiv(x.numel() // size, _HADAMARD_RUNS), len(signs) // columns
+    sizes = {"SIZE": size, "PADDED": len(signs), "RUNS": _HADAMARD_RUNS, "COLUMNS": columns}
     gpu.launch(_hadamard, grid, x, signs, out, x.numel() // size, **sizes)
     return out
 
 
 @functools.cache
 def _hadamard_signs(size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Small ones are repeated along a diagonal, up to the least size of a matrix instruction."""
-    signs = np.sign(host_weights.hadamard(np.eye(max(size, 16), dtype=np.float32), size))
-    return torch.from_numpy(signs).to(device, dtype)
+    """Padded to the least size of a matrix instruction."""
+    signs = np.sign(host_weights.hadamard(np.eye(size, dtype=np.float32), size))
+    return torch.from_numpy(np.pad(signs, (0, max(16 - size, 0)))).to(device, dtype)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -45,20 +45,18 @@ def _hadamard(
     out: tl.tensor,
     count: tl.tensor,
     SIZE: tl.constexpr,
-    RUN: tl.constexpr,
+    PADDED: tl.constexpr,
     RUNS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """x [count, SIZE], read as runs, times signs [RUN, RUN] to `out`. Grid: (tiles of runs, RUN / COLUMNS)."""
-    starts = (tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS))[:, None] * RUN
-    end = count.to(tl.int64) * SIZE
+    """x [count, SIZE] times signs [PADDED, PADDED] to `out`. Grid: (count / RUNS, PADDED / COLUMNS)."""
+    runs = tl.program_id(0).to(tl.int64) * RUNS + tl.arange(0, RUNS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     acc = tl.zeros([RUNS, COLUMNS], tl.float32)
-    for first in range(0, RUN, COLUMNS):
-        inputs = first + tl.arange(0, COLUMNS)
-        values = tl.load(x + starts + inputs[None, :], mask=starts + inputs[None, :] < end, other=0)
-        acc = tl.dot(values, tl.load(signs + inputs[:, None] * RUN + columns), acc, input_precision="ieee")
-    tl.store(out + starts + columns, acc * SIZE**-0.5, mask=starts + columns < end)
+    for step in range(PADDED // COLUMNS):
+        own = tl.load(signs + (step * COLUMNS + tl.arange(0, COLUMNS))[:, None] * PADDED + columns)
+        acc = tl.dot(load_columns(x, runs, runs < count, SIZE, step, COLUMNS), own, acc, input_precision="ieee")
+    tl.store(out + runs[:, None] * SIZE + columns, acc * SIZE**-0.5, mask=(runs < count)[:, None] & (columns < SIZE))
 
 
 def reorder(gpu: Gpu, x: torch.Tensor, input_orders: torch.Tensor, pairs: Pairs) -> torch.Tensor:
