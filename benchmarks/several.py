@@ -19,7 +19,7 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 SERVE = f"{sys.executable} -m octavo serve {{models}} --port {{{{port}}}} --no-speculation"
 ALL = SERVE.format(models=f"{BUSY} {SMALL} {EMBEDDER}")
-TOKENS = 16
+TOKENS = 8
 IDLE_S = 1.5
 RELOADS = 3
 
@@ -84,7 +84,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=20)
     rounds = parser.parse_args().rounds
-    print(json.dumps(memory_and_reloads() | share_of_solo_speed(rounds)))
+    print(json.dumps(memory_and_reloads()), flush=True)
+    print(json.dumps(share_of_solo_speed(rounds)))
 
 
 if __name__ == "__main__":

@@ -2,14 +2,19 @@
 
 import errno
 import logging
+import os
 import shutil
+import sys
+import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
 from octavo import LLM, LoRARequest
 from octavo.backends.cpu.backend import CpuBackend
+from octavo.core import host
 from octavo.loading import packed_image
 from octavo.loading.loader import Loader
 from tests.support.families import write_family
@@ -78,6 +83,20 @@ def test_a_changed_checkpoint_or_build_replaces_the_file(model, root, start, mon
     packing = CpuBackend.packing
     monkeypatch.setattr(CpuBackend, "packing", lambda backend: (packing(backend)[0], "another build"))
     assert start(model) == (new, True) and len(files(root)) == 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere the file stays mapped.")
+def test_settled_weights_keep_their_bytes_and_no_longer_follow_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(packed_image, "_SETTLING_SECONDS", 0)
+    monkeypatch.setattr(packed_image, "_MOVE_BYTES", 4 << 20)
+    values = np.random.default_rng(0).integers(1, 256, (13 << 20) + 5, np.uint8)
+    with (tmp_path / "file").open("w+b", buffering=0) as file:
+        file.write(values)
+        content = np.frombuffer(host.map_in_huge_pages(file.fileno()), np.uint8)
+        packed_image._settle(weakref.ref(content))
+        assert np.array_equal(content, values)
+        os.pwrite(file.fileno(), bytes(len(values)), 0)
+    assert np.array_equal(content[2 << 20 : 10 << 20], values[2 << 20 : 10 << 20]) and content[-1] == 0
 
 
 def test_a_damaged_file_is_replaced(model, root, start):

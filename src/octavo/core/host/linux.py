@@ -146,6 +146,22 @@ def map_in_huge_pages(descriptor: int) -> mmap.mmap:
     return pages
 
 
+def replace_with_own_pages(address: int, size_bytes: int) -> bool:
+    """Put a private copy, in huge pages, in the place of some mapped ones. Other threads may read them meanwhile.
+
+    Both numbers are multiples of a huge page. False means that nothing has changed, as before Linux 5.7.
+    """
+    huge_page_bytes, may_move, fixed, keep_source = 2 << 20, 1, 2, 4
+    mremap = ctypes.CDLL(None).mremap
+    mremap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
+    mremap.restype = ctypes.c_void_p
+    with reserve_pages(size_bytes + huge_page_bytes, huge=True) as pages:
+        start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+        start += -start % huge_page_bytes
+        ctypes.memmove(start, address, size_bytes)
+        return bool(mremap(start, size_bytes, size_bytes, may_move | fixed | keep_source, address) == address)
+
+
 def trim_heap() -> None:
     """Give freed memory back to the system. glibc otherwise keeps what a thread has freed."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

@@ -81,6 +81,10 @@ def map_in_huge_pages(descriptor: int) -> mmap.mmap:
     return map_whole_file(descriptor)
 
 
+def replace_with_own_pages(address: int, size_bytes: int) -> bool:
+    return False
+
+
 def trim_heap() -> None:
     """Its allocator gives large blocks back unasked."""
 
