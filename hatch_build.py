@@ -2,7 +2,6 @@
 
 import os
 import runpy
-import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -23,9 +22,8 @@ class KernelsHook(BuildHookInterface):
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(build["compile_library"], targets, targets.values()))
         build_data["force_include"].update({str(path): f"{PACKAGE}/lib/{path.name}" for path in targets.values()})
-        # The kernels do not link against Python, so one wheel serves all its versions.
         build_data["pure_python"] = False
-        build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
+        build_data["tag"] = build["wheel_tag"]()
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         if version != "editable":

@@ -17,16 +17,15 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from torch.distributed import FileStore
 
+from octavo.backends.cpu.exchange import SharedMemoryCollectives
+from octavo.core import host
 from octavo.core.engine_args import EngineArgs
 from octavo.core.parallelism import Parallelism
 from octavo.core.plan import SamplingRule
 from octavo.core.processors import shares_of_machine
 from octavo.core.sequence import SequenceRequest
 from octavo.engine.startup import start_engine
-from octavo.executor.collectives import GlooCollectives
-from octavo.executor.group import Seat
 
 REPEATS = 200
 ROWS = (1, 16, 256)
@@ -52,17 +51,16 @@ def median_microseconds(action: Callable[[], object]) -> int:
     return round(median(times) * 1e6)
 
 
-def time_sums(folder: str, num_ranks: int, width: int) -> None:
+def time_sums(memory: int, num_ranks: int, width: int) -> None:
     for rank, processors in zip(Parallelism(num_ranks).ranks(), shares_of_machine(num_ranks), strict=True):
         if os.fork() == 0:
-            os.sched_setaffinity(0, processors)
-            collectives = GlooCollectives(Seat(rank, 0, 0, num_ranks, partial(FileStore, f"{folder}/store", -1)))
+            host.bind_to(processors)
+            collectives = SharedMemoryCollectives(memory, rank)
             collectives.join()
             for rows in ROWS:
                 taken = median_microseconds(partial(collectives.sum, np.zeros((rows, width), np.float32)))
                 if rank.index == 0:
                     print(f"a sum of {rows} x {width} values between {num_ranks} ranks: {taken} us", flush=True)
-            time.sleep(1)  # A peer may still be reading.
             os._exit(0)
     for _ in range(num_ranks):
         os.wait()
@@ -85,8 +83,8 @@ def time_steps(folder: str) -> None:
 
 def main(num_ranks: int = 2, width: int = 2048) -> None:
     os.environ["OCTAVO_NUM_THREADS"] = "1"
-    with tempfile.TemporaryDirectory() as folder:
-        time_sums(folder, num_ranks, width)
+    with tempfile.TemporaryDirectory() as folder, host.file_for_children("ranks") as (memory, _):
+        time_sums(memory, num_ranks, width)
         time_steps(folder)
 
 

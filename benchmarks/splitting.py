@@ -1,8 +1,8 @@
 """The cost of splitting a model: ranks that divide some threads, against one process that has them all.
 
-    python splitting.py [MODEL] [--flags '-tp 2'] [--threads 2] [--workloads prefill,batch] [--rounds 3]
+    python splitting.py [MODEL] [--flags '-tp 2'] [--both FLAGS] [--threads 2] [--workloads prefill,batch] [--rounds 3]
 
-It prints compare.py's table, and then each process's memory once it has loaded. Needs Linux and the distributed extra.
+It prints compare.py's table, and then each process's memory once it has loaded. Needs Linux and psutil.
 """
 
 import argparse
@@ -22,6 +22,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--flags", default="--tensor-parallel-size 2", help="how to split")
+    parser.add_argument("--both", default="", help="flags for both servers")
     parser.add_argument("--threads", type=int, default=2, help="of all ranks together")
     parser.add_argument("--workloads", default="prefill,batch")
     parser.add_argument("--rounds", type=int, default=3)
@@ -32,7 +33,7 @@ def main() -> None:
     entrants, memory = [], []
     with ExitStack() as stack:
         for name, (flags, threads) in layouts.items():
-            serve = f"{sys.executable} -m octavo serve {args.model} --no-speculation --port {{port}} {flags}"
+            serve = f"{sys.executable} -m octavo serve {args.model} --no-speculation --port {{port}} {args.both} {flags}"
             port, pid = stack.enter_context(running(f"env OCTAVO_NUM_THREADS={threads} {serve}"))
             server = psutil.Process(pid)
             processes = {"server": server} | {f"rank {index}": rank for index, rank in enumerate(server.children())}

@@ -57,5 +57,6 @@ def test_an_install_is_small_and_answers_without_torch_or_a_compiler(source, rep
     assert sum(path.lstat().st_size for path in environment.rglob("*")) < 300e6
 
     variables = os.environ | {"PATH": str(environment / "bin"), "CC": "", "PYTHONPATH": ""}
+    assert "baseline passes" in run("python", Path(__file__).with_name("check_wheel.py"), cwd=tmp_path, env=variables)
     assert "Paris" in run("python", "-c", PROGRAM, smollm, cwd=tmp_path, env=variables)
     assert "--max-model-len" in run("octavo", "serve", "--help", cwd=tmp_path, env=variables)

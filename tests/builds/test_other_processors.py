@@ -70,14 +70,33 @@ def test_baseline_kernels_without_avx():
 @on_x86
 @pytest.mark.parametrize(
     ("name", "processor", "selection"),
-    [("neon", "cortex-a72", ""), ("neon-dot", "neoverse-n1", "integer_kernels or self_test")],
+    [
+        ("neon", "cortex-a72", ""),
+        ("neon-dot", "neoverse-n1", "integer_kernels or self_test"),
+        ("neon-i8mm", "max", "(integer_kernels and same_bits) or self_test"),
+        ("neon-bf16", "max", "integer_kernels or product_k or outlier_k or adapter_k or self_test"),
+    ],
 )
 def test_arm_kernels(name, processor, selection, tmp_path):
-    """neon-dot differs from neon only in its products of bytes."""
+    """Each variant differs from the one before only in some products."""
     variant = next(each for each in build.ARM if each.name == name)
     build.compile_library(variant, tmp_path / "kernels.so", ["aarch64-linux-gnu-gcc"])
     python, packages = arm_python(ROOT / "build" / f"arm64-{name}", processor)  # tests may run side by side
     run_kernel_tests(python, variant.name, tmp_path / "kernels.so", selection, PYTHONPATH=f"{packages}:{ROOT / 'src'}")
+
+
+@on_x86
+def test_an_arm_processor_is_offered_only_kernels_that_it_can_run(tmp_path):
+    main = tmp_path / "main.c"
+    main.write_text(
+        '#include "features.c"\n#include <stdio.h>\n'
+        "int main(int count, char **names) { while (*++names) if (octavo_supports(*names)) puts(*names); }"
+    )
+    subprocess.run(["aarch64-linux-gnu-gcc", "-static", "-I", build.SOURCES, main, "-o", tmp_path / "list"], check=True)
+    names = [variant.name for variant in build.variants("aarch64")]
+    for processor, fastest in {"cortex-a72": "neon", "neoverse-n1": "neon-dot", "max": "neon-bf16"}.items():
+        offered = subprocess.check_output(["qemu-aarch64", "-cpu", processor, tmp_path / "list", *names], text=True)
+        assert offered.split() == names[names.index(fastest) :]
 
 
 def test_the_16_lane_kernels_on_generic_vectors():

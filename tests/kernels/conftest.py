@@ -44,8 +44,9 @@ def variant_names():
 
 @pytest.fixture(scope="session", params=variant_names())
 def libraries(request, builds):
-    """One variant's libraries by their number of threads. All run integer products, whatever their default."""
-    variant = build.Variant(request.param, (), True, 0)
+    """One variant's libraries by their number of threads. All run integer products, unless they have bfloat16's."""
+    has_bfloat16 = request.param == "neon-bf16"
+    variant = build.Variant(request.param, (), not has_bfloat16, 0, has_bfloat16)
     return {threads: Library(variant, threads, builds[request.param]) for threads in (1, 3)}
 
 

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from octavo.backends.base import HostTensor
+from octavo.core import host
 from octavo.core.errors import StartupError
 
 DTYPES: dict[str, Any] = {
@@ -68,12 +69,9 @@ class StoredTensor:
         if self.is_transposed:
             return _transpose(self.transposed().map())
         lead = self.offset % mmap.ALLOCATIONGRANULARITY
-        flags = mmap.MAP_SHARED | (0 if lazily else getattr(mmap, "MAP_POPULATE", 0))
         try:
             with self.path.open("rb") as file:
-                pages = mmap.mmap(
-                    file.fileno(), lead + self.num_bytes, flags, mmap.PROT_READ, offset=self.offset - lead
-                )
+                pages = host.map_file(file.fileno(), lead + self.num_bytes, self.offset - lead, lazily=lazily)
         except (OSError, ValueError) as error:
             raise StartupError(f"{self.path} cannot be mapped ({error}); check the file and start again.") from error
         return np.frombuffer(pages, self.dtype, offset=lead).reshape(self.shape)

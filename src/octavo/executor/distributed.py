@@ -243,4 +243,6 @@ def explain_hung_start(seats: Sequence[Seat]) -> str:
             "most likely ACS or the IOMMU diverts the traffic between the GPUs; turn those off, or set "
             "NCCL_P2P_DISABLE=1 (NCCL_DEBUG=INFO shows where it stops)"
         )
+    if seats[0].shared_memory is not None:
+        return "they meet in shared memory, so most likely the machine is swapping or overloaded"
     return "most likely a firewall drops connections on loopback, or the machine is swapping; check both"

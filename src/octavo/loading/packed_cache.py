@@ -72,7 +72,7 @@ class PackedCache:
                 stamp = file.read(STAMP_BYTES)
                 checksum = file.read(CHECKSUM_BYTES)
                 if stamp == self._stamp(name, details) and len(checksum) == CHECKSUM_BYTES:
-                    pages = host.map_whole_file(file.fileno())
+                    pages = host.map_file(file.fileno())
                     content = np.frombuffer(pages, np.uint8, offset=STAMP_BYTES + CHECKSUM_BYTES)
                     if checksum == _checksum(stamp, [content]):
                         return content

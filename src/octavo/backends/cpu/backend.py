@@ -58,6 +58,8 @@ class CpuBackend:
     def describe(self) -> DeviceInfo:
         variant, threads = self.library.variant, self.library.threads
         products = "int16 products for 16-bit weights" if self._packer.integer_products else "float32 products"
+        if self._packer.bfloat16_products:
+            products = "bfloat16 products for bfloat16 weights"
         return DeviceInfo(
             backend="cpu",
             name=host.cpu_name(),

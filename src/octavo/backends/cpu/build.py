@@ -8,6 +8,7 @@ import os
 import platform
 import shlex
 import subprocess
+import sysconfig
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,12 +28,21 @@ class Variant:
     integer_products: bool
     """Whether 16-bit weights multiply faster as integers than as floats."""
     flops_per_core: float
+    bfloat16_products: bool = False
+    """Whether bfloat16 weights multiply as they are."""
 
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mprfchw")
 BASELINE = Variant("baseline", ("-DGENERIC_LANES=4",), False, 2e10)
-ARM = (Variant("neon-dot", ("-march=armv8.2-a+dotprod",), False, 4e10), Variant("neon", (), False, 4e10))
+_ARM_DOT = Variant("neon-dot", ("-march=armv8.2-a+dotprod",), False, 4e10)
+_ARM_MATRICES = (
+    Variant("neon-bf16", ("-march=armv8.2-a+dotprod+i8mm+bf16",), False, 4e10, bfloat16_products=True),
+    Variant("neon-i8mm", ("-march=armv8.2-a+dotprod+i8mm",), False, 4e10),
+)
+ARM = (*_ARM_MATRICES, _ARM_DOT, Variant("neon", (), False, 4e10))
+# All of Apple's cores have the dot product, and their matrix instructions are reported to be no faster.
+APPLE = (_ARM_DOT, *_ARM_MATRICES)
 X86 = (
     Variant("avx512-amx", (*_AVX512, "-mavx512vnni", "-DWANTS_AMX"), True, 4e11),
     Variant("avx512-zen", (*_AVX512, "-mavx512vnni", "-DFOLDS=true"), True, 2e11),
@@ -48,8 +58,8 @@ class BuildError(Exception):
 
 
 def variants(machine: str | None = None) -> tuple[Variant, ...]:
-    """The variants for a kind of processor, fastest first."""
-    known = {"x86_64": X86, "aarch64": ARM, "arm64": ARM}
+    """The variants for a kind of processor, fastest first. Arm is `aarch64` on Linux and `arm64` on macOS."""
+    known = {"x86_64": X86, "aarch64": ARM, "arm64": APPLE}
     return (*known.get(machine or platform.machine(), ()), BASELINE)
 
 
@@ -59,6 +69,17 @@ def library_name(variant: Variant) -> str:
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
     return f"{variant.name}.{digest.hexdigest()[:12]}.so"
+
+
+def wheel_tag() -> str:
+    """The kernels do not link against Python, so one wheel serves all its versions.
+
+    On macOS, Python's own platform may name two architectures and an older system than the kernels were built for.
+    """
+    if platform.system() == "Darwin":
+        oldest = os.environ.get("MACOSX_DEPLOYMENT_TARGET") or platform.mac_ver()[0]
+        return f"py3-none-macosx_{oldest.partition('.')[0]}_0_{platform.machine()}"
+    return "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
 
 
 def compile_library(variant: Variant, target: Path, compiler: Sequence[str] | None = None) -> None:

@@ -68,6 +68,7 @@ class Packer:
         self.exact = exact
         self.integer_products = library.variant.integer_products and not exact
         """Whether 16-bit weights multiply as int16."""
+        self.bfloat16_products = library.variant.bfloat16_products and not exact
 
     def pack(
         self,
@@ -90,6 +91,8 @@ class Packer:
             source.arguments.matrix.activation_bytes = 0 if self.exact else fp4[0].activation_bytes
         elif in_bulk and self.integer_products and self._library.has_tiles and K % _SPLIT_STEP == 0:
             source = _Source(parts, _SPLIT_FORMATS)
+        elif self.bfloat16_products:
+            source = _Source(parts, {abi.Format.BFLOAT16: abi.Format.BFLOAT16_QUADS})
         else:
             source = _Source(parts, _INTEGER_FORMATS if self.integer_products else {})
         native = source.arguments.matrix

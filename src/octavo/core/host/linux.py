@@ -133,9 +133,10 @@ def reserve_pages(size_bytes: int, *, huge: bool) -> mmap.mmap:
     return pages
 
 
-def map_whole_file(descriptor: int) -> mmap.mmap:
-    """Read-only, for a caller that will read all of it."""
-    return mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+def map_file(descriptor: int, size_bytes: int = 0, offset: int = 0, *, lazily: bool = False) -> mmap.mmap:
+    """Read-only. A size of 0 is the whole file. Unless `lazily`, all of it is read ahead."""
+    flags = mmap.MAP_SHARED | (0 if lazily else mmap.MAP_POPULATE)
+    return mmap.mmap(descriptor, size_bytes, flags, mmap.PROT_READ, offset=offset)
 
 
 def map_in_huge_pages(descriptor: int) -> mmap.mmap:

@@ -71,14 +71,15 @@ def reserve_pages(size_bytes: int, *, huge: bool) -> mmap.mmap:
     return mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
 
 
-def map_whole_file(descriptor: int) -> mmap.mmap:
-    pages = mmap.mmap(descriptor, 0, mmap.MAP_SHARED, mmap.PROT_READ)
-    pages.madvise(mmap.MADV_WILLNEED)
+def map_file(descriptor: int, size_bytes: int = 0, offset: int = 0, *, lazily: bool = False) -> mmap.mmap:
+    pages = mmap.mmap(descriptor, size_bytes, mmap.MAP_SHARED, mmap.PROT_READ, offset=offset)
+    if not lazily:
+        pages.madvise(mmap.MADV_WILLNEED)
     return pages
 
 
 def map_in_huge_pages(descriptor: int) -> mmap.mmap:
-    return map_whole_file(descriptor)
+    return map_file(descriptor)
 
 
 def replace_with_own_pages(address: int, size_bytes: int) -> bool:

@@ -22,6 +22,9 @@ static void read_column(const uint8_t *group, Format format, int column, int cou
       out[i] = scale * (float)integer_at(group + LINE + i / QUAD * quad_bytes(format), format, column, i % QUAD);
   } else if (format == FLOAT32) {
     for (int i = 0; i < count; i++) out[i] = ((const float *)group)[i * PANEL + column];
+  } else if (format == BFLOAT16_QUADS) {
+    for (int i = 0; i < count; i++)
+      out[i] = narrow_at(group + i / QUAD * quad_bytes(format), column * QUAD + i % QUAD, BFLOAT16);
   } else {
     int slot = format == BFLOAT16 ? bfloat_slot(column) : column;
     for (int i = 0; i < count; i++) out[i] = narrow_at(group + i * LINE, slot, format);

@@ -45,7 +45,8 @@ static void count_one(Counter *counter) {
 // Counters wrap around.
 static void await_count(Counter *counter, unsigned wanted) {
   unsigned seen;
-  for (int64_t start = now_ns(), waited = 0; (int)((seen = count_of(counter)) - wanted) < 0; waited = now_ns() - start) {
+  for (int64_t start = now_ns(), waited = 0; (int)((seen = count_of(counter)) - wanted) < 0;
+       waited = now_ns() - start) {
     if (waited < PATIENCE_NS) {
       relax(waited);
       continue;
@@ -78,8 +79,9 @@ static Span span_at(const Round *round, int item, int at) {
   return (Span){at, MIN(end - at, round->width - column), (int)(value / round->width), column};
 }
 
-#define EACH_SPAN \
-  for (Span span = span_at(round, item, item * ITEM_VALUES); span.count; span = span_at(round, item, span.at + span.count))
+#define EACH_SPAN                                                        \
+  for (Span span = span_at(round, item, item * ITEM_VALUES); span.count; \
+       span = span_at(round, item, span.at + span.count))
 
 // x may be narrower than the round, for the last rank of a gather.
 static void fill_slot(const void *job, int item, const Worker *worker) {

@@ -1,5 +1,6 @@
 // Cuts a panel of integer weights into tiles, and decodes what the tiles share.
 #include "integer_tile.h"
+#include "mmla.h"
 
 static void read_runs(const Matrix *matrix, const RunLayout *layout, const uint8_t *bases, int inputs,
                       float (*out)[PANEL]) {
@@ -91,12 +92,16 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
     tile.prefetch = group + lead_bytes;
     read_factors(matrix, group, tile.inputs, &unpacked->factors);
     if (!direct) tile.codes = unpack_codes(matrix, tile.codes, tile.inputs, unpacked);
+    if (suits_i8mm(rows)) tile.codes = pair_codes(tile.codes, tile.inputs, unpacked->bytes);
     for (int index = 0, row = 0; row < rows; index++) {
       int tile_m = shortest + (index < taller);
       tile.rows = (const ByteRow *)x->data + slot + row;
       tile.fixed_rows = x->fixed_rows + slot + row;
       tile.sums = sums + row;
-      run_tile(&tile, tile_m);
+      if (suits_i8mm(rows))
+        run_i8mm_tile(&tile, matrix->format, tile_m);
+      else
+        run_tile(&tile, tile_m);
       if (matrix->offsets.base_inputs) add_offsets(&tile, tile_m);
       row += tile_m;
       tile.prefetch += step * BYTE_SLICES * CEIL_DIV(tile.inputs, STRIDE);

@@ -24,7 +24,7 @@ void read_factors(const Matrix *matrix, const uint8_t *group, int inputs, RunFac
 // A group's codes in INT8's order: `codes` themselves, or `out->bytes`.
 const uint8_t *unpack_codes(const Matrix *matrix, const uint8_t *codes, int inputs, UnpackedGroup *out);
 
-typedef struct {
+typedef struct ByteTile {
   const uint8_t *codes;
   const UnpackedGroup *unpacked;
   const ByteRow *rows;

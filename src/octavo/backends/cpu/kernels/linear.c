@@ -10,6 +10,9 @@
 
 enum { BLOCK_M = 256, RUN_ROWS = 48, PREPARE_ROWS = 4 };
 
+// Where threads outnumber the usual items, blocks get shorter and rows are prepared in parts, down to these.
+enum { SHORTEST_BLOCK = 32, FEWEST_PREPARED_GROUPS = 4 };
+
 typedef struct {
   const Matrix *matrix;
   const Entry *entries;
@@ -28,6 +31,7 @@ typedef struct {
 typedef struct {
   const LinearArguments *linear;
   int entry_count, block_count, run_count, panels;
+  int prepared_rows, prepared_inputs;  // in an item of preparation
   Entry *entries;
   Block *blocks;
   Run *runs;
@@ -42,11 +46,34 @@ _Static_assert(sizeof(Scratch) <= WORKER_SCRATCH_BYTES, "a block's sums must fit
 
 static void prepare_rows(const void *job, int item, const Worker *worker) {
   const Product *product = job;
-  for (int index = item * PREPARE_ROWS; index < MIN(product->entry_count, (item + 1) * PREPARE_ROWS); index++) {
+  int first = item * product->prepared_rows;
+  for (int index = first; index < MIN(product->entry_count, first + product->prepared_rows); index++) {
     const Entry *entry = &product->entries[index];
     const Block *block = &product->blocks[entry->block];
     prepare_row(block->matrix, entry->x, &block->x, entry - block->entries);
   }
+}
+
+static void prepare_part_of_row(const void *job, int item, const Worker *worker) {
+  const Product *product = job;
+  const Entry *entry = &product->entries[item % product->entry_count];
+  const Block *block = &product->blocks[entry->block];
+  int first = item / product->entry_count * product->prepared_inputs;
+  int end = MIN(block->matrix->K, first + product->prepared_inputs);
+  prepare_inputs(block->matrix, entry->x, first, end, &block->x, entry - block->entries);
+}
+
+static void prepare_operands(Pool *pool, Product *product) {
+  int entries = product->entry_count, K = product->linear->matrices[0]->K, groups = CEIL_DIV(K, GROUP);
+  product->prepared_rows = pool_grain(pool, entries, 1, PREPARE_ROWS);
+  product->prepared_inputs = GROUP * pool_grain(pool, entries * groups, FEWEST_PREPARED_GROUPS, groups);
+  bool takes_whole_rows = product->prepared_inputs >= K;
+  for (int index = 0; index < product->block_count; index++)
+    takes_whole_rows |= is_split(product->blocks[index].matrix);
+  if (takes_whole_rows)
+    pool_for(pool, CEIL_DIV(entries, product->prepared_rows), prepare_rows, product);
+  else
+    pool_for(pool, entries * CEIL_DIV(K, product->prepared_inputs), prepare_part_of_row, product);
 }
 
 // LoRA's shrink: x[rows][K] @ A.T to [rows][lora_rank], prepared as the operand of the expand.
@@ -152,8 +179,8 @@ static void add_block(Product *product, const Matrix *matrix, Entry *entries, in
     while (end < MIN(rows, first + RUN_ROWS) && entries[end].slot == entries[first].slot) entries[end++].block = index;
     const Adapter *adapter = adapter_of(matrix, entries[first].slot);
     if (!adapter) continue;
-    bool reads_alike =
-        !is_integer(matrix->format) && !is_split(matrix) && !matrix->input_scales && !adapter->shrink->input_scales;
+    bool reads_plainly = !is_integer(matrix->format) && !is_split(matrix) && matrix->format != BFLOAT16_QUADS;
+    bool reads_alike = reads_plainly && !matrix->input_scales && !adapter->shrink->input_scales;
     Operand x = reads_alike ? block->x : take_operand(product, adapter->shrink, end - first);
     product->runs[product->run_count++] =
         (Run){block, adapter, first, x, take_operand(product, adapter->expand, end - first)};
@@ -188,15 +215,16 @@ int octavo_linear(Pool *pool, const void *arguments) {
 
   const int *ends = sort_entries(&product, slots);
   product.entry_count = ends[linear->matrix_count * slots - 1];
+  int block_m = pool_grain(pool, (int64_t)product.entry_count * product.panels, SHORTEST_BLOCK, BLOCK_M);
   for (int index = 0, first = 0; index < linear->matrix_count; index++) {
     int end = ends[index * slots + slots - 1];
-    for (int blocks = CEIL_DIV(end - first, BLOCK_M); blocks; blocks--) {
+    for (int blocks = CEIL_DIV(end - first, block_m); blocks; blocks--) {
       int count = CEIL_DIV(end - first, blocks);
       add_block(&product, linear->matrices[index], product.entries + first, count);
       first += count;
     }
   }
-  pool_for(pool, CEIL_DIV(product.entry_count, PREPARE_ROWS), prepare_rows, &product);
+  prepare_operands(pool, &product);
   pool_for(pool, product.run_count, shrink_run, &product);
   pool_for(pool, product.block_count * product.panels, multiply_block, &product);
   return 0;

@@ -52,6 +52,8 @@ static void pack_floats(const PackArguments *pack, int panel, int start, int cou
     int slot = format == BFLOAT16 ? bfloat_slot(column) : column;
     if (format == FLOAT32)
       for (int i = 0; i < count; i++) memcpy(out + (i * PANEL + slot) * 4, source + i * 4, 4);
+    else if (format == BFLOAT16_QUADS)
+      for (int i = 0; i < count; i += QUAD) memcpy(out + (i * PANEL + slot * QUAD) * 2, source + i * 2, QUAD * 2);
     else
       for (int i = 0; i < count; i++) memcpy(out + (i * PANEL + slot) * 2, source + i * 2, 2);
   }

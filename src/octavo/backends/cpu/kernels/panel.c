@@ -3,6 +3,7 @@
 
 #include "amx.h"
 #include "integers.h"
+#include "mmla.h"
 #include "tile.h"
 
 // Of a compressed group's tiles only the first decodes it, and leaves the result for the others. Decoding takes
@@ -59,6 +60,7 @@ void prepare_group(const Matrix *matrix, const float *values, int count, const O
   }
   int64_t slot = (int64_t)group * operand->rows + row;
   void *out = operand->data + slot * operand_row_bytes(operand->fixed_rows);
+  if (has_bfloat_quads(matrix)) return split_into_bfloats(values, count, out);
   if (!operand->fixed_rows) {
     memcpy(out, values, ROUND_UP(count, QUAD) * sizeof(float));
     return;
@@ -73,7 +75,11 @@ void prepare_group(const Matrix *matrix, const float *values, int count, const O
 
 void prepare_row(const Matrix *matrix, const float *x, const Operand *operand, int row) {
   if (is_split(matrix)) return prepare_split_row(matrix, x, operand, row);
-  for (int start = 0; start < matrix->K; start += GROUP) {
+  prepare_inputs(matrix, x, 0, matrix->K, operand, row);
+}
+
+void prepare_inputs(const Matrix *matrix, const float *x, int first, int end, const Operand *operand, int row) {
+  for (int start = first; start < end; start += GROUP) {
     int count = MIN(GROUP, matrix->K - start);
     int group = start / GROUP;
     int slot = (group * operand->rows + row) * rows_per_entry(matrix);
@@ -195,6 +201,7 @@ void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first
   if (matrix->activation_bytes == 2) return multiply_two_bytes(matrix, panel, x, first_row, rows, sums, decoded);
   if (matrix->activation_bytes) return multiply_one_byte(matrix, panel, x, first_row, rows, sums, decoded, NULL);
   if (suits_amx(matrix, x)) return multiply_fixed_panel_on_amx(matrix, panel, x, first_row, rows, sums, decoded);
+  if (has_bfloat_quads(matrix)) return multiply_bfloat_quads(matrix, panel, x, first_row, rows, sums);
   Format format = is_integer(matrix->format) ? FLOAT32 : matrix->format;
   Format later_format = decoded_format(format);
   int first = first_tile_m(format, rows);

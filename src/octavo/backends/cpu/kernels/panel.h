@@ -50,6 +50,9 @@ INLINE int rows_per_entry(const Matrix *matrix) { return MAX(1, matrix->activati
 // Takes a row of the matrix's inputs.
 void prepare_row(const Matrix *matrix, const float *x, const Operand *operand, int row);
 
+// Takes the row's whole groups from input `first` up to `end`, unless the matrix is SPLIT16.
+void prepare_inputs(const Matrix *matrix, const float *x, int first, int end, const Operand *operand, int row);
+
 // Takes one group of them, `count` values, unless the matrix is of an integer format.
 void prepare_group(const Matrix *matrix, const float *values, int count, const Operand *operand, int group, int row);
 

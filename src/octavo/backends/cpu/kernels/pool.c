@@ -21,6 +21,7 @@ enum { PATIENCE_BETWEEN_RUNS_NS = 150000, PATIENCE_IN_RUN_NS = 2000000 };
 
 typedef struct {
   _Alignas(128) _Atomic uint64_t share;  // the next item in the low half, the end in the high half
+  _Alignas(128) atomic_uint finished;    // items of all jobs so far. Many threads would queue for a shared counter
   _Alignas(128) Worker worker;
   Pool *pool;
   pthread_t thread;
@@ -40,7 +41,7 @@ struct Pool {
   atomic_int sleepers;
   Task *task;
   const void *job;
-  _Alignas(128) atomic_int unfinished;
+  _Alignas(128) unsigned posted;  // items of all jobs so far
 };
 
 static bool claim(Member *owner, bool from_front, int *item) {
@@ -52,6 +53,12 @@ static bool claim(Member *owner, bool from_front, int *item) {
     rest = from_front ? share + 1 : share - (UINT64_C(1) << 32);
   } while (!atomic_compare_exchange_weak(&owner->share, &share, rest));
   return true;
+}
+
+static bool is_done(const Pool *pool) {
+  unsigned finished = 0;
+  for (int i = 0; i < pool->threads; i++) finished += atomic_load(&pool->members[i].finished);
+  return finished == pool->posted;
 }
 
 // The job is read only after a claim: an unreported item keeps it from ending, so it cannot change meanwhile.
@@ -66,8 +73,8 @@ static void work(Pool *pool, Member *member, unsigned generation) {
     Member *owner = &pool->members[index % pool->threads];
     int done = 0;
     for (int item; claim(owner, step == 0, &item); done++) pool->task(pool->job, item, worker);
-    if (done) atomic_fetch_sub(&pool->unfinished, done);
-    if (worker->index ? atomic_load(&pool->generation) != generation : !atomic_load(&pool->unfinished)) return;
+    if (done) atomic_store_explicit(&member->finished, member->finished + done, memory_order_release);
+    if (worker->index ? atomic_load(&pool->generation) != generation : is_done(pool)) return;
   }
 }
 
@@ -114,7 +121,7 @@ void pool_for(Pool *pool, int count, Task *task, const void *job) {
   }
   pool->task = task;
   pool->job = job;
-  atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
+  pool->posted += count;
   for (int i = 0; i < pool->threads; i++) {
     uint64_t next = (uint64_t)count * i / pool->threads;
     uint64_t end = (uint64_t)count * (i + 1) / pool->threads;
@@ -122,7 +129,7 @@ void pool_for(Pool *pool, int count, Task *task, const void *job) {
   }
   announce_job(pool);
   work(pool, &pool->members[0], 0);
-  for (int64_t start = now_ns(); atomic_load(&pool->unfinished);) relax(now_ns() - start);
+  for (int64_t start = now_ns(); !is_done(pool);) relax(now_ns() - start);
 }
 
 int pool_threads(const Pool *pool) { return pool->threads; }

@@ -21,7 +21,8 @@ static void run_rows(const void *job, int item, const Worker *worker) {
 
 // Runs the task for each row of x. A few short rows make one item, which wakes no other thread.
 static int for_rows(Pool *pool, const Rows *x, RowTask *task, const void *arguments) {
-  RowJob job = {task, arguments, *x->count, CEIL_DIV(VALUES_PER_ITEM, x->width)};
+  int most = CEIL_DIV(VALUES_PER_ITEM, x->width);
+  RowJob job = {task, arguments, *x->count, pool_grain(pool, *x->count, CEIL_DIV(most, 2), most)};
   pool_for(pool, CEIL_DIV(job.rows, job.rows_per_item), run_rows, &job);
   return 0;
 }

@@ -50,7 +50,9 @@ static inline int bind_thread(pthread_t thread, const int32_t *processors, int c
 }
 #else
 // macOS has had a public futex only since 14.4. Callers spin for milliseconds before they sleep, so a nap adds little.
-static inline void sleep_on(atomic_uint *word, unsigned seen) { nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL); }
+static inline void sleep_on(atomic_uint *word, unsigned seen) {
+  nanosleep(&(struct timespec){.tv_nsec = 100000}, NULL);
+}
 static inline void wake_all_on(atomic_uint *word) {}
 
 static inline int bind_thread(pthread_t thread, const int32_t *processors, int count) { return ENOTSUP; }
@@ -59,6 +61,8 @@ static inline int bind_thread(pthread_t thread, const int32_t *processors, int c
 #ifdef __APPLE__
 #include <pthread/qos.h>
 #include <sys/sysctl.h>
+#undef MIN  // vector.h has its own
+#undef MAX
 
 // macOS binds no thread to a core. A thread's quality of service decides whether it gets a performance core.
 static inline void prefer_fast_cores(void) {

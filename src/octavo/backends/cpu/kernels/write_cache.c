@@ -4,7 +4,12 @@
 #include "pool.h"
 #include "rows.h"
 
-enum { ROWS_PER_ITEM = 32 };
+enum { FEWEST_ROWS = 2, MOST_ROWS = 32 };  // of an item, which is some rows of one KV head
+
+typedef struct {
+  const AttentionArguments *attention;
+  int rows_per_item;
+} Job;
 
 // Moves adjacent pairs to the two halves of the rotated columns. Queries and keys move alike, so no score changes.
 static void separate_pairs(float *head, int pairs) {
@@ -75,16 +80,17 @@ static void store_integer_token(const LayerCache *cache, const float *key, const
     memcpy(part + slot * cache->head_bytes, token, cache->head_bytes);
 }
 
-static void write_rows(const void *job, int item, const Worker *worker) {
-  const AttentionArguments *attention = job;
+static void write_rows(const void *argument, int item, const Worker *worker) {
+  const Job *job = argument;
+  const AttentionArguments *attention = job->attention;
   const LayerCache *cache = &attention->cache;
   const Batch *batch = attention->batch;
   int dim = cache->head_dim;
   int queries_per_kv = attention->heads / cache->kv_heads;
   int kv_head = item % cache->kv_heads;
-  int first = item / cache->kv_heads * ROWS_PER_ITEM;
+  int first = item / cache->kv_heads * job->rows_per_item;
   int sequence = 0;
-  for (int row = first; row < MIN(batch->tokens, first + ROWS_PER_ITEM); row++) {
+  for (int row = first; row < MIN(batch->tokens, first + job->rows_per_item); row++) {
     while (row >= batch->row_starts[sequence + 1]) sequence++;
     float *qkv = row_at(&attention->qkv, row);
     for (int head = kv_head * queries_per_kv; head < (kv_head + 1) * queries_per_kv; head++)
@@ -107,6 +113,8 @@ static void write_rows(const void *job, int item, const Worker *worker) {
 // Takes qkv [tokens][heads + 2 kv_heads][head_dim], less or more as the options say, and cos_sin [tokens][2 pairs].
 int octavo_write_cache(Pool *pool, const void *arguments) {
   const AttentionArguments *attention = arguments;
-  pool_for(pool, CEIL_DIV(attention->batch->tokens, ROWS_PER_ITEM) * attention->cache.kv_heads, write_rows, attention);
+  int tokens = attention->batch->tokens, kv_heads = attention->cache.kv_heads;
+  Job job = {attention, pool_grain(pool, tokens * kv_heads, FEWEST_ROWS, MOST_ROWS)};
+  pool_for(pool, CEIL_DIV(tokens, job.rows_per_item) * kv_heads, write_rows, &job);
   return 0;
 }
