@@ -36,7 +36,7 @@ Requests = list[tuple[list[int], SamplingRule, int]]
 
 
 class Workloads:
-    """Each method gives the requests of one round. The last five have the shapes of loadgen.py's."""
+    """Each method gives the requests of one round. The last five are modelled on loadgen.py's."""
 
     def __init__(self, args: EngineArgs) -> None:
         self._tokenizer = read_small_files(args)[1]
@@ -65,7 +65,8 @@ class Workloads:
         return [(self._prompt(32), USUAL, 128)]
 
     def prefill(self) -> Requests:
-        return [(self._prompt(256), USUAL, 1)]
+        """Short prompts, which show a cost for each request most."""
+        return [(self._prompt(64), USUAL, 1)]
 
     def batch(self) -> Requests:
         return [(self._prompt(32), USUAL, 48) for _ in range(16)]
