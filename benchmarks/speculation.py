@@ -4,7 +4,7 @@
 
 Two launches of one command can differ by 5%, and a shared machine drifts by more. So one process holds two engines
 over the same weights, one with `--no-speculation`. They get the same requests, and whichever is behind takes the next
-step. The interval covers 95%, by a bootstrap over turns of about half a second. Both must give the same tokens.
+step. The interval covers 95%, from the spread of the rounds. Both must give the same tokens.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import itertools
 import os
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pydoc_data.topics import topics
 
@@ -29,7 +29,7 @@ from octavo.engine.engine import Engine
 from octavo.engine.startup import build_engine, build_scheduler
 from octavo.executor.in_process import InProcessExecutor
 
-TURN_SECONDS = 0.5
+MIN_ROUNDS = 5
 USUAL = SamplingRule(temperature=0.8, top_k=40, top_p=0.95)
 Requests = list[tuple[list[int], SamplingRule, int]]
 """Each is a prompt, a rule and the tokens to generate."""
@@ -55,27 +55,27 @@ class Workloads:
 
     def noise(self) -> Requests:
         """Nothing repeats, and each request has 4,096 cached tokens to index and search."""
-        return [(self._text[:4096], SamplingRule(temperature=100), 32)]
+        return [(self._text[:4096], SamplingRule(temperature=100), 16)]
 
     def decoys(self) -> Requests:
         """The worst case: a vocabulary of 16 tokens, so that matches abound and every guess is a blind one."""
         return [(self._prompt(32), SamplingRule(temperature=100, allowed_token_ids=range(1000, 1016)), 64)]
 
     def single(self) -> Requests:
-        return [(self._prompt(32), USUAL, 128)]
+        return [(self._prompt(32), USUAL, 64)]
 
     def prefill(self) -> Requests:
         """Short prompts, which show a cost for each request most."""
         return [(self._prompt(64), USUAL, 1)]
 
     def batch(self) -> Requests:
-        return [(self._prompt(32), USUAL, 48) for _ in range(16)]
+        return [(self._prompt(8), USUAL, 32) for _ in range(16)]
 
     def long(self) -> Requests:
         return [(self._text[:4096] + self._prompt(8), USUAL, 64)]
 
     def agents(self) -> Requests:
-        return [(self._text[:768] + self._prompt(32), USUAL, 48) for _ in range(8)]
+        return [(self._text[:768] + self._prompt(8), USUAL, 32) for _ in range(8)]
 
     def _prompt(self, length: int) -> list[int]:
         start = random.randrange(len(self._text) - length)
@@ -94,15 +94,16 @@ class Side:
     tokens: dict[int, list[int]] = field(default_factory=dict)
     num_tokens: int = 0
     num_steps: int = 0
+    seconds: float = 0
 
-    def step(self) -> tuple[int, float]:
+    def step(self) -> None:
         start = time.perf_counter()
         updates = self.engine.step()
-        seconds, count = time.perf_counter() - start, sum(len(update.token_ids) for update in updates)
+        self.seconds += time.perf_counter() - start
+        self.num_steps += 1
         for update in updates:
             self.tokens.setdefault(update.sequence_id, []).extend(update.token_ids)
-        self.num_tokens, self.num_steps = self.num_tokens + count, self.num_steps + 1
-        return count, seconds
+            self.num_tokens += len(update.token_ids)
 
 
 def twin_engines(args: EngineArgs) -> list[Engine]:
@@ -121,41 +122,38 @@ def twin_engines(args: EngineArgs) -> list[Engine]:
     return engines
 
 
-def race(engines: list[Engine], requests: Requests) -> Iterator[tuple[int, int, float]]:
-    """Yields the side, the tokens and the seconds of each step."""
+def race(engines: list[Engine], requests: Requests) -> list[float]:
+    """Returns the seconds that each took."""
     sides = [Side(engine) for engine in engines]
     for number, (prompt, rule, count) in enumerate(requests):
         request = SequenceRequest(number, prompt, replace(rule, seed=random.getrandbits(32)), count)
         for engine in engines:
             engine.add(request)
-    while working := [index for index, side in enumerate(sides) if side.engine.has_work]:
-        index = min(working, key=lambda index: (sides[index].num_tokens, sides[index].num_steps, random.random()))
-        yield index, *sides[index].step()
+    while working := [side for side in sides if side.engine.has_work]:
+        min(working, key=lambda side: (side.num_tokens, side.num_steps, random.random())).step()
     if sides[0].tokens != sides[1].tokens:
         raise SystemExit("The outputs differ.")
+    return [side.seconds for side in sides]
 
 
 def warm_up(engines: list[Engine], make_requests: Callable[[], Requests]) -> None:
     """It leaves a shared prefix in the cache."""
-    list(race(engines, [(prompt, rule, 2) for prompt, rule, _ in make_requests()[:1]]))
+    race(engines, [(prompt, rule, 2) for prompt, rule, _ in make_requests()[:1]])
 
 
 def measure(name: str, engines: list[Engine], make_requests: Callable[[], Requests], seconds: float) -> str:
-    turns, before = [np.zeros((2, 2))], engines[1].stats()  # [side, tokens or seconds]
-    while sum(turn[:, 1].sum() for turn in turns) < seconds:
-        for side, *counts in race(engines, make_requests()):
-            turns[-1][side] += counts
-            if turns[-1][:, 1].sum() > TURN_SECONDS and turns[-1][:, 0].all():
-                turns.append(np.zeros((2, 2)))
-    table, after = np.array(turns), engines[1].stats()
-    plain, speculating = np.divide(*table.sum(0).T)
-    drawn = table[np.random.default_rng(0).integers(len(table), size=(4000, len(table)))].sum(1)
-    rates = drawn[..., 0] / drawn[..., 1]
-    low, high = np.nanpercentile(rates[:, 1] / rates[:, 0], (2.5, 97.5))
+    rounds, before, num_tokens = [], engines[1].stats(), 0
+    while len(rounds) < MIN_ROUNDS or np.sum(rounds) < seconds:
+        requests = make_requests()
+        rounds.append(race(engines, requests))
+        num_tokens += sum(count for _, _, count in requests)
+    (plain, speculating), after = np.array(rounds).T, engines[1].stats()
+    ratio, freedom = plain.sum() / speculating.sum(), len(rounds) - 1
+    error = np.std(plain - ratio * speculating, ddof=1) / speculating.mean() / len(rounds) ** 0.5
+    margin = error * (1.96 + 2.4 / freedom + 3.5 / freedom**2)  # Student's t, to within 1%.
+    rates = f"{num_tokens / plain.sum():.1f} | {num_tokens / speculating.sum():.1f}"
     drafts = f"{after.accepted_tokens - before.accepted_tokens} of {after.draft_tokens - before.draft_tokens}"
-    return (
-        f"| {name} | {plain:.1f} | {speculating:.1f} | {speculating / plain:.3f}x ({low:.3f}-{high:.3f}) | {drafts} |"
-    )
+    return f"| {name} | {rates} | {ratio:.3f}x ({ratio - margin:.3f}-{ratio + margin:.3f}) | {drafts} |"
 
 
 def main() -> None:

@@ -94,6 +94,17 @@ def test_text_that_repeats_only_by_chance_gets_hardly_any_drafts():
     assert sum(executor.lengths[100:]) < 15
 
 
+def test_sequences_that_gain_nothing_pay_little_for_one_that_does():
+    """Alone, or beside others like it, it drafts far more."""
+    lengths = []
+    for num_idle in (0, 3):
+        engine, executor = start([*LOOP[:200], *range(100, 2000)], users=4 - num_idle, method="ngram")
+        for user in range(num_idle):
+            engine.add(SequenceRequest(9 + user, list(range(5000, 5200)), SamplingRule(), 1000))
+        lengths.append(length_after(engine, executor, 4) * 4 / (4 - num_idle))
+    assert 0 < lengths[1] <= 3 < lengths[0]
+
+
 def test_drafts_shrink_as_the_load_grows():
     lengths = [length_after(*start(LOOP, users, model="small"), steps=2) for users in (1, 4, 64)]
     assert lengths[0] > lengths[1] > lengths[2] <= 1

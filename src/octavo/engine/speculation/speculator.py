@@ -23,8 +23,10 @@ from octavo.engine.speculation.guessers import Guesser, Odds
 
 _DRAFTER_CHANCES = (0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 0.92, 0.97)
 """The first estimates, for each grade of `CONFIDENCE_STEPS`."""
-_LEAST_CHANCE = 0.1
+_LEAST_CHANCE = 0.15
 """What a less likely token might gain is within the error of the costs."""
+_WASTED_SHARE = 0.01
+"""Of a step, what may go to rejected rows beyond what the slowest sequence gains."""
 _GAIN_MEMORY = 16
 _PROBING_SHARE = 0.01
 """Of the time, what may go to guesses that are not expected to pay."""
@@ -143,15 +145,19 @@ class Speculator:
         rows = sum(chunk.end - chunk.start for chunk in chunks)
         drafting = costs.draft(len(offers)) * max(map(len, offers))
         tokens, seconds = float(rows), costs.step(rows, len(chunks), context)
-        plain_rate = tokens / seconds
+        plain_rate, plain_seconds = tokens / seconds, seconds
+        taken = []
         ranked = sorted(((chance, index) for index, offer in enumerate(offers) for chance in offer), reverse=True)
         for chance, index in ranked[:spare]:
             longer = costs.step(rows + 1, len(chunks), context)
             if chance < _LEAST_CHANCE or chance * (seconds + drafting) <= tokens * (longer - seconds):
                 break
             counts[index] += 1
+            taken.append((index, (1 - chance) * (longer - seconds)))
             rows, tokens, seconds = rows + 1, tokens + chance, longer
         self._gain += (tokens / (seconds + drafting) / plain_rate - self._gain) / _GAIN_MEMORY
+        if taken and not self.has_drafter:
+            _limit_waste(counts, offers, taken, plain_seconds)
         return counts
 
     def _attach(self, sequence: SequenceState, chunk: Chunk, drafts: list[int], fork: "_Fork | None") -> None:
@@ -181,6 +187,19 @@ class Speculator:
             chunk.draft_order = DraftOrder(
                 count, tuple(odds.chances), min_chance / odds.overall, guesser.count_fed(chunk)
             )
+
+
+def _limit_waste(counts: list[int], offers: list[list[float]], taken: list[tuple[int, float]], seconds: float) -> None:
+    """Drop the least likely of the tokens taken, each of which has its offer and the time that it is expected to waste.
+
+    Lookups favour a few sequences, while a batch ends only with its slowest, which pays for their rejected rows too.
+    """
+    least_gain = min(sum(offer[:count]) for offer, count in zip(offers, counts, strict=True))
+    excess = sum(waste for _, waste in taken) - seconds * (_WASTED_SHARE + least_gain)
+    while excess > 0 and taken:
+        index, waste = taken.pop()
+        counts[index] -= 1
+        excess -= waste
 
 
 class _Fork:
