@@ -107,7 +107,7 @@ def simulate(shape, seed, method=None):
             if victim not in rig.finish_order:
                 aborted.add(victim)
         if in_flight and (len(in_flight) >= depth or rng.random() < 0.3):
-            updated = rig.record(rig.scheduler.update(in_flight.popleft(), rig.executor.collect()))
+            updated = rig.record(rig.scheduler.update(in_flight.popleft(), rig.executor.collect(), []))
             assert aborted.isdisjoint(updated)
         rig.audit()
         if len(rig.requests) >= NUM_REQUESTS and not rig.engine.has_work:

@@ -52,7 +52,7 @@ def test_a_shared_prefix_survives_the_abort_of_the_sequence_that_fills_it():
     assert [(chunk.start, chunk.end) for chunk in step.plan.chunks] == [(0, 17), (16, 17)]
     rig.executor.submit(step.plan)
     rig.engine.abort(first)
-    assert rig.record(rig.scheduler.update(step, rig.executor.collect())) == [second]
+    assert rig.record(rig.scheduler.update(step, rig.executor.collect(), [])) == [second]
     rig.drain()
     assert rig.outputs[second] == rig.expected(second)
 
