@@ -9,7 +9,8 @@ repeats. transformers runs in float32. llama.cpp runs in F16, on files that its 
 with the server in its build/bin. The converter needs sentencepiece. The engines take turns, because a shared machine's
 speed drifts.
 
-For memory, the model is shrunk and random, and its KV cache small. The caches of pictures have their default sizes.
+For memory, the model is shrunk and random, and its KV cache and the cache of resized pictures are small, so that they
+fill early. The cache of the tower's outputs has its default size.
 """
 
 import argparse
@@ -158,7 +159,8 @@ def open_transformers() -> Ask:
 
 def watch_memory(args: argparse.Namespace) -> None:
     flags = f"--load-format dummy --hf-overrides {shlex.quote(json.dumps(TINY))} --kv-cache-memory-bytes 8M"
-    flags += """ --mm-processor-kwargs '{"size": {"longest_edge": 1024}}'"""
+    flags += """ --mm-processor-kwargs '{"do_image_splitting": false, "size": {"longest_edge": 512}}'"""
+    flags += " --mm-processor-cache-gb 0.05"
     with running(f"{OCTAVO} {flags}") as (port, process_id):
         for number in range(1, args.count + 1):
             ask_server(port, draw(128 + number % 50 * 4, 128, number), "What is this?")

@@ -70,7 +70,7 @@ def test_a_product_passes_its_slots_on(name):
 def test_results_keep_their_slots_and_terms_are_summed_before_they_are_read(name):
     result, calls = call(name, partial=True)
     if isinstance(result, Rows):
-        assert result.slots is not None
+        assert (result.slots is None) == (name == "from_host")  # A tower's pixels belong to no adapter.
         if result.is_partial:  # A linear op may leave the sum to a later one.
             return
     assert [one for one in calls if "'term'" in repr(one) and one[0] != "ranks.sum"] == []

@@ -208,7 +208,7 @@ def test_published_sizes(tmp_path, name, tensors, parameters, mtp_parameters):
         file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
         file.truncate(file.tell() + size)
     (tmp_path / "config.json").write_text(json.dumps(config if "Next" in name else wrapped(config)))
-    spec = open_spec(EngineArgs(str(tmp_path), spec_method="mtp"))
+    spec = open_spec(EngineArgs(str(tmp_path), spec_method="mtp", language_model_only=True))
     spec.check_files()
     info = spec.describe(np.dtype(np.float16))
     assert (info.num_parameters, info.drafter.num_parameters) == (parameters, mtp_parameters)
@@ -219,7 +219,7 @@ def test_the_plan_counts_recurrent_states_as_the_engine_does(tmp_path, capsys):
         assert main(["plan", str(tmp_path), "--json", "--load-format", "dummy", "--skip-tokenizer-init", *flags]) == 0
         return json.loads(capsys.readouterr().out)
 
-    (tmp_path / "config.json").write_text(json.dumps(wrapped(PUBLISHED["Qwen3.5-0.8B"])))
+    (tmp_path / "config.json").write_text(json.dumps(wrapped(PUBLISHED["Qwen3.5-0.8B"]) | {"vision_config": None}))
     state_bytes = 18 * 4 * (16 * 128 * 128 + 3 * 6144)
     assert plan("--gpu", "RTX-4090")["recurrent_state_bytes"] == state_bytes
     assert plan("--gpu", "RTX-4090", "-tp", "2")["recurrent_state_bytes"] == state_bytes // 2
