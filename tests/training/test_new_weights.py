@@ -1,6 +1,7 @@
 """After an update an engine gives the bits of a fresh start on those weights, and after a refusal its old ones."""
 
 import asyncio
+import copy
 import json
 import os
 import shutil
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 from octavo import LLM, AsyncLLM, EngineArgs, LoRARequest, SamplingParams, UnsupportedError, ValidationError
-from tests.support import outliers
+from tests.support import outliers, tiny_vision
 from tests.support.families import cases
 from tests.support.new_weights import PROMPT, SETTINGS, bits, start, trained, write_like, write_pair
 from tests.support.oracle import from_pretrained
@@ -316,6 +317,42 @@ def test_a_kept_request_goes_on_from_a_cache_that_the_new_weights_made(pair):
     [fresh] = bits(start(new), PROMPT + kept.token_ids[:1], 179)
     assert list(kept.logprobs[:1]) == list(bits(start(old))[0].logprobs[:1])
     assert list(kept.logprobs[1:]) == list(fresh.logprobs)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.full) for name in tiny_vision.MODELS])
+def test_a_picture_is_seen_again_by_a_new_tower(name, tmp_path):
+    model = copy.deepcopy(tiny_vision.reference(name))
+    model.save_pretrained(tmp_path / "old")
+    for parameter in model.parameters():
+        parameter.data *= 1.1
+    model.save_pretrained(tmp_path / "new")
+    old, new = (start(tmp_path / folder, dtype="float32") for folder in ("old", "new"))
+    request = tiny_vision.two_pictures(old.llm_engine.info.model.vision).request()
+
+    def answer(llm):
+        [answer] = llm.llm_engine.ask(lambda engine: tiny_vision.run(engine, request), lambda one: one[0]).result()
+        return answer
+
+    assert answer(old) != answer(new)
+    tensors = dict(model.named_parameters())
+    of_tower = next(name for name in tensors if "vis" in name and ".1." in name)
+    with pytest.raises(ValidationError, match="lacks"):
+        old.load_weights({name: tensor for name, tensor in tensors.items() if name != of_tower})
+    old.load_weights(tensors)
+    assert answer(old) == answer(new)
+
+
+@pytest.mark.full
+def test_an_engine_in_a_process_of_its_own_takes_new_weights(pair, monkeypatch):
+    old, new = pair
+    expected = bits(start(new))
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+    llm = start(old, enable_sleep_mode=True)
+    assert bits(llm) != expected
+    llm.load_weights(read_checkpoint(new))
+    llm.sleep(2)
+    llm.wake_up()
+    assert bits(llm) == expected
 
 
 def test_an_embedder_takes_new_weights(tmp_path):

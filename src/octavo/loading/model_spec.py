@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache
@@ -73,7 +73,7 @@ CONVERSIONS = {"half": "float16", "float16": "float16", "bfloat16": "bfloat16"}
 """float32 is no conversion: kernels upcast weights as they read them, which loses nothing."""
 _LIVE_ROWS = 4
 """A step's buffers, in rows of the widest product. DeepSeek-V3.2 was measured at 2, and V4-Flash at 3.4."""
-_BUFFERS = ("e_score_correction_bias", ".gate.bias", "expert_bias", "layer_scalar")
+_BUFFERS = ("e_score_correction_bias", ".gate.bias", "layer_scalar", "std_bias", "std_scale", "put_min", "put_max")
 """The endings of tensors that no gradient changes, and that a trainer's parameters therefore leave out."""
 
 Reading: TypeAlias = tuple[Family[Any], FamilyConfig, Storage, range]
@@ -154,9 +154,7 @@ class ModelSpec:
         new = layers[0]
         given = {name: weight for name, weight in inventory.weights.items() if name in new}
         new.check(given, is_spare)
-        missing = [
-            name for name, weight in inventory.weights.items() if name not in given and self._is_trained(name, weight)
-        ]
+        missing = self._missing_parameters(inventory, given)
         if missing and not is_partial:
             raise StartupError(f"The update lacks {some_tensors(missing)}, and is not marked as partial.")
         base = self._opened.source
@@ -365,10 +363,17 @@ class ModelSpec:
         checkpoint.check(inventory.weights, is_spare)
         return checkpoint, files
 
-    def _is_trained(self, name: str, weight: Weight) -> bool:
-        """A tower is often frozen."""
-        is_apart = is_mtp(name, self._mtp_layers) or is_of_a_tower(name)
-        return not (weight.format is IDS or name.endswith(_BUFFERS) or is_apart)
+    def _missing_parameters(self, inventory: Inventory, given: Collection[str]) -> list[str]:
+        """A trainer may lack a tower or an MTP layer, but only as a whole."""
+
+        def part(name: str) -> str:
+            return "tower" if is_of_a_tower(name) else "mtp" if is_mtp(name, self._mtp_layers) else "model"
+
+        parts = {"model", *map(part, given)}
+        trained = (
+            name for name, (_, kind) in inventory.weights.items() if not (kind is IDS or name.endswith(_BUFFERS))
+        )
+        return [name for name in trained if name not in given and part(name) in parts]
 
     @property
     def _may_untie(self) -> bool:

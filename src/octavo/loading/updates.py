@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from octavo.checkpoint.locate import config_metadata, open_model
 from octavo.checkpoint.source import ModelSource
@@ -32,9 +32,13 @@ def updated_spec(served: ModelSpec, weights: NewWeights, args: EngineArgs, rank:
     spec.is_update = True
     if spec.family.model_type != served.family.model_type:
         raise StartupError(f"{name} is a {spec.family.model_type} model, not {served.family.model_type}.")
-    for key, old, new in _differences(asdict(served.config), asdict(spec.config)):  # type: ignore[call-overload]
+    for key, old, new in _differences(_settings(served), _settings(spec)):
         raise StartupError(f"{name} describes another model: its {key} is {new}, not {old}.")
     return spec
+
+
+def _settings(spec: ModelSpec) -> dict[str, Any]:
+    return {"tower": spec.tower and asdict(spec.tower.info), **asdict(cast(Any, spec.config))}
 
 
 def _differences(old: dict[str, Any], new: dict[str, Any]) -> Iterator[tuple[str, object, object]]:
