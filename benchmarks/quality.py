@@ -1,10 +1,11 @@
-"""What a format costs in quality: its mean KL divergence from float32, over every position of quality.txt.
+"""What a format costs in quality: its mean KL divergence from float32, over every position of a text.
 
-    python quality.py MODEL [--octavo 'FLAGS']... [--llama FILE.gguf]... [--reference FILE.npy]
+    python quality.py MODEL [--octavo 'FLAGS']... [--llama FILE.gguf]... [--text FILE] [--reference FILE.npy]
 
 `--octavo` takes flags of `octavo serve`, which may begin with another model, such as a GGUF file. `--llama` runs a file
 through llama.cpp's own kernels, on the same tokens. That needs llama-cpp-python, which loads another build of llama.cpp
-if LLAMA_CPP_LIB_PATH names its folder. `--reference` keeps the float32 logits between runs on one model.
+if LLAMA_CPP_LIB_PATH names its folder. `--reference` keeps the float32 logits between runs on one model and
+text. The text is by default the start of the Python manual's topics. `int4`'s widths were chosen on quality.txt.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import os
 import shlex
 from contextlib import closing
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,8 +30,7 @@ from octavo.loading.model_spec import ModelSpec
 from octavo.models.ops import Ops
 from octavo.runner.stage import Stage
 
-TEXT = Path(__file__).with_name("quality.txt")
-CHUNK, BLOCK = 256, 32
+CHUNK, BLOCK, MAX_TOKENS = 256, 32, 4096
 Logits = NDArray[np.float32]
 
 
@@ -89,11 +90,13 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--octavo", action="append", default=[], metavar="FLAGS")
     parser.add_argument("--llama", action="append", default=[], metavar="FILE")
+    parser.add_argument("--text", type=Path, metavar="FILE")
     parser.add_argument("--reference", type=Path, metavar="FILE")
     args = parser.parse_args()
 
     tokenizer = Tokenizer.from_file(str(ModelSource(args.model).metadata_folder() / "tokenizer.json"))
-    tokens = tokenizer.encode(TEXT.read_text(encoding="utf-8")).ids
+    text = args.text.read_text(encoding="utf-8") if args.text else "\n".join(topics.values())
+    tokens = tokenizer.encode(text).ids[:MAX_TOKENS]
     if args.reference and args.reference.exists():
         reference = np.load(args.reference, mmap_mode="r")
     else:

@@ -14,8 +14,9 @@ import pytest
 
 from octavo.checkpoint.formats import IntegerFormat, Packing, Weight
 from octavo.loading import packed_cache
+from octavo.loading.bit_widths import SCALES
 from octavo.loading.packed_cache import PackedCache
-from octavo.loading.quantisation import SCALES, QuantisedTensors, quantise
+from octavo.loading.quantisation import QuantisedTensors, quantise
 from tests.support.packed_checkpoints import VOCAB
 from tests.support.runner_rig import Rig, random_tokens
 from tests.support.tiny_models import write_tiny_model
@@ -147,6 +148,16 @@ def test_what_is_stored_changes_only_with_the_version(tmp_path):
         "IntegerFormat(bits=4, zero=8, run=64, scales=RunFormat(dtype=dtype(bfloat16), has_steps=False, "
         "base_inputs=None), offsets=None, rotation=64, input_order=None)"
     )
+
+
+def test_a_weight_that_was_kept_at_another_width_is_rounded_again(start, monkeypatch):
+    fresh = start()
+    shutil.rmtree(start.entry().parent)
+    with monkeypatch.context() as earlier:
+        earlier.setattr("octavo.loading.bit_widths._is_narrow", lambda hidden: False)
+        start()
+    np.testing.assert_array_equal(start(), fresh)
+    assert UP in start.rounded and len(start.rounded) < NUM_MATRICES
 
 
 def test_another_version_is_rebuilt(start, monkeypatch):

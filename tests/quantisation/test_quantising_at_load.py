@@ -61,19 +61,34 @@ def test_families_stay_near_their_floats(tmp_path, family):
 
 @pytest.mark.parametrize("name", TOLERANCES)
 def test_the_model_is_exactly_that_of_its_rounded_weights(tmp_path, rounded, name):
-    model = write_tiny_model(tmp_path / "model", "qwen2_moe", **SIZES)
+    model = write_tiny_model(tmp_path / "model", "qwen2_moe", **SIZES | {"hidden_size": 256})
     found = logprobs(model, quantization=name, dtype="float32")
     tensors = load_file(model / "model.safetensors")
     matrices = {key for key, tensor in tensors.items() if tensor.ndim == 2 and not key.endswith("gate.weight")}
     tables = {"model.embed_tokens.weight", "lm_head.weight"}
     assert set(rounded) == (matrices - tables if name == "fp8" else matrices)
     if name == "int4":
-        assert {key for key in rounded if rounded[key].bits == 8} == tables | {k for k in matrices if "v_proj" in k}
+        assert {key for key in rounded if rounded[key].bits > 4} == tables | {k for k in matrices if "v_proj" in k}
 
     tensors |= {key: tensor.dequantise() for key, tensor in rounded.items()}
     plain = quantiser.write_checkpoint(tmp_path / "plain", json.loads((model / "config.json").read_text()), tensors)
     assert np.abs(found - logprobs(plain, dtype="float32")).max() < 1e-4
     assert np.abs(found - logprobs(model, "numpy", quantization=name, dtype="float32")).max() < 1e-4
+
+
+@pytest.mark.parametrize(("hidden", "usual"), [(256, 4), (192, 5)])
+def test_int4_spends_its_bits_on_the_ends_of_a_model_and_on_narrow_ones(tmp_path, rounded, hidden, usual):
+    sizes = {"hidden_size": hidden, "num_hidden_layers": 8, "num_attention_heads": 4, "head_dim": hidden // 4}
+    model = write_tiny_model(tmp_path, "llama", **SIZES | sizes)
+    logprobs(model, quantization="int4")
+    widths = {key.removeprefix("model.").removesuffix(".weight"): tensor.bits for key, tensor in rounded.items()}
+    six = ["embed_tokens", "layers.0.mlp.down_proj", *(f"layers.7.mlp.{name}_proj" for name in ("gate", "up", "down"))]
+    expected = dict.fromkeys(six, 6) | {f"layers.{index}.self_attn.v_proj": 8 for index in range(8)}
+    assert {key: bits for key, bits in widths.items() if bits != usual and key != "lm_head"} == expected
+    with SplitRig(model, "tp2 pp2", quantization="int4"):
+        assert {key: tensor.bits for key, tensor in rounded.items()} == {
+            key: widths[key.removeprefix("model.").removesuffix(".weight")] for key in rounded
+        }
 
 
 @pytest.mark.parametrize("name", ["int8", "int4"])
@@ -125,20 +140,21 @@ def test_ranks_round_and_keep_their_own_slices(tmp_path, monkeypatch, layout):
     np.testing.assert_array_equal(split(), first)
 
 
-@pytest.mark.parametrize(("name", "bits"), [("int8", 8.0625), ("int4", 4.25)])
-def test_the_plan_sizes_a_published_model(tmp_path, capsys, name, bits):
+@pytest.mark.parametrize(("name", "bits", "more_bits"), [("int8", 8.0625, 8.0625), ("int4", 4.25, 6.25)])
+def test_the_plan_sizes_a_published_model(tmp_path, capsys, name, bits, more_bits):
     config = next(config for config, _ in PUBLISHED.values() if config["model_type"] == "qwen2")
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert main(["plan", str(tmp_path), "--gpu", "H100", "-q", name, "--json"]) == 0
     hidden, tables = config["hidden_size"], 2 * config["vocab_size"] * config["hidden_size"]
     keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     rows = (2 * hidden + keys + 3 * config["intermediate_size"]) * bits + keys * 8.0625
-    expected = (config["num_hidden_layers"] * hidden * rows + tables * 8.0625) / 8
+    at_the_ends = config["num_hidden_layers"] // 8 * 4 * config["intermediate_size"] * (more_bits - bits)
+    expected = (hidden * (config["num_hidden_layers"] * rows + at_the_ends) + tables * more_bits) / 8
     assert json.loads(capsys.readouterr().out)["weight_bytes"] == pytest.approx(expected, rel=0.002)
 
 
 def test_the_flag(tmp_path):
-    model = str(write_tiny_model(tmp_path, "llama", **SIZES))
+    model = str(write_tiny_model(tmp_path, "llama", **SIZES | {"hidden_size": 256}))
 
     def weight_dtype(value):
         return ModelSpec(parse_args([model, "-q", value])[0]).describe(np.dtype(np.float16)).weight_dtype

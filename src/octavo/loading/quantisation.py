@@ -15,18 +15,17 @@ from octavo.backends.base import HostMatrix, HostTensor, IntegerTensor, PackedTe
 from octavo.backends.host_weights import RunValues
 from octavo.checkpoint.formats import (
     FLOAT32,
-    WEIGHT_DTYPES,
     Format,
     IntegerFormat,
     PackedFormat,
     Packing,
-    RunFormat,
     Weight,
 )
 from octavo.checkpoint.slices import FormatOf
 from octavo.checkpoint.tensors import Tensors
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError
+from octavo.loading.bit_widths import choose_format
 from octavo.loading.packed_cache import PackedCache, cache_root
 from octavo.loading.quantiser import quantise
 from octavo.loading.shares import Share
@@ -48,8 +47,6 @@ CHECKPOINT_METHODS = {
 }
 """vLLM's names, each with the values of `quant_method` that it goes with. Octavo picks its own kernels."""
 AT_LOAD = ("int8", "int4", "fp8")
-SCALES = RunFormat(WEIGHT_DTYPES["bfloat16"])
-ROTATION = 64
 
 
 class Quantisation:
@@ -96,20 +93,10 @@ class Quantisation:
             for part in product.parts:
                 if product.plain and (self._name == "fp8" or part.role is not Role.TABLE):
                     continue
-                kind = self._format(part.role, product.inputs)
+                kind = choose_format(str(self._name), product, part, share.whole)
                 if _is_worth_converting(share.format_of(part.tensor), kind):
                     targets[part.tensor] = Weight(share.inventory.weights[part.tensor].shape, kind)
         return targets
-
-    def _format(self, role: Role | None, inputs: int) -> PackedFormat:
-        if self._name == "fp8":
-            return Packing("fp8", (1, inputs))
-        rotation = math.gcd(inputs, ROTATION)
-        # Attention's value projection is small, and at 4 bits would make up a quarter of the loss.
-        if self._name == "int8" or role in (Role.TABLE, Role.VALUES):
-            return IntegerFormat(8, 128, 256, SCALES, rotation=rotation)
-        # An MLP's largest activations meet weights near 0. Those round to exactly 0, unless they are rotated.
-        return IntegerFormat(4, 8, 64, SCALES, rotation=1 if role is Role.MLP_OUTPUT else rotation)
 
     def _kernels(self, stack: ExitStack) -> "Library | None":
         if self._args.backend == "portable":  # It must work where the kernels do not.

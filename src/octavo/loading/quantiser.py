@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 DIVISORS = {
     4: np.array([-8, *np.arange(-7.0, -7.9, -0.2), *np.arange(-8.2, -9.7, -0.2)], np.float32),
+    5: np.array([-16, -15, -15.4, -15.7, -16.3, -16.6, -17, -17.5, -18], np.float32),
+    6: np.array([-32, -31, -31.5, -32.5, -33, -34], np.float32),
     8: np.array([-128, -125, -126, -127, -129, -130], np.float32),
 }
 """The codes that a run's peak may aim at. Those past the last level clip it, for finer steps."""

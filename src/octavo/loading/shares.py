@@ -28,6 +28,7 @@ class Share:
     rank: Rank
     inventory: Inventory
     format_of: FormatOf
+    whole: Inventory
 
 
 class Shares:
@@ -43,9 +44,9 @@ class Shares:
 
     def of(self, rank: Rank) -> Share:
         if rank.parallel.num_devices == rank.parallel.replicas == 1:
-            return Share(rank, self._whole, self._format_of)
+            return Share(rank, self._whole, self._format_of, self._whole)
         self._build(builder := self._builder(rank))
-        return Share(rank, builder.inventory, sliced_formats(self._format_of, builder.inventory.slices))
+        return Share(rank, builder.inventory, sliced_formats(self._format_of, builder.inventory.slices), self._whole)
 
     @cached_property
     def fullest(self) -> list[Share]:

@@ -85,6 +85,8 @@ INLINE bool has_form(const Matrix *matrix, const Matrix *form) {
   FORM(q4_0, STREAM_ROWS, INT4, 32, .scales = PLAIN(FLOAT16, 32))                      \
   FORM(mxfp4, STREAM_ROWS, LUT4, 32, .scales = PLAIN(E8M0, 32))                        \
   FORM(int4, STREAM_ROWS, INT4, 64, .scales = PLAIN(BFLOAT16, 64))                     \
+  FORM(int5, 1, INT5, 64, .scales = PLAIN(BFLOAT16, 64))                               \
+  FORM(int6, 1, INT6, 64, .scales = PLAIN(BFLOAT16, 64))                               \
   FORM(int8, 1, INT8, GROUP, .scales = PLAIN(BFLOAT16, GROUP), .rotation = 64)         \
   FORM(q8_0, 1, INT8, 32, .scales = PLAIN(FLOAT16, 32))                                \
   FORM(q5_k, 1, INT5, 32, .scales = K_TYPE, .offsets = K_TYPE)                         \
