@@ -1,12 +1,15 @@
-"""The stores' limits, and the one race in saving."""
+"""The stores' limits, and the races in saving."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from octavo.backends.accelerator import Accelerator
 from octavo.core.cache_layout import CacheGroup, CacheLayout
 from octavo.core.errors import SettingError
 from octavo.core.transfers import Item, Place, TransferOrder
@@ -62,3 +65,14 @@ def test_a_page_that_is_reused_while_it_is_copied_is_not_kept(is_reused):
     transfers(TransferOrder(flushes=True, wait_seconds=60))
     transfers.close()
     assert len(store._entries) == (not is_reused)
+
+
+def test_a_cards_page_is_copied_only_after_the_work_that_was_queued_before_the_order():
+    log, store = [], MemoryStore(1000)
+    card = mock.Mock(Accelerator, takes_values=True, read_cache=lambda *_: log.append("read"))
+    card.mark_steps.side_effect = [partial(log.append, f"waited for {order}") for order in ("first", "second")]
+    transfers = Transfers(card, None, CacheLayout((CacheGroup(1),), (), 64, 1), [store], b"")
+    transfers(TransferOrder(saves=[Item(Place(False, 0), "key")]))
+    transfers(TransferOrder(flushes=True, wait_seconds=60))
+    transfers.close()
+    assert log == ["waited for first", "read"]

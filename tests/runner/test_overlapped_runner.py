@@ -81,7 +81,10 @@ class PretendedAccelerator(CpuBackend):
     def begin_profile(self):
         pass
 
-    release_cache = wait_for_steps = begin_profile
+    release_cache = begin_profile
+
+    def mark_steps(self):
+        return lambda: self.log.append("wait")
 
     def edit_logits(self, logits, edited):
         self.sample(logits, [Draw(row, 0, 0, 1, 0, 0, 0, edits) for row, edits in edited], keep_processed=True)
@@ -204,6 +207,13 @@ def test_the_next_pass_starts_before_any_wait(overlapped, style):
     log.clear()
     llm.generate("A", SamplingParams(max_tokens=4, ignore_eos=True, **STYLES[style]), use_tqdm=False)
     assert log == ["pass", "carried", "wait", "carried", "wait", "carried", "wait", "wait"]
+
+
+def test_a_long_prompt_stays_one_step_ahead_of_the_device(overlapped):
+    llm, log = overlapped
+    log.clear()
+    llm.generate([list(range(100, 160))], SamplingParams(max_tokens=1), use_tqdm=False)
+    assert log == ["pass", "pass", "wait", "pass", "wait", "pass", "wait", "wait"]
 
 
 def test_no_async_scheduling_waits_for_each_step(tiny_model, monkeypatch):

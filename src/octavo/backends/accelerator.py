@@ -3,7 +3,7 @@
 Only the calls that say so wait. `Draw`, `LogitEdits` and `Scores` in base.py state the mathematics.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -72,8 +72,8 @@ class Accelerator(Protocol):
     def resize_cache(self, layout: CacheLayout, max_context: int) -> None:
         """Give the cache its final size, and capture the steps for it. Its contents are lost."""
 
-    def wait_for_steps(self) -> None:
-        """On any thread: wait for the work that has been queued so far."""
+    def mark_steps(self) -> Callable[[], None]:
+        """Returns a function that waits for the work queued so far, and no later work. Any thread may call either."""
 
     # Sampling, in the order of use
 

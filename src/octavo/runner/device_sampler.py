@@ -29,6 +29,8 @@ class QueuedStep:
     first_rows: list[int] | None = None
     """Of each chunk, and then the number of rows. None if each chunk has just one."""
     tokens: QueuedTokens | None = None
+    await_pass: Callable[[], None] | None = None
+    """If it draws none. Or the host would queue all of a long prompt at once, ahead of any request that comes."""
     reports: list[tuple[list[int], QueuedScores]] = field(default_factory=list)
     """Rows, with their logprobs."""
     prompt_reports: list[tuple[int, Sequence[int], QueuedScores]] = field(default_factory=list)
@@ -48,6 +50,8 @@ class QueuedStep:
 
     def read(self) -> StepResult:
         """Waits for the device."""
+        if self.await_pass:
+            self.await_pass()
         token_ids = [] if self.tokens is None else self.tokens.wait().tolist()
         entries: list[ChunkResult | int] = [*token_ids]
         for rows, scores in self.reports:
@@ -115,6 +119,8 @@ class DeviceSampler:
             slices = row_slices(num_rows, self._max_sequences + MAX_LOGIT_ROWS)
             parts = [self._draw(step, rows, start, stop, head(start, stop), carried) for start, stop in slices]
             step.tokens = self._device.queue_tokens(parts)
+        else:
+            step.await_pass = self._device.mark_steps()
         for place in [place for place, chunk in enumerate(chunks) if chunk.scored]:
             self._score_prompt(step, place, head, num_rows)
             num_rows += len(chunks[place].scored)

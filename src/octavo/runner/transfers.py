@@ -32,6 +32,7 @@ class Transfers:
     ) -> None:
         """`stores` come fastest first. `identity` covers all that decides this rank's bits, beside the keys."""
         self._backend = backend
+        self._mark_steps = backend.mark_steps if isinstance(backend, Accelerator) else lambda: lambda: None
         self._cache = cache
         self._layout = layout
         self._stores = stores
@@ -39,7 +40,8 @@ class Transfers:
         self._changed = threading.Condition()
         """It guards what follows, and is held for a write to the cache, but never for a store's work."""
         self._is_closed = False
-        self._unsaved: list[OrderedDict[Place, Item]] = [OrderedDict() for _ in stores]
+        self._unsaved: list[OrderedDict[Place, tuple[Item, Callable[[], None]]]] = [OrderedDict() for _ in stores]
+        """Each with the wait for its content. A step's tokens can arrive before all its writes, such as a drafter's."""
         self._saving: dict[int, Place | None] = {}
         """By store: the place that its thread is busy with, or None once that has been reused."""
         self._reads: deque[Search | Load] = deque()
@@ -52,6 +54,7 @@ class Transfers:
 
     def __call__(self, order: TransferOrder) -> list[Answer]:
         """Returns the answers that are ready."""
+        await_content = self._mark_steps()
         with self._changed:
             if order.abandoned:
                 self._reads = deque(read for read in self._reads if read.ticket not in order.abandoned)
@@ -61,7 +64,7 @@ class Transfers:
                 if self._saving.get(index) in order.reused:
                     self._saving[index] = None
                 for item in order.saves:
-                    unsaved[item.place] = item
+                    unsaved[item.place] = item, await_content
                     unsaved.move_to_end(item.place)
             self._reads += order.reads
             self._changed.notify_all()
@@ -98,12 +101,13 @@ class Transfers:
             self._changed.wait_for(lambda: unsaved or self._is_closed)
             if self._is_closed:
                 return
-            place, item = unsaved.popitem(last=False)
+            place, (item, await_content) = unsaved.popitem(last=False)
             self._saving[index] = place
         try:
             if not store.renew(name := self._name(item.key), item.num_pending):
                 start, size = self._extent(place)
                 content = np.empty(size, np.uint8)
+                await_content()
                 self._backend.read_cache(self._cache, start, content)
                 if self._saving[index] is not None:  # Or a step may have begun to overwrite it.
                     store.put(name, item.num_pending, content)
@@ -143,8 +147,7 @@ class Transfers:
             self._last_progress = time.monotonic()
 
     def _load(self, load: Load, found: dict[Hashable, int]) -> None:
-        if isinstance(self._backend, Accelerator):  # Queued steps may still use these places.
-            self._backend.wait_for_steps()
+        self._mark_steps()()  # Queued steps may still use these places.
         for place, key, _ in load.items:
             name, (start, size) = self._name(key), self._extent(place)
             if (entry := next(filter(None, (store.get(name, size) for store in self._stores)), None)) is None:

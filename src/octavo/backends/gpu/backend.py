@@ -198,9 +198,8 @@ class GpuBackend:
         for step in self._steps:
             step.record(layout, max_context)
 
-    def wait_for_steps(self) -> None:
-        if self.gpu.is_card:
-            torch.cuda.default_stream(self.gpu.device).record_event().synchronize()
+    def mark_steps(self) -> Callable[[], None]:
+        return self.gpu.mark()
 
     def read_cache(self, cache: GpuCache, start: int, out: NDArray[np.uint8]) -> None:
         self.gpu.copy_aside(torch.from_numpy(out), cache.pool[start : start + len(out)])

@@ -10,9 +10,9 @@ Rules for every op, so that a step can be captured in a graph, or traced without
 """
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -57,6 +57,14 @@ class Gpu:
     def synchronise(self) -> None:
         if self.is_card:
             torch.cuda.synchronize(self.device)
+
+    def mark(self) -> Callable[[], None]:
+        """Returns a function that sleeps until the steps' stream has come this far."""
+        if not self.is_card:
+            return lambda: None
+        event: Any = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+        event.record(torch.cuda.default_stream(self.device))
+        return cast(Callable[[], None], event.synchronize)
 
     def copy_aside(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """From any thread, on a stream of its own, so that no step waits for it. Only that thread does."""
