@@ -4,16 +4,22 @@ import errno
 import os
 import shutil
 import stat
+import subprocess
+import sys
 import threading
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from octavo import LLM, SamplingParams
+from octavo import LLM, EngineArgs, SamplingParams
+from octavo.core import host
 from octavo.core.errors import SettingError
 from octavo.lora.request import LoRARequest
 from octavo.runner import transfers
 from octavo.runner.stores import FolderStore
-from tests.support.families import write_family
+from octavo.runner.tier_setup import check_tiers
+from tests.support.families import FAMILY_NAMES, write_family
 from tests.support.runner_rig import random_tokens
 from tests.support.thread_ranks import split_llm
 from tests.support.tiny_adapters import random_adapter
@@ -94,6 +100,31 @@ def test_ranks_in_other_processes(model, tmp_path):
     assert warm == (cold, 72)
 
 
+IDENTIFY = """
+import sys
+from octavo.core.engine_args import EngineArgs
+from octavo.core.memory import size_memory
+from octavo.executor.in_process import InProcessExecutor
+from octavo.runner import tier_setup
+
+tier_setup.Transfers = lambda *given: print(given[-1].hex())
+for model in sys.argv[2:]:
+    executor = InProcessExecutor(args := EngineArgs(model, prefix_cache_dir=sys.argv[1], max_model_len=64))
+    layout = size_memory(args, executor.model_info, executor.device_info, {}).layout
+    executor.load(layout, max_tokens=64, max_sequences=1, max_context=64)
+    executor.close()
+"""
+
+
+@pytest.mark.full
+def test_every_family_has_the_same_identity_in_another_process(tmp_path):
+    """An address or a set in a config's `repr` would make each restart a miss."""
+    models = [write_family(tmp_path / name, name) for name in FAMILY_NAMES]
+    command = [sys.executable, "-c", IDENTIFY, tmp_path, *models]
+    first, second = (subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12")
+    assert first.split() == second.split() and len(set(first.split()) - {b""}) == len(models)
+
+
 def test_whatever_decides_the_bits_is_in_the_key(model, tmp_path, monkeypatch):
     model, folder = shutil.copytree(model, tmp_path / "model"), tmp_path / "kept"
     cold, _ = one_life(model, folder)
@@ -142,6 +173,35 @@ def test_new_weights_use_no_old_prefix_and_leave_none(model, tmp_path):
     assert set(files_in(tmp_path)) == before
 
 
+def test_a_checkpoint_that_is_edited_during_a_sleep_gets_no_prefix_of_the_old_weights(model, tmp_path):
+    model = shutil.copytree(model, tmp_path / "model")
+    llm = LLM(model, prefix_cache_dir=str(tmp_path), enable_sleep_mode=True, **BASE)
+    cold, _ = ask(llm)
+    llm.sleep()
+    file = next(model.glob("*.safetensors"))
+    before = file.stat()
+    with file.open("r+b") as weights:
+        weights.seek(-2, os.SEEK_END)
+        weights.write(b"\0\0")
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))  # As `cp -p` and `rsync -t` may leave it.
+    llm.wake_up()
+    assert ask(llm) == (cold, 72)
+    llm.llm_engine.shutdown()
+    assert one_life(model, tmp_path, enable_sleep_mode=True)[1] == 0
+
+
+def test_a_folder_that_is_lost_during_a_sleep_does_not_stop_the_waking(model, tmp_path, caplog):
+    llm = LLM(model, prefix_cache_dir=str(root := tmp_path / "kept"), enable_sleep_mode=True, **BASE)
+    cold, _ = ask(llm)
+    llm.sleep()
+    shutil.rmtree(root)
+    root.write_text("in the way")
+    llm.wake_up()
+    assert ask(llm) == (cold, 0)
+    llm.llm_engine.shutdown()
+    assert caplog.text.count("Prefixes cannot be kept") == 1
+
+
 @pytest.mark.parametrize("damage", ["flipped", "cut", "swapped"])
 def test_a_damaged_file_is_a_miss_and_is_replaced(model, tmp_path, damage):
     cold, _ = one_life(model, tmp_path)
@@ -153,12 +213,20 @@ def test_a_damaged_file_is_a_miss_and_is_replaced(model, tmp_path, damage):
     assert one_life(model, tmp_path) == (cold, 72)
 
 
-def test_a_full_disk_harms_no_request(model, tmp_path, monkeypatch, caplog):
-    def full(*_):
+def test_one_miss_replaces_all_the_damaged_files_of_a_prefix(model, tmp_path):
+    cold, _ = one_life(model, tmp_path)
+    for path in files_in(tmp_path):
+        path.write_bytes(path.read_bytes()[:100].ljust(path.stat().st_size, b"\0"))
+    assert [one_life(model, tmp_path) for _ in range(2)] == [(cold, 0), (cold, 72)]
+
+
+@pytest.mark.parametrize("call", [(os, "ftruncate"), (Path, "mkdir")], ids=["later", "from the start"])
+def test_a_full_disk_harms_no_request(model, tmp_path, monkeypatch, caplog, call):
+    def full(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     expected = one_life(model, None)
-    monkeypatch.setattr(os, "ftruncate", full)
+    monkeypatch.setattr(*call, full)
     assert one_life(model, tmp_path) == expected
     assert files_in(tmp_path) == [] and sum("No space left" in message for message in caplog.messages) == 1
 
@@ -212,3 +280,10 @@ def test_host_memory_keeps_what_the_cache_drops(model):
 def test_refusals(model, settings, message):
     with pytest.raises(SettingError, match=message):
         LLM(model, **BASE | settings)
+
+
+def test_the_host_memory_of_all_replicas_must_fit():
+    args = EngineArgs("unused", kv_offloading_size=0.6 * host.total_memory_bytes() / 2**30)
+    check_tiers(args)
+    with pytest.raises(SettingError, match="for each of 2 replicas is more than"):
+        check_tiers(replace(args, data_parallel_size=2))

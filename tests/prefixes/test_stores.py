@@ -13,7 +13,7 @@ from octavo.backends.accelerator import Accelerator
 from octavo.core.cache_layout import CacheGroup, CacheLayout
 from octavo.core.errors import SettingError
 from octavo.core.transfers import Item, Place, TransferOrder
-from octavo.runner.stores import FolderStore, MemoryStore
+from octavo.runner.stores import FolderStore, MemoryStore, check_folder
 from octavo.runner.transfers import Transfers
 
 PAGE = np.arange(1000).astype(np.uint8)
@@ -50,7 +50,16 @@ def test_writers_that_share_a_folder_keep_to_one_limit(tmp_path):
 def test_a_link_in_place_of_the_folder_is_refused(tmp_path):
     (tmp_path / "prefixes").symlink_to(tmp_path)
     with pytest.raises(SettingError, match="is a link or another user's"):
-        FolderStore(str(tmp_path), 1)
+        check_folder(str(tmp_path))
+
+
+def test_a_link_that_replaces_the_folder_later_is_neither_read_nor_written(tmp_path):
+    store, folder, elsewhere = FolderStore(str(tmp_path), 10_000), tmp_path / "prefixes", tmp_path / "elsewhere"
+    store.put(name(0), 0, PAGE)
+    folder.rename(elsewhere)
+    folder.symlink_to(elsewhere)
+    store.put(name(1), 0, PAGE)
+    assert name(0) not in store and not (elsewhere / name(1).hex()).exists()
 
 
 @pytest.mark.parametrize("is_reused", [False, True])

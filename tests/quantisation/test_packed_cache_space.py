@@ -18,11 +18,11 @@ class Models:
     def __init__(self, folder):
         self.folder, self.root, self._uses = folder, folder / "cache", 0
 
-    def start(self, model, num_files=0):
+    def start(self, model, num_files=0, variant="int8"):
         """The cache, which holds its folder until it is dropped. Some file systems' clocks are coarse."""
         if not (source := self.folder / f"{model}.gguf").exists():
             source.write_bytes(b"GGUF")
-        cache = PackedCache(self.root, [source], "int8", {})
+        cache = PackedCache(self.root, [source], variant, {})
         for number in range(num_files):
             cache.put(str(number), None, [CONTENT])
         if cache.folder.stat().st_mtime > 1000:
@@ -51,6 +51,13 @@ def test_the_folder_that_was_used_longest_ago_goes_first(models):
     models.start("d", 2)
     assert models.kept() == {"a": 2, "c": 2, "d": 2}
     np.testing.assert_array_equal(models.start("a").get("1", None), CONTENT)
+
+
+@pytest.mark.parametrize("split", ["tp2.1", "ep4.0", "dp2.1"])
+def test_the_folders_of_ranks_count_too(models, split):
+    models.start("a", 4, f"int8-{split}")
+    models.start("b", 4)
+    assert models.kept() == {"b": 4}
 
 
 def test_a_folder_stays_while_a_start_loads_from_it(models, caplog):

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from octavo import LLM, LoRARequest
 from octavo.backends.cpu.backend import CpuBackend
-from octavo.core import host
+from octavo.core import host, source_digest
 from octavo.loading import packed_image
 from octavo.loading.loader import Loader
 from tests.support.families import write_family
@@ -78,11 +78,22 @@ def test_a_changed_checkpoint_or_build_replaces_the_file(model, root, start, mon
     save_file(weights, model / "model.safetensors")
     new, packs = start(model)
     assert packs and new != old and start(model) == (new, False)
-    monkeypatch.setattr(packed_image, "__version__", "later")
+    monkeypatch.setattr(packed_image, "digest_source", lambda *folders: b"later")
     assert start(model) == (new, True)
     packing = CpuBackend.packing
     monkeypatch.setattr(CpuBackend, "packing", lambda backend: (packing(backend)[0], "another build"))
     assert start(model) == (new, True) and len(files(root)) == 1
+
+
+def test_an_edit_to_the_code_that_packs_changes_its_digest(tmp_path, monkeypatch):
+    monkeypatch.setattr(source_digest, "_PACKAGE", tmp_path)
+    files = [tmp_path / name for name in ("backends/cpu/weights.py", "checkpoint/gguf/tensors.py", "server/app.py")]
+    digests = []
+    for file in files:
+        file.parent.mkdir(parents=True)
+        file.write_text("edited")
+        digests.append(source_digest.digest_source.__wrapped__(*packed_image._PACKING_FOLDERS))
+    assert digests[0] != digests[1] == digests[2]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Elsewhere the file stays mapped.")
@@ -105,12 +116,14 @@ def test_a_damaged_file_is_replaced(model, root, start):
     sound, block = file.read_bytes(), 64 << 10
     flipped = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in (0, 33, 50, block + 9, len(sound) - 1)]
     torn = sound[:block] + bytes(4096) + sound[block + 4096 :]
-    for damaged in (*flipped, torn, sound[:block] + sound[2 * block :], sound[:-1], sound[:32], b""):
+    first, second = (sound[block + at :][:4096] for at in (0, 4096))
+    swapped = sound[:block] + second + first + sound[block + 8192 :]
+    for damaged in (*flipped, torn, swapped, sound[:block] + sound[2 * block :], sound[:-1], sound[:32], b""):
         file.write_bytes(damaged)
         assert start(model) == (result, True) and file.read_bytes() == sound
 
 
-@pytest.mark.parametrize("fault", ["off", "small", "limit", "nearly full", "full", "no folder", "quantised"])
+@pytest.mark.parametrize("fault", ["off", "small", "limit", "nearly full", "full", "no folder", "shut", "quantised"])
 def test_no_copy_is_kept_where_it_cannot_or_should_not_be(fault, model, root, start, monkeypatch, caplog):
     def refuse(*given):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -120,6 +133,8 @@ def test_no_copy_is_kept_where_it_cannot_or_should_not_be(fault, model, root, st
     usage = shutil.disk_usage(model)
     {
         "off": lambda: monkeypatch.setenv("OCTAVO_PACKED_CACHE", "off"),
+        # Root may enter any folder, but a name that is too long fails the same calls as another user's home.
+        "shut": lambda: monkeypatch.setenv("OCTAVO_PACKED_CACHE", str(root.parent / ("x" * 300) / "cache")),
         "small": lambda: monkeypatch.setattr(packed_image, "LEAST_BYTES", 1 << 30),
         "limit": lambda: monkeypatch.setenv("OCTAVO_PACKED_CACHE_GIB", "0.0001"),
         "nearly full": lambda: monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=1000)),

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 VARIABLE = "OCTAVO_PACKED_CACHE_GIB"
 DEFAULT_GIB = 64
-_FOLDER_NAME = re.compile(r".*-(int8|int4|fp8|packed)(-[et]p\d+\.\d+)?-[0-9a-f]{12}")
+_FOLDER_NAME = re.compile(r".*-(int8|int4|fp8|packed)(-[det]p\d+\.\d+)*-[0-9a-f]{12}")
 _SURVEY_SHARE = 0.01
 """Of the limit. A start measures the cache again when it has written this much, as others may be writing too."""
 
@@ -88,7 +88,11 @@ class CacheSpace:
 
 def _survey(root: Path) -> Iterator[_Folder]:
     """This user's folders. Whatever in them is open to others is closed on the way."""
-    for path in root.glob("*"):
+    try:
+        paths = list(root.iterdir())
+    except OSError:  # Such as another user's home, in a container.
+        return
+    for path in paths:
         with contextlib.suppress(OSError):
             status = path.lstat()
             if _FOLDER_NAME.fullmatch(path.name) and stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid():

@@ -120,6 +120,8 @@ class ModelSpec:
         """Whether the weights replace those of the start. They will soon be replaced too, so no cache keeps them."""
         self._opened: OpenedSource | None = None
         """The checkpoint, once it has been loaded."""
+        self._fingerprints: object = None
+        """Of its files, as they were throughout the load. Only stored prefixes need them."""
         self._layered: LayeredTensors | None = None
         self._needs_checkpoint = True
         _check_range(args, self.family)
@@ -178,15 +180,14 @@ class ModelSpec:
 
     def identify_weights(self) -> object | None:
         """Once loaded: a value whose `repr` tells this model from any other, or None if no files vouch for it."""
-        if self.is_update or not (self._opened and self._opened.files):
+        if self.is_update or not self._fingerprints:
             return None
         try:
-            files = fingerprints(self._opened.files)
             code = Path(inspect.getfile(self.family.build)).read_bytes()  # A plugin's is not in Octavo's source.
         except (OSError, TypeError):
             return None
-        facts = files, code, self.family.build.__qualname__, self.config, self._stated_config, bool(self.tower)
-        return None if self._opened.changed_file() else facts
+        build = code, self.family.build.__qualname__
+        return self._fingerprints, build, self.config, self._stated_config, bool(self.tower)
 
     def inventory(self, cache_dtype: np.dtype[Any]) -> Inventory:
         """Every tensor and cache state of the model."""
@@ -274,6 +275,7 @@ class ModelSpec:
         if self._layered is None:
             self._opened = OpenedSource(source, files)
         files = [] if self.is_update else files
+        before = fingerprints(files) if self._args.prefix_cache_dir is not None else None
         shares = Shares(self._build, self._rank.parallel, whole, source.format)
         share = shares.of(self._rank)
         sliced = SlicedTensors(source, share.inventory.slices)
@@ -290,6 +292,7 @@ class ModelSpec:
             image = open_image(backend, files, recipe) if is_plain else None
             ready = image.read() if image else None
             weights = Loader(backend, tensors, self._conversion, advance).load(share.inventory, ready)
+        self._fingerprints = before if before and before == fingerprints(files) else None
         if image and ready is None:
             image.write([loaded.matrix for loaded in weights.loaded])
         return shares, weights

@@ -8,7 +8,6 @@ The file is the stamp, the number of pieces and the size of each, the pieces, an
 begins on a cache line. A matrix is a few pieces, which only the back end interprets.
 """
 
-import contextlib
 import logging
 import shutil
 import time
@@ -27,7 +26,7 @@ from numpy.typing import NDArray
 from octavo.backends.base import Backend, Matrix
 from octavo.core import host
 from octavo.core.background import in_background
-from octavo.core.version import __version__
+from octavo.core.source_digest import digest_source
 from octavo.loading.cache_space import size_limit
 from octavo.loading.packed_cache import STAMP_BYTES, PackedCache, cache_root, digest
 
@@ -39,8 +38,11 @@ LEAST_BYTES = 64 << 20
 """A smaller checkpoint is packed in a moment."""
 SHARE_OF_LIMIT = 0.25
 """A larger one would push out quantised weights, which take far longer to make again."""
+_PACKING_FOLDERS = ("backends/cpu", "checkpoint", "loading", "models")
+"""Their code decides which bytes of a checkpoint become which bytes of the file."""
 _LINE_BYTES = 64
-_BLOCK_BYTES = 64 << 10
+_BLOCK_BYTES = 4 << 10
+"""A disk's page. A block's sum would not show that parts of it had changed places."""
 _CHECKSUM_BYTES = 4
 _MAX_THREADS = 8
 _SETTLING_SECONDS = 0.5
@@ -78,7 +80,7 @@ class PackedImage(PackedCache):
     ) -> None:
         """Each kind and recipe has a file of its own. A new build or checkpoint replaces all files of its kind."""
         self._kind, build = packing
-        super().__init__(root, files, "packed", (__version__, build))
+        super().__init__(root, files, "packed", (digest_source(*_PACKING_FOLDERS), build))
         self._backend = backend
         self._details = digest(recipe).hex()
         self._current = f"{self._kind}.{self._identity.hex()[:12]}."
@@ -104,15 +106,11 @@ class PackedImage(PackedCache):
         return None
 
     def write(self, matrices: Sequence[Matrix]) -> None:
-        for path in self.folder.glob(f"{self._kind}.*"):
-            if not path.name.startswith(self._current):
-                with contextlib.suppress(OSError):
-                    path.unlink()
         pieces = self._backend.export_matrices(matrices)
         sizes = list(map(len, pieces))
         num_bytes = _starts(sizes)[-1] + _BLOCK_BYTES
-        if self.folder.is_dir() and shutil.disk_usage(self.folder).free < 4 * num_bytes:
-            self._give_up("the disk is nearly full", "")
+        if cause := self._make_room(num_bytes):
+            self._give_up(cause, "")
             return
         table = np.array([len(pieces), *sizes], np.int64)
         head = np.frombuffer(self._stamp(self._name, self._details) + table.tobytes(), np.uint8)
@@ -121,6 +119,17 @@ class PackedImage(PackedCache):
         )
         if self._write(self._name, num_bytes, _with_checksum(_in_huge_pages(padded))):
             logger.info("Kept the packed weights in %s, for a quicker start.", self.folder)
+
+    def _make_room(self, num_bytes: int) -> str | None:
+        """Remove outdated files. Returns why the new one is not to be written, if so."""
+        try:
+            self._prepare_folder()
+            for path in self.folder.glob(f"{self._kind}.*"):
+                if not path.name.startswith(self._current):
+                    path.unlink(missing_ok=True)
+            return "the disk is nearly full" if shutil.disk_usage(self.folder).free < 4 * num_bytes else None
+        except OSError as error:
+            return str(error.strerror)
 
     def _give_up(self, cause: str | None, remedy: str) -> None:
         logger.info("The packed weights cannot be kept in %s (%s), so each start packs them.", self.folder, cause)

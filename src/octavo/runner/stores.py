@@ -37,6 +37,7 @@ _LEDGER = "size"
 _TRIMMED_SHARE = 0.1
 """A full folder frees this much at once, since it takes a look at every file."""
 RETRY_SECONDS = 30.0
+_DISK_IS_FULL = (errno.ENOSPC, errno.EDQUOT)
 _private = partial(os.open, mode=0o600)
 
 
@@ -52,7 +53,7 @@ class Store(Protocol):
         """Exactly what `put` was given, or None."""
 
     def renew(self, name: bytes, note: int) -> bool:
-        """Count an entry as just used. Returns whether there is one, with this note."""
+        """Count an entry as just used. Returns whether there is one, with this note, that need not be put again."""
 
     def put(self, name: bytes, note: int, content: NDArray[np.uint8]) -> None:
         """It may keep the array, or nothing at all."""
@@ -91,16 +92,20 @@ class FolderStore:
 
     Any number of processes may share the folder. Under a lock, each adds a new file's size to a ledger, which is thus
     never too low. Whoever finds it at the limit measures the folder, and evicts. A file's time is that of its last use.
+
+    Deleting the folder is the way to empty it, so each use checks that what stands in its place is still the user's.
     """
 
     def __init__(self, root: str, limit: int) -> None:
-        self._folder = open_folder(root)
+        self._folder = _folder_under(root)
         self._limit = limit
         self._has_measured = self._has_warned = False
         self._resting_until = 0.0
+        self._last_damage_ns = 0
+        """A load ends at the first damaged file, and more may follow. So older files are written again when used."""
 
     def __contains__(self, name: bytes) -> bool:
-        return os.access(self._folder / name.hex(), os.R_OK)
+        return os.access(self._folder / name.hex(), os.R_OK) and _is_own(self._folder)
 
     def get(self, name: bytes, size: int) -> Entry | None:
         path, content = self._folder / name.hex(), np.empty(size, np.uint8)
@@ -117,12 +122,15 @@ class FolderStore:
             if label == [_MAGIC, VERSION, name]:
                 return Entry(note, content)
         logger.warning("%s is damaged, so its part of a prompt is computed again.", path)
+        self._last_damage_ns = time.time_ns()
         _remove(path)
         return None
 
     def renew(self, name: bytes, note: int) -> bool:
         try:
             with (self._folder / name.hex()).open("rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_mtime_ns < self._last_damage_ns:
+                    return False
                 _mark_used(file.fileno())
                 return file.read(_HEADER.size) == _HEADER.pack(_MAGIC, VERSION, name, note)
         except OSError:
@@ -135,7 +143,7 @@ class FolderStore:
         header = _HEADER.pack(_MAGIC, VERSION, name, note)
         aside = self._folder / f"{uuid.uuid4().hex}.partial"
         try:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # Deleting it is the way to empty it.
+            _make_private(self._folder)
             with open(aside, "xb", opener=_private) as file:
                 self._reserve(file.fileno(), size)
                 file.writelines((header, _checksum(header, content), content.data))
@@ -183,26 +191,42 @@ class FolderStore:
         if not self._has_warned:
             logger.warning("Prefixes cannot be kept in %s for now (%s); requests go on.", self._folder, error.strerror)
         self._has_warned = True
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # Other programs need the space more.
+        if error.errno in _DISK_IS_FULL:  # Other programs need the space more.
             with contextlib.suppress(OSError):
                 self._trim(int(sum(size for _, size, _ in self._survey()) * (1 - _TRIMMED_SHARE)))
 
 
-def open_folder(root: str) -> Path:
-    """The private folder under `root`, which may hold other things too. It refuses one that cannot be had."""
-    folder = Path(os.path.expanduser(root)).absolute() / "prefixes"  # noqa: PTH111
+def check_folder(root: str) -> None:
+    """Refuse a root in which there can be no private folder. A full disk is no reason, as that may pass."""
     try:
+        _make_private(_folder_under(root))
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) not in _DISK_IS_FULL:
+            cause = getattr(error, "strerror", error)
+            raise SettingError(f"--prefix-cache-dir {root} cannot be used ({cause}); name another folder.") from None
+
+
+def _folder_under(root: str) -> Path:
+    """The root may hold other things too."""
+    return Path(os.path.expanduser(root)).absolute() / "prefixes"  # noqa: PTH111
+
+
+def _make_private(folder: Path) -> None:
+    if not folder.is_dir():
         folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
-        status = folder.lstat()
-        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
-            raise SettingError(f"{folder} is a link or another user's; give --prefix-cache-dir another folder.")
+    if not _is_own(folder):
+        raise PermissionError(errno.EPERM, f"{folder} is a link or another user's")
+    if stat.S_IMODE(folder.stat().st_mode) != 0o700:
         folder.chmod(0o700)
-    except (OSError, ValueError) as error:
-        if isinstance(error, SettingError):
-            raise
-        raise SettingError(f"--prefix-cache-dir {root} cannot be used ({error}); name a writable folder.") from None
-    return folder
+
+
+def _is_own(folder: Path) -> bool:
+    try:
+        status = folder.lstat()
+    except OSError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
 
 
 def _mark_used(descriptor: int) -> None:
