@@ -87,7 +87,7 @@ def test_graphs_reach_a_full_batch_beside_a_prompt():
         return [shape.rows for shape in graph_shapes(StepLimits(max_tokens, max_sequences, 64), 1, 64)]
 
     assert (rows(8192, 256)[-1], rows(8192, 1024)[-1], rows(20, 8)[-1]) == (1024, 2048, 24)
-    assert graph_shapes(StepLimits(8192, 256, 64), 1, 64)[-1].outputs == 512
+    assert graph_shapes(StepLimits(8192, 256, 64), 1, 64)[-1].outputs == 1024
 
 
 def test_a_start_records_each_graph_once(tmp_path, monkeypatch):

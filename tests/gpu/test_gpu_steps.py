@@ -127,6 +127,7 @@ def test_the_cache_gets_what_the_profiling_run_leaves(tmp_path, monkeypatch):
     monkeypatch.setattr(Gpu, "memory", lambda gpu: (next(free_bytes), 10 * GIB))
     model = write_model(tmp_path, "llama", num_hidden_layers=1)
     settings = {"max_num_batched_tokens": 2, "max_model_len": 8, "num_gpu_blocks_override": None}
+    settings["enforce_eager"] = ON_CARD  # A card would set memory aside for its graphs too.
     info = start(model, gpu_memory_utilization=0.35, **settings).llm_engine.info
     assert info.cache_bytes == pytest.approx((3.5 - 3 - 0.25) * GIB, rel=1e-3)
 
@@ -177,6 +178,7 @@ def test_the_same_bits_in_graphs_crowds_chunks_cache_hits_and_after_preemption(n
 @on_a_card
 @pytest.mark.parametrize("name", FAMILIES)
 def test_graphs_against_eager_with_torchs_products(name, tmp_path):
-    """Four rows need no padding, so the two run the same kernels on the same shapes."""
-    model, (prompts, params) = write_model(tmp_path, name), crowd([40, 33, 21, 50], 20)
+    """128 rows and then four, all of them outputs, need no padding. So the two run the same products."""
+    model, (prompts, params) = write_model(tmp_path, name), crowd([40, 33, 21, 34], 20)
+    params = params[:1] * len(prompts)
     assert bits(start(model), prompts, params) == bits(start(model, enforce_eager=True), prompts, params)

@@ -10,7 +10,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.backends.base import Array, Floats, Ints, LogitEdits, Scores
+from octavo.backends.base import Array, Batch, Floats, Ints, LogitEdits, Scores
 from octavo.core.cache_layout import CacheLayout
 
 NOT_CARRIED = -1
@@ -53,6 +53,17 @@ class TokenCounts(Protocol):
 
     def penalise(self, logits: Array, penalties: Penalties) -> None:
         """The `repetition` and `penalty` of `LogitEdits`, in place. A carried token stays counted; drafts do not."""
+
+
+@runtime_checkable
+class Graphs(Protocol):
+    """What an accelerator's `capture` returns, for ranks whose batches differ but who must all replay or not."""
+
+    def can_replay(self, batch: Batch) -> bool:
+        """If so, it can also when padded to the rows of any other such batch."""
+
+    def replay_padding(self, num_rows: int) -> None:
+        """Replay the graph for so many rows with none of its own. That overwrites the last result too."""
 
 
 @runtime_checkable

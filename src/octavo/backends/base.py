@@ -116,6 +116,8 @@ class Batch:
     """
     least_rows: int = 0
     """An accelerator that pads the batch pads it to at least this many, as another replica has in the same round."""
+    op_by_op: bool = False
+    """An accelerator replays no graph for it, since a rank that it exchanges with cannot."""
 
 
 def dense_tables(listed_tables: Sequence[Sequence[Sequence[int]]]) -> Ints:

@@ -5,7 +5,8 @@ that hold their experts, and adds up the answers in the replicas' order. A row's
 replica has it, or on what the others are doing.
 
 All replicas take part in each exchange, so passes run in rounds. A replica with no pass of its own stands in: it goes
-through the layers of experts with no rows, and only answers. `executor/lockstep.py` arranges that.
+through the layers of experts with no rows, and only answers. If the others replay a graph, it replays its own on
+padding instead, as NCCL requires. `executor/lockstep.py` arranges the rounds.
 """
 
 from collections.abc import Callable, Sequence
@@ -33,7 +34,11 @@ class ExpertExchange(Protocol):
     def most_rows(self) -> int | None:
         """Those of the replica that has the most in this round. None outside of any, as while a step is captured."""
 
-    def round(self, number: int, num_rows: int) -> AbstractContextManager[None]:
+    @property
+    def replays(self) -> bool:
+        """Whether all who have a pass in this round can replay a graph. Then every replica does, or else none."""
+
+    def round(self, number: int, num_rows: int, *, can_replay: bool = False) -> AbstractContextManager[None]:
         """Wait until all replicas are ready to run or stand in for the pass of this number."""
 
     def stand_in_with(self, answer: Callable[[int], None]) -> None:

@@ -18,6 +18,8 @@ from octavo.executor.group import Seat
 
 NO_TIMEOUT = timedelta(days=20)
 """The engine watches the clock, since it can tell which rank is silent. torch keeps milliseconds in 32 bits."""
+all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+"""Into one tensor. torch 2.13 warns that the older name will go."""
 
 
 def choose_interface(seat: Seat, library: str) -> None:
@@ -211,7 +213,7 @@ class NcclCollectives:
             buffer += term
 
     def gather(self, part: Buffer, out: Buffer) -> None:
-        dist.all_gather_into_tensor(out.view(-1), part.view(-1), group=self._stage)
+        all_gather(out.view(-1), part.view(-1), group=self._stage)
 
     def send(self, buffer: Buffer) -> None:
         dist.send(buffer, self._seat.rank.index + self.size)

@@ -22,6 +22,7 @@ class Bid(NamedTuple):
     round: int
     pass_number: int
     num_rows: int
+    can_replay: bool
 
 
 _IDLE = -1
@@ -32,6 +33,7 @@ class Lockstep:
         """`tell` sends to all other replicas, and `listen` waits for the next bid of any."""
         self.size = size
         self.most_rows: int | None = None
+        self.replays = False
         self._tell = tell
         self._listen = listen
         self._answer: Callable[[int], None] | None = None
@@ -61,8 +63,8 @@ class Lockstep:
                 self._free_since = time.monotonic()
 
     @contextmanager
-    def round(self, number: int, num_rows: int) -> Iterator[None]:
-        while (chosen := self._agree(number, num_rows)) != number:
+    def round(self, number: int, num_rows: int, *, can_replay: bool = False) -> Iterator[None]:
+        while (chosen := self._agree(number, num_rows, can_replay=can_replay)) != number:
             self._serve(chosen)
         self._ran_last_round = True
         try:
@@ -70,14 +72,16 @@ class Lockstep:
         finally:
             self.most_rows = None
 
-    def _agree(self, number: int, num_rows: int) -> int:
+    def _agree(self, number: int, num_rows: int, *, can_replay: bool = False) -> int:
         """Begins a round, and returns the number of its pass."""
-        own = Bid(self._round, number, num_rows)
+        own = Bid(self._round, number, num_rows, can_replay)
         self._tell(own)
         with self._news:
             self._news.wait_for(lambda: self._failure or len(self._bids[own.round]) == self.size - 1)
             self._check()
-            _, chosen, self.most_rows = max(own, *self._bids.pop(own.round))
+            bids = [own, *self._bids.pop(own.round)]
+            _, chosen, self.most_rows, _ = max(bids)
+            self.replays = all(bid.can_replay for bid in bids if bid.pass_number == chosen)
             self._round += 1
         return chosen
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from octavo.backends.base import Buffer
 from octavo.core import host
-from octavo.executor.collectives import NO_TIMEOUT, choose_interface
+from octavo.executor.collectives import NO_TIMEOUT, all_gather, choose_interface
 from octavo.executor.group import Seat
 from octavo.executor.lockstep import Bid, Lockstep
 
@@ -40,7 +40,7 @@ class ReplicaExchange(Lockstep):
         self.start()
 
     def gather(self, part: Buffer, out: Buffer) -> None:
-        dist.all_gather_into_tensor(out.view(-1), part.view(-1), group=self._rows)
+        all_gather(out.view(-1), part.view(-1), group=self._rows)
 
     def all_to_all(self, rows: Buffer, out: Buffer, counts: Sequence[int], out_counts: Sequence[int]) -> None:
         dist.all_to_all_single(torch.as_tensor(out), torch.as_tensor(rows), list(out_counts), list(counts), self._rows)
@@ -53,4 +53,5 @@ class ReplicaExchange(Lockstep):
     def _receive_bid(self) -> Bid:
         message = torch.empty(len(Bid._fields), dtype=torch.int64)
         self._bidding.recv_anysource([message], 0).wait()
-        return Bid(*message.tolist())
+        round_number, pass_number, num_rows, can_replay = message.tolist()
+        return Bid(round_number, pass_number, num_rows, bool(can_replay))

@@ -69,8 +69,8 @@ class Pictures:
             lookahead = np.zeros(num_rows, np.int32)
             lookahead[all_rows] = np.concatenate(ahead)
             batch = replace(batch, lookahead=lookahead)
-        if self._tower is None:
-            return batch
+        if self._tower is None:  # The first stage sends no padding in this step.
+            return replace(batch, op_by_op=True)
         token_ids = batch.token_ids.copy()
         token_ids[all_rows] = self._tower.stand_in_token_id
         return replace(batch, token_ids=token_ids, picture_rows=PictureRows(all_rows, np.concatenate(embeddings)))

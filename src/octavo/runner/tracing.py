@@ -24,6 +24,7 @@ from octavo.runner.runner import Runner
 class _Unconnected:
     size: int
     most_rows: int | None = None
+    replays: bool = False
 
     def sum(self, buffer: Buffer) -> None:
         """Tensors without values need no exchange."""
@@ -40,7 +41,7 @@ class _Unconnected:
         """No other replica asks."""
 
     @contextmanager
-    def round(self, number: int, num_rows: int) -> Iterator[None]:
+    def round(self, number: int, num_rows: int, *, can_replay: bool = False) -> Iterator[None]:
         self.most_rows = num_rows
         yield
         self.most_rows = None

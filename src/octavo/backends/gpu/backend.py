@@ -224,6 +224,7 @@ class GpuBackend:
 
     def from_host(self, rows: Floats) -> torch.Tensor:
         """float32, whatever the activations' type."""
+        self.gpu.enter()  # A tower's pass begins here, and may be a thread's first.
         return send(self.gpu, rows)
 
     def to_host(self, x: torch.Tensor) -> Floats:

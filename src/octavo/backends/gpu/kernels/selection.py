@@ -230,6 +230,7 @@ def _draw(
         _, token = _first_best(without_nan(first_values), first_run)
     tl.store(token_ids + index, tl.where(has_nan, -1, token))
 
+    tl.debug_barrier()  # No warp may overwrite a logit while another has yet to read it.
     for start in range(0, all_runs * keep_processed, _RUNS):
         tokens, values = _load_runs(logits, None, start, all_runs, vocab_size)
         if is_drawn:

@@ -3,12 +3,16 @@
 All graphs read one buffer of inputs, share one pool of memory and leave their results in one place, so a result lasts
 only until the next step. Larger batches run op by op, as they keep the card busy for longer than Python needs to launch
 them.
+
+NCCL needs all the ranks of an exchange to replay the same capture, or none. So a batch's graph follows from what all
+stages of a pipeline share, and not from its outputs, which differ on a stage that has a drafter.
 """
 
 import gc
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -37,11 +41,10 @@ def padded_rows(num_rows: int) -> int:
 
 
 def graph_shapes(limits: StepLimits, groups: int, max_context: int) -> list[BatchShape]:
-    """The smallest first. Outputs leave room for drafts, and no more: the end of a pass runs for each of them."""
+    """The smallest first. Every row may be an output, as for drafts, scored prompts and EAGLE-3's features."""
     most_rows = min(limits.max_tokens, max(_USUAL_ROWS, 2 * limits.max_sequences))
-    most_outputs = next((rows for rows in _SIZES if rows >= 2 * limits.max_sequences), _SIZES[-1])
     return [
-        BatchShape(rows, min(rows, limits.max_sequences), min(rows, most_outputs), groups, max_context)
+        BatchShape(rows, min(rows, limits.max_sequences), rows, groups, max_context)
         for smaller, rows in zip((0, *_SIZES), _SIZES, strict=False)
         if smaller < most_rows
     ]
@@ -65,16 +68,24 @@ class CapturedStep:
         """The smallest first."""
 
     def __call__(self, batch: Batch) -> torch.Tensor:
-        gpu, needed = self._gpu, BatchShape.of(batch)
+        gpu, graph = self._gpu, self._graph_for(batch)
         gpu.enter()
-        first = bisect_left(self._graphs, max(needed.rows, batch.least_rows), key=attrgetter("shape.rows"))
-        graph = next((graph for graph in self._graphs[first:] if graph.shape.holds(needed)), None)
-        if graph is None or batch.picture_rows or (placed := self._tables.place(batch)) is None:
+        if graph is None or (placed := self._tables.place(batch)) is None:
             return self._forward(send_batch(gpu, batch, self._tables))
         starts, changes = placed
         send(gpu, graph.shape.pack(batch, starts), self._inputs)
         send_changes(gpu, changes, batch.carried, graph.inputs, self._tables)
-        return graph.replay()[: needed.outputs]
+        return graph.replay()[: len(batch.output_rows)]
+
+    def can_replay(self, batch: Batch) -> bool:
+        return self._graph_for(batch) is not None and self._tables.has_room_for(batch)
+
+    def replay_padding(self, num_rows: int) -> None:
+        graph = self._smallest_with(num_rows)
+        assert graph is not None, "all replicas have the same graphs"
+        self._gpu.enter()
+        self._pad(graph.shape, self._inputs)
+        graph.replay()
 
     def release(self) -> None:
         self._graphs = []
@@ -101,6 +112,16 @@ class CapturedStep:
             inputs = self._pad(shape, self._inputs)
             self._graphs.insert(0, _Graph(shape, inputs, self._replayer(recorder, inputs)))
 
+    def _graph_for(self, batch: Batch) -> _Graph | None:
+        if batch.op_by_op or batch.picture_rows:
+            return None
+        graph = self._smallest_with(max(len(batch.token_ids), batch.least_rows))
+        return graph if graph and graph.shape.holds(BatchShape.of(batch)) else None
+
+    def _smallest_with(self, num_rows: int) -> _Graph | None:
+        index = bisect_left(self._graphs, num_rows, key=attrgetter("shape.rows"))
+        return self._graphs[index] if index < len(self._graphs) else None
+
     def _pad(self, shape: BatchShape, buffer: torch.Tensor) -> GpuBatch:
         """A batch of nothing but padding."""
         self._gpu.captured_rows = shape.rows
@@ -115,11 +136,17 @@ class CapturedStep:
         return (lambda: forward(batch)) if recorder is None else recorder.record(forward, batch)
 
 
+@cache
+def _capture_stream(device: torch.device) -> Any:
+    """cuBLAS keeps a workspace for each stream that it meets, so a new one at every wake would leak memory."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
 class _Recorder:
     def __init__(self, gpu: Gpu) -> None:
         gc.collect()  # Freeing an older graph in mid-capture would end the capture.
         self._cuda: Any = torch.cuda
-        self._stream = self._cuda.Stream(gpu.device)
+        self._stream = _capture_stream(gpu.device)
         self._pool = self._cuda.graph_pool_handle()
         self._largest_result: torch.Tensor | None = None
 

@@ -52,6 +52,12 @@ class TablePool:
             self.clear()
         return None
 
+    def has_room_for(self, batch: Batch) -> bool:
+        """If so, `place` succeeds."""
+        if batch.listed_tables is None:
+            return batch.block_tables.size <= self._size
+        return sum(map(_room_for, chain.from_iterable(batch.listed_tables))) <= self._size
+
     def clear(self) -> None:
         self._runs = {}
         self._used = 0
@@ -65,7 +71,7 @@ class TablePool:
         for index in [index for index, run in enumerate(runs) if run.num_sent != len(run.table)]:
             table = tables[index]
             if len(table) > (run := by_list.get(id(table), _NO_RUN)).room:
-                run = by_list[id(table)] = _Run(table, self._used, len(table) + max(len(table) // 4, _LEAST_ROOM))
+                run = by_list[id(table)] = _Run(table, self._used, _room_for(table))
                 self._used += run.room
             places += range(run.start + run.num_sent, run.start + len(table))
             blocks += table[run.num_sent :]
@@ -80,6 +86,10 @@ class TablePool:
         self._used += tables.size
         places = np.arange(first, self._used, dtype=np.int32)
         return first + starts_in_array(tables), np.stack([places, tables.reshape(-1)])
+
+
+def _room_for(table: Sequence[int]) -> int:
+    return len(table) + max(len(table) // 4, _LEAST_ROOM)
 
 
 def starts_in_array(tables: Ints) -> Ints:
