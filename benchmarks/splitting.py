@@ -33,7 +33,9 @@ def main() -> None:
     entrants, memory = [], []
     with ExitStack() as stack:
         for name, (flags, threads) in layouts.items():
-            serve = f"{sys.executable} -m octavo serve {args.model} --no-speculation --port {{port}} {args.both} {flags}"
+            serve = (
+                f"{sys.executable} -m octavo serve {args.model} --no-speculation --port {{port}} {args.both} {flags}"
+            )
             port, pid = stack.enter_context(running(f"env OCTAVO_NUM_THREADS={threads} {serve}"))
             server = psutil.Process(pid)
             processes = {"server": server} | {f"rank {index}": rank for index, rank in enumerate(server.children())}

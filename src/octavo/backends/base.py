@@ -482,8 +482,8 @@ class Backend(Protocol):
     ) -> Matrix:
         """Stack [N, K] parts, stored alike, along N. Quantised ones stay packed.
 
-        `in_bulk` says that only `linear` reads it, for whole texts or pictures and never in decoding, so that it may take
-        a form that suits many rows.
+        `in_bulk` says that only `linear` reads it, for whole texts or pictures and never in decoding, so that it may
+        take a form that suits many rows.
         """
 
     def load_gated_matrix(

@@ -37,7 +37,7 @@ def describe_set(subjects: Sequence[Subject], memory_share: float | None) -> dic
         with suppress(SettingError):  # Its own report says why.
             footprints[one] = measure(one.setup.args, one.sharding, one.setup.device, budget)
     parts = dict(zip(footprints, divide(list(footprints.values()), budget, max_loaded), strict=True))
-    models = []
+    models: list[dict[str, Any]] = []
     for one in subjects:
         setup = replace(one.setup, device=replace(one.setup.device, free_memory_bytes=budget))
         if one in parts:

@@ -69,7 +69,7 @@ def format_summary(
 
 
 def format_set_summary(models: "ModelSet", listener: Listener) -> str:
-    rows = []
+    rows: list[tuple[str, str]] = []
     for member in models.members:
         text = f"cannot be loaded: {member.error}"
         if known := member.footprint:

@@ -25,9 +25,10 @@ class ReplicaExchange(Lockstep):
         for one in {"gloo", library}:
             choose_interface(seat, one)
         self._store = seat.open_store()
-        place = {"rank": seat.replica, "world_size": self.size}
         with host.unobtrusive_threads():
-            dist.init_process_group("gloo", store=self._store, timeout=NO_TIMEOUT, **place)
+            dist.init_process_group(
+                "gloo", store=self._store, timeout=NO_TIMEOUT, rank=seat.replica, world_size=self.size
+            )
         self._bidding: Any = dist.group.WORLD
         self._rows = dist.new_group(timeout=NO_TIMEOUT, backend=library)
 

@@ -102,7 +102,8 @@ class ModelSpec:
         if isinstance(self.config, ModelConfig):
             self.config = for_context(self.config, args.max_model_len)
         found = self._find_tower(settings)
-        self.tower, self._why_no_vision = (None, found) if isinstance(found, str) else (found, "")
+        self.tower: TowerSpec | None = None if isinstance(found, str) else found
+        self._why_no_vision = found if isinstance(found, str) else ""
         if self.tower:
             self.config = self.tower.text
         if unread := list(unread_overrides(metadata, args.hf_overrides, self._read_with_tower)):

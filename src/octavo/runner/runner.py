@@ -168,7 +168,7 @@ class Runner:
     def submit(self, plan: StepPlan) -> None:
         """Start a step. An accelerator goes on with it after this returns."""
         assert self._forward is not None, "the runner is not loaded"
-        chunks = plan.chunks
+        chunks: Sequence[Chunk] = plan.chunks
         if self._pooler:
             self._in_flight.append(_Step(chunks, result=self._pooler(chunks)))
             return

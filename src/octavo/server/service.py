@@ -33,7 +33,7 @@ from octavo.server.admission import Cost, Queue, check_num_sequences, fit_to_lim
 from octavo.server.args import ServerArgs, served_names
 from octavo.server.errors import ApiError, unavailable
 from octavo.server.extensions import start_traces
-from octavo.server.http.leaving import check_while_wanted
+from octavo.server.leaving import check_while_wanted
 from octavo.server.lifecycle import Lifecycle
 from octavo.server.telemetry.logs import IgnoredLog, OutputLog, log_stats
 from octavo.server.telemetry.metrics import AdapterCollector, HasRegistry, Metrics, RequestTracker

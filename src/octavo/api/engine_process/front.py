@@ -77,7 +77,8 @@ class EngineProcess:
     def expect(self) -> tuple[int, Future[Any]]:
         """A ticket, and its answer to come."""
         ticket = next(self._tickets)
-        self._answers[ticket] = answer = Future()
+        answer: Future[Any] = Future()
+        self._answers[ticket] = answer
         answer.add_done_callback(lambda _: self._answers.pop(ticket))
         if self.death is not None:
             _settle(answer, EngineDeadError(self.death), is_failure=True)

@@ -318,8 +318,10 @@ class GpuBackend:
     def mix_shared_experts(
         self, x: torch.Tensor, routes: torch.Tensor, experts: SharedExperts, exchange: ExpertExchange
     ) -> torch.Tensor:
-        place = {"first_expert": experts.first, "num_experts": experts.bounds[-1]}
-        mix = partial(self.mix_experts, gate_up=experts.gate_up, down=experts.down, **place)
+        first, count = experts.first, experts.bounds[-1]
+        mix = partial(
+            self.mix_experts, gate_up=experts.gate_up, down=experts.down, first_expert=first, num_experts=count
+        )
         return mix_across_replicas(self.gpu, x, routes, experts, exchange, mix)
 
     def slice_columns(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:

@@ -35,7 +35,7 @@ def mix_across_replicas(
         exchange.gather(pad(x.to(gpu.dtype), padding).contiguous(), all_x)
         exchange.gather(pad(routes, padding, value=_NO_EXPERT).contiguous(), all_routes)
         step = max(rows, MIXED_ROWS)
-        parts = list(map(mix, all_x.split(step), all_routes.split(step)))
+        parts = list(map(mix, torch.split(all_x, step), torch.split(all_routes, step)))
         counts = [rows] * exchange.size
         exchange.all_to_all(torch.cat(parts) if len(parts) > 1 else parts[0], all_x, counts, counts)
     answers = all_x.view(exchange.size, rows, -1)[:, : len(x)]

@@ -4,6 +4,7 @@ Attention does not depend on the order of rows, as long as each row keeps its po
 """
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from octavo.backends.base import ROPE_AXES, Batch, DeviceBatch, Floats, Ints
 from octavo.core.pictures import Tile, VisionInfo
@@ -46,7 +47,7 @@ class Patches:
         """For attention, with each patch's row and column on rope's first two axes."""
         offsets = np.zeros((self.count, ROPE_AXES), np.int32)
         offsets[:, 0], offsets[:, 1] = self.rows, self.columns
-        return _upload(ops, np.zeros(self.count), self.window_starts if in_windows else None, offsets)
+        return _upload(ops, np.zeros(self.count, np.int32), self.window_starts if in_windows else None, offsets)
 
     def of_each_token(self, ops: Ops, x: Rows) -> list[Rows]:
         """Each token's first patch, then each one's second, and so on. The tokens are row by row again."""
@@ -66,13 +67,13 @@ class Patches:
         return mean
 
 
-def numbered(ops: Ops, numbers: Ints) -> DeviceBatch:
+def numbered(ops: Ops, numbers: ArrayLike) -> DeviceBatch:
     """One sequence, in which these are the tokens, the positions and the output rows alike."""
     return _upload(ops, numbers, None, None)
 
 
-def _upload(ops: Ops, numbers: Ints, row_starts: Ints | None, rope_offsets: Ints | None) -> DeviceBatch:
-    numbers = numbers.astype(np.int32)
-    starts = np.array([0, len(numbers)] if row_starts is None else row_starts, np.int32)
+def _upload(ops: Ops, numbers: ArrayLike, row_starts: Ints | None, rope_offsets: Ints | None) -> DeviceBatch:
+    ids = np.array(numbers, np.int32)
+    starts = np.array([0, len(ids)] if row_starts is None else row_starts, np.int32)
     tables = np.zeros((1, len(starts) - 1, 1), np.int32)
-    return ops.upload(Batch(numbers, numbers, starts, tables, numbers, rope_offsets=rope_offsets))
+    return ops.upload(Batch(ids, ids, starts, tables, ids, rope_offsets=rope_offsets))

@@ -14,7 +14,7 @@ from octavo.server.admission import Budget
 from octavo.server.errors import ApiError, malformed, unavailable
 from octavo.server.http.json_reader import PIECE_BYTES, InvalidJsonError, count_values, parse_json
 from octavo.server.http.json_writer import Json
-from octavo.server.http.leaving import check_while_wanted
+from octavo.server.leaving import check_while_wanted
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -22,7 +22,7 @@ from octavo.core.sampling_params import RequestOutputKind
 from octavo.server.admission import Cost
 from octavo.server.errors import CLIENT_LEFT, ApiError, as_api_error
 from octavo.server.http.json_writer import PIECE_CHARACTERS, Pieces, to_json, write_json
-from octavo.server.http.leaving import race_departure
+from octavo.server.leaving import race_departure
 from octavo.server.service import Job, Service
 
 _STREAM_HEADERS = ((b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache"))

@@ -16,8 +16,8 @@ from octavo.core import environment
 from octavo.core.errors import ValidationError
 from octavo.server import app
 from octavo.server.http.body import Body
-from octavo.server.http.leaving import check_while_wanted
 from octavo.server.http.sending import json_response
+from octavo.server.leaving import check_while_wanted
 from octavo.server.model_set.member import Member
 from octavo.server.model_set.models import ModelSet
 from octavo.server.protocols import operations
@@ -111,7 +111,8 @@ async def _list_models(models: ModelSet, request: Request) -> Response:
     cards = []
     for member in models.members:
         known = member.footprint
-        context = member.service.llm.info.max_model_len if member.service else known and known.context
+        planned = known.context if known else None
+        context = member.service.llm.info.max_model_len if member.service else planned
         state = {"state": member.shown_state, "tasks": known.model.tasks if known else [], "error": member.error}
         has_tower = bool(known and known.model.vision)
         state |= operations.modalities(member.service.takes_pictures if member.service else has_tower)

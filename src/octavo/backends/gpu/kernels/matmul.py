@@ -87,7 +87,9 @@ def multiply(
     if weights.input_order is not None:
         x = reorder(gpu, x, weights.input_order, pairs)
     x = hadamard(gpu, x, weights.format.rotation)
-    x, x_scales = to_fp8(gpu, x) if _is_for_fp8_instructions(gpu, weights) else (x, None)
+    x_scales = None
+    if _is_for_fp8_instructions(gpu, weights):
+        x, x_scales = to_fp8(gpu, x)
     tile = _choose_tile(gpu.target, weights, torch.float32 if is_float32 else x.dtype, pairs.block_m)
     split_k = _choose_split_k(gpu, weights, pairs, tile)
     if split_k == 1 and lora is None:

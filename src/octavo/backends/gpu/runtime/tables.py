@@ -95,4 +95,4 @@ def _room_for(table: Sequence[int]) -> int:
 def starts_in_array(tables: Ints) -> Ints:
     """[groups, sequences]: where each of the [groups, sequences, blocks] tables begins, once they are flattened."""
     groups, sequences, width = tables.shape
-    return np.arange(groups * sequences, dtype=np.int32).reshape(groups, sequences) * width
+    return np.multiply(np.arange(groups * sequences).reshape(groups, sequences), width).astype(np.int32)
