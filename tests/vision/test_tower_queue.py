@@ -54,6 +54,17 @@ def test_a_small_picture_passes_a_large_one(engine_of):
     assert quick <= 4 < 20 <= slow
 
 
+def test_pictures_that_overfill_the_cache_hold_up_no_small_one_and_no_second_question(engine_of, monkeypatch):
+    monkeypatch.setattr(pictures, "_CACHE_TOKENS", 100)
+    engine = engine_of("qwen3_vl", max_num_batched_tokens=64)
+    vision = engine.info.model.vision
+    run(engine, make_prompt(vision, (6, 6, 3), 9).request())
+    parts = [((12, 12, 0), 2), ((12, 12, 1), 2), ((2, 2, 2), 2), ((6, 6, 3), 12)]
+    requests = [make_prompt(vision, *one).request(number) for number, one in enumerate(parts)]
+    first, second, small, known = steps_until_first_tokens(engine, requests)
+    assert max(small, known) <= 4 < 20 <= first <= second - 20
+
+
 def test_attention_in_pieces_changes_no_bit(engine_of, monkeypatch):
     def answer():
         engine = engine_of("qwen2_5_vl", max_num_batched_tokens=5)

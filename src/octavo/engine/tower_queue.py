@@ -5,7 +5,8 @@ prefix cache does not cover. Others pass it meanwhile. It claims those tiles all
 prompt is planned past them, so no two sequences wait for each other.
 
 Outputs that nobody claims are kept, least recently used first out. Claims stay within the same capacity, except for a
-single prompt that needs more and is alone.
+single prompt that needs more. So that a large prompt holds up no small one, claims that find no room may pass it, up to
+a further quarter of the capacity together.
 
 The tower has a share of each step, counted in arithmetic, and a tile may take many steps. While one sequence's tiles
 take long, every other step goes to one that has at most half as much left.
@@ -28,6 +29,7 @@ TOWER_SHARE = 0.25
 """Beside a step's tokens, the tower may do this share of the arithmetic that a full budget of them takes."""
 _PIECES_PER_LAYER = 16
 """A tower stops no more often than this, so a smaller order would only make empty steps."""
+_PASSING_SHARE = 0.25
 
 
 @dataclass(slots=True)
@@ -55,6 +57,8 @@ class _Prompt:
         self.starts = [span.start for span in self.spans]
         self.stops = [span.stop for span in self.spans]
         self.rope_shifts = list(accumulate((tile.rope_shift * vision.has_mrope for tile in self.placed), initial=0))
+        self.num_refused_tokens = 0
+        """The size of its last claim, if that found no room."""
 
     def first_after(self, position: int) -> int:
         """The first span that has a token at or after the position."""
@@ -76,7 +80,9 @@ class TowerQueue:
         self._unclaimed: OrderedDict[bytes, None] = OrderedDict()
         self._num_tokens = self._num_claimed_tokens = 0
         self._first_refused: SequenceState | None = None
-        """The best sequence whose claim found no room. No worse one may claim before it."""
+        """The best sequence whose claim found no room. A worse one may only pass it."""
+        self._passing: dict[SequenceState, int] = {}
+        """The tokens of each claim that is outside the capacity."""
         self._order = TowerOrder()
         self._is_short_turn = False
 
@@ -95,9 +101,9 @@ class TowerQueue:
         return all(self._outputs[key].progress == 1 for key in needed)
 
     def is_shut_out(self, sequence: SequenceState) -> bool:
-        """Whether a better sequence is waiting for room. This spares a long queue its look-ups in the prefix cache."""
-        refused = self._first_refused
-        return refused is not None and refused.precedence < sequence.precedence and sequence not in self._claims
+        """Whether its claim would be refused again. This spares a long queue its look-ups in the prefix cache."""
+        prompt = self._prompts.get(sequence)
+        return prompt is not None and self._is_behind(sequence) and not self._may_pass(prompt.num_refused_tokens)
 
     def whole_spans(self, sequence: SequenceState, end: int, *, may_overrun: bool) -> int:
         """The end of a running sequence's chunk, moved out of any span whose tokens attend both ways.
@@ -126,6 +132,7 @@ class TowerQueue:
                     self.release(sequence)  # What this drops goes with a later plan.
 
     def release(self, sequence: SequenceState) -> None:
+        self._passing.pop(sequence, None)
         for key, output in self._claims.pop(sequence, {}).items():
             output.num_claims -= 1
             if output.num_claims == 0:
@@ -144,6 +151,7 @@ class TowerQueue:
     def clear(self) -> None:
         """Forget every output. No sequence may be running."""
         self._claims.clear()
+        self._passing.clear()
         self._outputs.clear()
         self._unclaimed.clear()
         self._num_tokens = self._num_claimed_tokens = 0
@@ -152,11 +160,17 @@ class TowerQueue:
     def _claim(self, sequence: SequenceState, needed: dict[bytes, tuple[int, Tile]]) -> bool:
         outputs = self._outputs
         extra = sum(size for key, (size, _) in needed.items() if key not in outputs or key in self._unclaimed)
-        if self.is_shut_out(sequence):
-            return False
-        if extra and self._claims and self._num_claimed_tokens + extra > self._vision.cache_tokens:
-            self._first_refused = sequence
-            return False
+        prompt, is_behind = self._prompts[sequence], self._is_behind(sequence)
+        num_inside = self._num_claimed_tokens - sum(self._passing.values())
+        is_alone = len(self._claims) == len(self._passing)
+        if is_behind or (extra and not is_alone and num_inside + extra > self._vision.cache_tokens):
+            if not self._may_pass(num_tokens := sum(size for size, _ in needed.values())):
+                prompt.num_refused_tokens = num_tokens
+                if not is_behind:
+                    self._first_refused = sequence
+                return False
+            self._passing[sequence] = num_tokens
+        prompt.num_refused_tokens = 0
         for key, (size, tile) in needed.items():
             if key not in outputs:
                 outputs[key] = _Output(size, self._vision.flops(size), tile)
@@ -167,6 +181,12 @@ class TowerQueue:
         self._num_claimed_tokens += extra
         self._trim()
         return True
+
+    def _is_behind(self, sequence: SequenceState) -> bool:
+        return self._first_refused is not None and self._first_refused.precedence < sequence.precedence
+
+    def _may_pass(self, num_tokens: int) -> bool:
+        return sum(self._passing.values()) + num_tokens <= _PASSING_SHARE * self._vision.cache_tokens
 
     def _trim(self) -> None:
         while self._unclaimed and self._num_tokens > self._vision.cache_tokens:

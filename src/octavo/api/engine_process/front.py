@@ -226,7 +226,8 @@ class RemoteEngine:
         self._process.tell(self._index, "check_ranks")
 
     def count_cached_tokens(self, request: SequenceRequest) -> int:
-        bare = replace(request, make_stop_matcher=None, make_guide=None, job_id=None)
+        spans = [span._replace(tile=replace(span.tile, pixels=b"")) for span in request.tile_spans]  # Keys are enough.
+        bare = replace(request, make_stop_matcher=None, make_guide=None, job_id=None, tile_spans=spans)
         return cast(int, self._process.ask(None, "count_cached_tokens", self._index, bare).result())
 
     def stats(self) -> EngineStats:
