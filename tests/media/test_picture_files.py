@@ -2,6 +2,7 @@
 
 import random
 import struct
+import sys
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from PIL import Image, ImageFile, ImageOps
 
 from octavo.core.engine_args import EngineArgs
 from octavo.core.pictures import VisionInfo
-from octavo.media import decode
+from octavo.media import decode, decoders
 from octavo.media.errors import PictureError
 from octavo.media.processors import PROCESSORS
 from octavo.media.reader import PictureReader, Recipe
@@ -24,6 +25,7 @@ COLOURS = np.array(
 )
 PIXELS = COLOURS.repeat(16, 0).repeat(16, 1)
 CLEAN = Image.fromarray(PIXELS)
+SCAN = b"\xff\xda\0\x08"
 PROCESSOR = PROCESSORS["qwen3_vl"].read(VisionInfo("qwen3_vl", 1, 2, 2, None, 1 << 14), "<i>", {"min_pixels": 16})
 
 
@@ -78,14 +80,69 @@ def test_transparency_shows_the_background():
 
 
 def test_16_bit_grey_keeps_its_shades():
-    image = Image.fromarray(np.array([[0, 100 * 257, 65535]], np.uint16))
-    assert seen(saved(image))[0, :, 1].tolist() == [0, 100, 255]
-    assert seen(saved(image, transparency=0))[0, :, 1].tolist() == [255, 100, 255]
+    image = Image.fromarray(np.array([[0, 7, 100 * 256, 65535]], np.uint16))
+    assert seen(saved(image))[0, :, 1].tolist() == [0, 0, 100, 255]
+    assert seen(saved(image, transparency=7))[0, :, 1].tolist() == [0, 255, 100, 255]
+    big_endian = Image.frombytes("I;16B", (1, 1), bytes([100, 7]))
+    assert decode.as_seen(big_endian, WHITE).getpixel((0, 0)) == (100, 100, 100)
+
+
+def chunk(kind, content):
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+
+def png_with(chunks):
+    data = saved(CLEAN)
+    return data[:33] + chunks + data[33:]
 
 
 def png_claiming(width, height):
-    data, header = saved(CLEAN), b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
-    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+    data = saved(CLEAN)
+    return data[:8] + chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)) + data[33:]
+
+
+def test_what_else_a_file_holds_is_no_fault_and_stays_out_of_the_log(capfd):
+    read, tag_beyond_the_end = reader().read, b"II*\0" + struct.pack("<IHHHII", 8, 1, 1000, 7, 99, 1 << 20)
+    files = [png_with(chunk(b"eXIf", exif)) for exif in (b"no TIFF header", tag_beyond_the_end)]
+    files += [saved(CLEAN, "WEBP", lossless=True, exif=b"no TIFF header"), saved(CLEAN, icc_profile=bytes(2 << 20))]
+    assert [read(data, recipe()).tiles[0].pixels for data in files] == [PIXELS.tobytes()] * 4
+    assert capfd.readouterr().err == ""
+
+
+def test_a_phones_video_after_a_photo_holds_no_scans():
+    photo = saved(noise(1024, 512), "JPEG", progressive=True, quality=1)
+    assert np.array_equal(seen(photo + b"\xff\xda\x77" * 5000), seen(photo))
+
+
+def test_a_file_that_is_costly_to_read_is_stopped_and_the_next_is_read(monkeypatch):
+    read = reader().read
+    with monkeypatch.context() as patch, pytest.raises(PictureError, match="far longer"):
+        patch.setattr(decoders, "BASE_SECONDS", 0.02)
+        read(png_with(chunk(b"abCd", b"") * 1_000_000), recipe())
+    assert read(saved(CLEAN), recipe()).tiles[0].pixels == PIXELS.tobytes()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux bounds a process's mapped memory")
+def test_a_header_cannot_fill_the_memory():
+    """Pillow makes this frame's background, of 20,000 pixels a side, before it tells the size."""
+    size = struct.pack("<HH", 20_000, 20_000)
+    data = b"GIF89a" + size + b"\0\0\0!\xf9\x04\x08\0\0\0\0,\0\0\0\0" + size + b"\0\x02\x02L\x01\0;"
+    with pytest.raises(PictureError, match="far more memory"):
+        reader().read(data, recipe())
+
+
+def test_a_decoder_is_used_again_replaced_if_it_dies_and_ended_with_its_reader():
+    own = reader(mm_processor_cache_gb=0)
+    expected = own.read(saved(CLEAN), recipe())
+    [first] = own.decoders._idle
+    with pytest.raises(PictureError, match="damaged"):
+        own.read(saved(noise(48, 32))[:-99], recipe())
+    assert own.decoders._idle == [first] and first.is_alive
+    first.close()
+    assert own.read(saved(CLEAN), recipe()) == expected
+    [second] = own.decoders._idle
+    own.decoders.close()
+    assert not second.is_alive
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -102,7 +159,8 @@ def png_claiming(width, height):
         (png_claiming(10_000, 10_000), "VLLM_MAX_IMAGE_PIXELS"),
         (png_claiming(60_000, 60_000), "too many pixels"),
         (png_claiming(1, 1 << 20), "each side"),
-        (saved(noise(1024, 512), "JPEG", progressive=True, quality=1) + b"\xff\xda" * 5000, "too many scans"),
+        (saved(noise(1024, 512), "JPEG", progressive=True, quality=1) + SCAN * 5000, "too many scans"),
+        (saved(noise(1024, 512), "JPEG", quality=1) + SCAN * 5000, "too many scans"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -159,14 +217,16 @@ def test_a_file_that_changes_is_read_again(tmp_path):
 
 def test_large_pictures_are_decoded_one_at_a_time(monkeypatch):
     monkeypatch.setenv("VLLM_MAX_IMAGE_PIXELS", "6000")
-    busy, as_seen, read = threading.Lock(), decode.as_seen, reader().read
+    busy, ask, read = threading.Lock(), decoders._Decoder.ask, reader().read
 
-    def alone(image, background):
+    def alone(decoder, task):
+        if task is not None:  # That reads only the header.
+            return ask(decoder, task)
         assert busy.acquire(blocking=False)
         threading.Event().wait(0.01)
         busy.release()
-        return as_seen(image, background)
+        return ask(decoder, task)
 
-    monkeypatch.setattr(decode, "as_seen", alone)
+    monkeypatch.setattr(decoders._Decoder, "ask", alone)
     with ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(lambda seed: read(saved(noise(64, 64, seed)), recipe()), range(8)))) == 8

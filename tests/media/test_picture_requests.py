@@ -12,11 +12,15 @@ import subprocess
 import sys
 from contextlib import closing
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from octavo import LLM, AsyncEngineArgs, AsyncLLM, SamplingParams
+from octavo import LLM, AsyncEngineArgs, AsyncLLM, LoRARequest, SamplingParams
 from octavo.core.errors import ValidationError
-from octavo.server import admission
+from octavo.server.args import ServerArgs
+from octavo.server.in_process import InProcessClient
+from octavo.server.service import Service
 from tests.support.picture_files import Site, data_url, image_part, noise, saved
 from tests.support.server_process import ServerProcess, eventually
 
@@ -26,11 +30,11 @@ SETTINGS = {"load_format": "dummy", "block_size": BLOCK, "kv_cache_memory_bytes"
 PARAMS = SamplingParams(temperature=0, max_tokens=2, logprobs=1)
 A, B = noise(50, 41), noise(20, 70)
 PLAIN = "<|im_start|>User:<image>Compare <image><end_of_utterance>\nAssistant:"
-LOG_DECODES = """from octavo.media import decode
-def open_file(data, limit, usual=decode.open_file):
-    print("Decoding", (image := usual(data, limit)).size, flush=True)
-    return image
-decode.open_file = open_file"""
+LOG_DECODES = """from octavo.media.decoders import Decoders
+def prepare(self, data, *recipe, usual=Decoders.prepare):
+    print("Decoding", tuple(data[19:24:4]), flush=True)  # A small PNG's width and height.
+    return usual(self, data, *recipe)
+Decoders.prepare = prepare"""
 _salts = map(str, itertools.count())
 
 
@@ -204,16 +208,24 @@ def test_slow_sites_hold_up_no_other_picture(server):
                 assert connection.getresponse().status == 400
 
 
-def test_pictures_wait_while_the_open_jobs_hold_too_many():
-    async def main():
-        queue = admission.Queue(9, 9, 9, int)
-        with queue.holding(admission.Cost(1, 1, 1, 1, 0, admission.MAX_PIXEL_BYTES)):
-            waiting = asyncio.create_task(queue.wait_for_room_for_pictures())
-            await asyncio.sleep(0)
-            assert not waiting.done()
-        await asyncio.wait_for(waiting, 60)
+def test_an_adapter_that_changes_the_tower_is_refused_before_a_stream_starts(picture_model, tmp_path):
+    modules = ("text_model.layers.0.self_attn.q_proj", "vision_model.encoder.layers.0.self_attn.q_proj")
+    factors = {"A": np.ones((2, 32), np.float32), "B": np.ones((32, 2), np.float32)}
+    tensors = {f"base_model.model.model.{one}.lora_{side}.weight": factors[side] for one in modules for side in "AB"}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": ["q_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
 
-    asyncio.run(main())
+    async def statuses():
+        adapter = await engine.prepare_lora(LoRARequest("tuned", 1, str(tmp_path)))
+        client = InProcessClient(Service(engine, args, ServerArgs(), [adapter]))
+        fields = {"model": "tuned", "stream": True, "max_tokens": 1}
+        chats = ([user(text("Hello"))], [user(image_part(A))])
+        return [(await client.post(CHAT, json.dumps(fields | {"messages": one}).encode())).status for one in chats]
+
+    engine = AsyncLLM(args := AsyncEngineArgs(str(picture_model), **SETTINGS, enable_lora=True))
+    assert asyncio.run(statuses()) == [200, 400]
+    engine.shutdown()
 
 
 def result(output):
@@ -247,6 +259,16 @@ def test_every_offline_form_gives_the_same_bits(llm, picture_model):
     engine.shutdown()
 
 
+@pytest.mark.full
+def test_replicas_in_the_engines_own_process_give_the_same_bits_after_a_sleep(llm, picture_model, monkeypatch):
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+    apart = LLM(picture_model, **SETTINGS, data_parallel_size=2, enable_sleep_mode=True)
+    assert generate(apart, PLAIN, saved(A), B) == (expected := generate(llm, PLAIN, A, B))
+    apart.sleep()
+    apart.wake_up()
+    assert generate(apart, PLAIN, A, B) == expected
+
+
 def test_truncation_cuts_text_and_moves_the_pictures(llm):
     token_ids, _ = expected = generate(llm, PLAIN, A, B)
     cutting = SamplingParams(temperature=0, max_tokens=2, logprobs=1, truncate_prompt_tokens=len(token_ids))
@@ -255,7 +277,7 @@ def test_truncation_cuts_text_and_moves_the_pictures(llm):
         llm.generate({"prompt": PLAIN, "multi_modal_data": {"video": A}})
 
 
-def test_a_batch_reads_pictures_and_only_they_import_pillow(picture_model, tmp_path):
+def test_a_batch_reads_pictures_and_leaves_pillow_to_the_decoders(picture_model, tmp_path):
     script = "import sys\nfrom octavo.cli.main import main\nmain()\nprint('PIL' in sys.modules)"
     for name, messages in (("text", [user(text("Hello"))]), ("pictures", comparing(A, B))):
         line = {"custom_id": "a", "method": "POST", "url": CHAT, "body": {"messages": messages, "max_tokens": 1}}
@@ -274,4 +296,4 @@ def test_a_batch_reads_pictures_and_only_they_import_pillow(picture_model, tmp_p
             [sys.executable, "-c", script, "run-batch", *flags], capture_output=True, text=True, check=True
         )
         usage = json.loads(target.read_text())["response"]["body"]["usage"]
-        assert (done.stdout.split()[-1] == "True") == (usage["prompt_tokens"] > 32) == (name == "pictures")
+        assert (done.stdout.split()[-1], usage["prompt_tokens"] > 32) == ("False", name == "pictures")

@@ -164,6 +164,10 @@ class AsyncLLM(AsyncPoolingMethods, AsyncTrainingMethods, RefusedMethods):
         """
         return await asyncio.to_thread(self._replicas.adapters.read, lora_request)
 
+    async def with_adapter(self, checked: CheckedRequest, lora_request: LoRARequest) -> CheckedRequest:
+        """Raises `ValidationError` if the adapter cannot be read, or cannot serve this prompt."""
+        return replace(checked, lora_request=lora_request, adapter=await self._find_adapter(lora_request))
+
     async def generate(
         self,
         prompt: PromptType,
@@ -204,7 +208,7 @@ class AsyncLLM(AsyncPoolingMethods, AsyncTrainingMethods, RefusedMethods):
         """`generate`, after its checks. Requests with an equal `job_id` share seats with other jobs as one."""
         replicas, news = self._replicas, asyncio.Event()
         if lora_request is not None:
-            checked = replace(checked, lora_request=lora_request, adapter=await self._find_adapter(lora_request))
+            checked = await self.with_adapter(checked, lora_request)
         size = _SAMPLE_SIZE * checked.params.n + len(checked.token_ids) // 64
         loop, seed = asyncio.get_running_loop(), replicas.choose_seed(checked)
         request = await offload(size, replicas.create, request_id, checked, news.set, loop, job_id=job_id, seed=seed)
@@ -270,7 +274,8 @@ class AsyncLLM(AsyncPoolingMethods, AsyncTrainingMethods, RefusedMethods):
         attachments, options = pictures_of(prompt)
         if all(isinstance(one.source, Picture) for one in attachments):
             return prompt
-        return {**prompt, "multi_modal_data": {"image": await self.pictures.read_async(attachments, options)}}
+        pictures = [picture async for picture in self.pictures.read_async(attachments, options)]
+        return {**prompt, "multi_modal_data": {"image": pictures}}
 
     async def _run_rounds(self, rounds: Iterable[Round], news: asyncio.Event) -> None:
         for one in rounds:

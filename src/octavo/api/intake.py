@@ -125,6 +125,7 @@ class Intake:
             self._constraints = Constraints(config, tokenizer, self._vocab_size, eos_ids, open_pool=open_pool)
 
     def close(self) -> None:
+        self.pictures.close()
         if self._constraints is not None:
             self._constraints.close()
 

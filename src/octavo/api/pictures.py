@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,11 +13,12 @@ from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo
 from octavo.core.errors import PromptTooLongError, SettingError, StartupError, ValidationError
 from octavo.core.pictures import TileSpan
+from octavo.media.decoders import MAX_DECODERS
 from octavo.media.errors import PictureError
 from octavo.media.processor_file import read_processor_file
 from octavo.media.processors import PROCESSORS
 from octavo.media.processors.base import Picture, Processor
-from octavo.media.reader import MAX_DECODERS, PictureReader, Recipe
+from octavo.media.reader import PictureReader, Recipe
 from octavo.media.settings import MediaSettings, check_object, read_background
 from octavo.media.sources import is_remote
 from octavo.text.control_tokens import replace_token, token_offsets
@@ -69,6 +70,9 @@ class PictureIntake:
             return PictureMarks("", "", self.why_not)
         return PictureMarks(self._processor.placeholder, self._processor.mention)
 
+    def close(self) -> None:
+        self._reader.decoders.close()
+
     def forget(self) -> None:
         self._reader.cache.clear()
 
@@ -76,11 +80,13 @@ class PictureIntake:
         """This blocks while they are fetched and decoded."""
         return list(self._each(attachments, options)) if attachments else []
 
-    async def read_async(self, attachments: Sequence[Attachment], options: PictureOptions) -> list[Picture]:
+    async def read_async(
+        self, attachments: Sequence[Attachment], options: PictureOptions
+    ) -> AsyncGenerator[Picture, None]:
         """One at a time, so that requests take turns, and cancelling stops the rest."""
         pictures, loop = self._each(attachments, options), asyncio.get_running_loop()
-        pools = [_REMOTE if is_remote(one.source) else _LOCAL for one in attachments]
-        return [await loop.run_in_executor(pool, next, pictures) for pool in pools]
+        for one in attachments:
+            yield await loop.run_in_executor(_REMOTE if is_remote(one.source) else _LOCAL, next, pictures)
 
     def tokenise(
         self, prompt: str | list[int], pictures: Sequence[Picture], param: str, *, add_special_tokens: bool
@@ -210,7 +216,7 @@ def pictures_of(prompt: Any) -> tuple[list[Attachment], PictureOptions]:
     """Those of a prompt in any of its forms."""
     fields = prompt if isinstance(prompt, Mapping) else {}
     if (data := fields.get("multi_modal_data")) is None:
-        return [], _NO_OPTIONS
+        return [], PictureOptions("multi_modal_data")
     given = {kind: value for kind, value in check_object("multi_modal_data", data).items() if value is not None}
     images = given.pop("image", [])
     if others := [kind for kind, value in given.items() if not (isinstance(value, list) and not value)]:
@@ -223,9 +229,6 @@ def pictures_of(prompt: Any) -> tuple[list[Attachment], PictureOptions]:
     salt = fields.get("cache_salt")
     salt = None if salt is None else check_text("cache_salt", salt)
     return attachments, PictureOptions("multi_modal_data", salt, fields.get("mm_processor_kwargs"))
-
-
-_NO_OPTIONS = PictureOptions("multi_modal_data")
 
 
 def _check_count(token: str, count: int, expected: int, param: str) -> None:

@@ -1,1 +1,1 @@
-"""Pictures, from a URL or a file to the tiles that a tower reads. Pillow is imported when the first one comes."""
+"""Pictures, from a URL or a file to the tiles that a tower reads. Pillow is imported only where one is decoded."""

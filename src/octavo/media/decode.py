@@ -9,8 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, UnidentifiedImageError
 
 from octavo.media.errors import PictureError
 from octavo.media.settings import Colour
@@ -19,7 +18,9 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 """A closed list, since each further decoder is more code that any client can reach, and one runs Ghostscript."""
 MAX_SIDE = 1 << 16
 _MAX_PASSES = 32
-"""A progressive JPEG's every scan is a pass over the picture, and costs the file a few bytes. Encoders write 10."""
+"""Each scan of a JPEG is a pass over the picture, and costs the file a few bytes. Encoders write at most about 10."""
+_SCAN = b"\xff\xda\0"
+"""The marker, with the first byte of its length. Without that, it turns up in the video that phones append."""
 
 _OTHER_FILES = {
     "a HEIC or AVIF picture, or a video": (4, (b"ftyp",)),
@@ -51,11 +52,8 @@ def open_file(data: bytes, max_pixels: int) -> Image.Image:
             kind = next(kinds, "not a picture, or has a broken header" if data else "empty")
             raise PictureError(f"is {kind}; Octavo reads JPEG, PNG, WebP, GIF and BMP") from None
     _check_size(image, max_pixels)
-    if (
-        image.info.get("progressive")
-        and data.count(b"\xff\xda") * image.width * image.height > _MAX_PASSES * max_pixels
-    ):
-        raise PictureError("is a progressive JPEG with too many scans for its size")
+    if image.format in ("JPEG", "MPO") and data.count(_SCAN) * image.width * image.height > _MAX_PASSES * max_pixels:
+        raise PictureError("is a JPEG with too many scans for its size")
     return image
 
 
@@ -66,6 +64,8 @@ def open_object(source: Any, max_pixels: int) -> Image.Image:
             raise PictureError(
                 f"must be a URL, or from Python a PIL image, bytes or an array, not {type(source).__name__}"
             )
+        import numpy as np  # A decoder's process starts sooner without it.
+
         array = np.asarray(source)
         if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
             array = array.transpose(1, 2, 0)
@@ -76,7 +76,7 @@ def open_object(source: Any, max_pixels: int) -> Image.Image:
     _check_size(image, max_pixels)
     with _loading, _explained():  # Requests may share a picture that has not read its file yet.
         image.load()
-        image.getexif()
+        _orientation(image)
     return image
 
 
@@ -84,7 +84,7 @@ def as_seen(image: Image.Image, background: Colour) -> Image.Image:
     """This decodes the picture. The argument is left as it is."""
     with _explained():
         image.load()
-        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        turn = _UPRIGHT.get(_orientation(image))
         if image.mode == "F" or image.mode.startswith("I"):
             image = _narrowed(image)
         if image.has_transparency_data:
@@ -96,14 +96,25 @@ def as_seen(image: Image.Image, background: Colour) -> Image.Image:
         return image if turn is None else image.transpose(turn)
 
 
+def _orientation(image: Image.Image) -> Any:
+    """As viewers do, this passes over EXIF that cannot be read."""
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:
+        return None
+
+
 def _narrowed(image: Image.Image) -> Image.Image:
     """Pillow would clip 16-bit grey to 255, which leaves a scan all white."""
     if not image.mode.startswith("I;16"):
         raise PictureError(f"has the mode {image.mode}, whose range of values is unknown; convert it to RGB")
-    values = np.asarray(image)
-    grey = Image.fromarray((values >> 8).astype(np.uint8))
+    data = image.tobytes()
+    halves = [Image.frombytes("L", image.size, data[first::2]) for first in (0, 1)]
+    grey, low = halves if image.mode == "I;16B" else halves[::-1]
     if (key := image.info.get("transparency")) is not None:
-        grey.putalpha(Image.fromarray(values != key))
+        pairs = zip((grey, low), divmod(key, 256), strict=True)
+        differences = [half.point([255 * (value != byte) for value in range(256)]) for half, byte in pairs]
+        grey.putalpha(ImageChops.lighter(*differences))
     return grey
 
 
@@ -122,6 +133,8 @@ def _explained() -> Iterator[None]:
     except PictureError:
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise PictureError("has too many pixels, more than Pillow decodes (see VLLM_MAX_IMAGE_PIXELS)") from None
+        raise PictureError("has too many pixels, more than Pillow decodes") from None
+    except MemoryError:
+        raise PictureError("takes far more memory to decode than a picture of its size should") from None
     except Exception as error:  # On a damaged file, the decoders raise errors of a dozen kinds.
         raise PictureError(f"is a damaged file ({str(error)[:120] or type(error).__name__})") from None

@@ -13,6 +13,7 @@ from octavo.api.intake import CheckedRequest
 from octavo.core import environment
 from octavo.core.errors import ValidationError
 from octavo.server.errors import unavailable
+from octavo.server.picture_queue import PictureQueue
 
 SAMPLE_COST = 256
 PROMPT_TOKEN_COST = 4
@@ -23,8 +24,6 @@ _CHARACTERS_PER_COST = 4
 """A choice may echo a text that truncation has cut to a few tokens."""
 _BYTES_PER_COST = 12
 MIN_DEFAULT_MAX_TOKENS = 4096
-MAX_PIXEL_BYTES = 1 << 30
-"""Once the open jobs hold this much of resized pictures, further requests wait before theirs are decoded."""
 
 
 @dataclass(frozen=True)
@@ -131,8 +130,7 @@ class Queue:
         self.empty = asyncio.Event()
         self.empty.set()
         self._output_freed = asyncio.Event()
-        self._pixel_bytes = 0
-        self._pixels_freed = asyncio.Event()
+        self.pictures = PictureQueue()
 
     def check_capacity(self, num_sequences: int, cost: Cost | None = None) -> None:
         """The sequences are known before any prompt is tokenised, and the cost only after."""
@@ -151,20 +149,11 @@ class Queue:
         num_sequences = self._sequences.share(cost.num_sequences)
         num_tokens = self._count_tokens(cost)
         self._add(1, num_sequences, num_tokens)
-        self._pixel_bytes += cost.pixel_bytes
         try:
-            yield
+            with self.pictures.holding(cost.pixel_bytes):
+                yield
         finally:
             self._add(-1, -num_sequences, -num_tokens)
-            if cost.pixel_bytes:
-                self._pixel_bytes -= cost.pixel_bytes
-                self._pixels_freed.set()
-                self._pixels_freed.clear()
-
-    async def wait_for_room_for_pictures(self) -> None:
-        """A picture's file is far smaller than its pixels, so a burst of them waits here, and is no 503."""
-        while self._pixel_bytes >= MAX_PIXEL_BYTES:
-            await self._pixels_freed.wait()
 
     async def reserve_output(self, cost: Cost) -> None:
         """Wait until the job's output has room. Most jobs end long before their limit, so this is no 503."""

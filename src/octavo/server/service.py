@@ -17,7 +17,6 @@ from octavo.api.inputs import PromptType
 from octavo.api.intake import CheckedRequest
 from octavo.api.offload import offload, text_size
 from octavo.api.outputs import RequestOutput
-from octavo.api.pictures import MAX_DOWNLOADS, PictureOptions
 from octavo.core import environment
 from octavo.core.checks import wrong
 from octavo.core.engine_args import EngineArgs
@@ -27,8 +26,6 @@ from octavo.core.pooling import PoolingInfo
 from octavo.core.sampling_params import SamplingParams
 from octavo.core.sequence import NAN_IN_LOGITS
 from octavo.media.processors.base import Picture
-from octavo.media.reader import MAX_DECODERS
-from octavo.media.sources import is_remote
 from octavo.server.admission import Cost, Queue, check_num_sequences, fit_to_limit
 from octavo.server.args import ServerArgs, served_names
 from octavo.server.errors import ApiError, unavailable
@@ -38,7 +35,6 @@ from octavo.server.lifecycle import Lifecycle
 from octavo.server.telemetry.logs import IgnoredLog, OutputLog, log_stats
 from octavo.server.telemetry.metrics import AdapterCollector, HasRegistry, Metrics, RequestTracker
 from octavo.text.parsing.choice import Parsers
-from octavo.text.picture_marks import Attachment
 from octavo.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -147,7 +143,6 @@ class Service:
         self.queue = Queue(args.max_num_queued_reqs, args.max_num_queued_tokens, max_kept, llm.count_prefilled_tokens)
         self.lifecycle = Lifecycle(llm, self.queue, args.shutdown_timeout)
         self.max_text_length = max(MIN_TEXT_LIMIT, CHARACTERS_PER_TOKEN * llm.info.max_model_len)
-        self._decoding, self._downloading = asyncio.Semaphore(MAX_DECODERS), asyncio.Semaphore(MAX_DOWNLOADS)
         self._running: set[str] = set()
         self._checking: set[asyncio.Task[Any]] = set()
 
@@ -162,13 +157,6 @@ class Service:
         if name not in self.adapters and not environment.is_on("VLLM_SKIP_MODEL_NAME_VALIDATION"):
             raise unknown_model(name, self)
         return self.adapters.get(name)
-
-    async def read_pictures(self, attachments: Sequence[Attachment], options: PictureOptions) -> list[Picture]:
-        """Few requests do so at once, since pixels count against the queue only from admission on."""
-        async with self._downloading if any(is_remote(one.source) for one in attachments) else self._decoding:
-            if not options.only_counts:
-                await self.queue.wait_for_room_for_pictures()
-            return await self.llm.pictures.read_async(attachments, options)
 
     async def encode(
         self, text: str, param: str, *, add_special_tokens: bool, pictures: Sequence[Picture] = ()
@@ -201,6 +189,8 @@ class Service:
         tokenization = {"add_special_tokens": add_special_tokens}
         check = partial(self.llm.check_prompts, prompts, params, options.priority, tokenization)
         checked = await (self.unless_abandoned(check, options) if len(prompts) > 1 else check())
+        if options.lora:
+            checked = [await self.llm.with_adapter(one, options.lora) if one.pictures else one for one in checked]
         checked, cost = fit_to_limit(checked, self.args.max_request_cost)
         self.queue.check_capacity(cost.num_sequences, cost)
         add_guides = partial(self.llm.add_guides, checked)

@@ -70,7 +70,7 @@ class Conversation:
         """The prompt's tokens, for the routes that only count or list them."""
         prompt = await self.render(service)
         options = replace(options, only_counts=True)
-        pictures = await service.read_pictures(prompt.attachments, options) if prompt.attachments else ()
+        pictures = await service.queue.pictures.read(service.llm.pictures, prompt.attachments, options)
         return await service.encode(prompt, options.param, add_special_tokens=add_special_tokens, pictures=pictures)
 
     def last_text(self) -> str:
@@ -109,10 +109,13 @@ async def admit_chat(service: Service, request: ChatRequest) -> Chat:
         prompt = await request.conversation.render(service)
         syntax, params = await offload(_preparation_size(request), _prepare_parsing, service, request, prompt)
         prompts = [TextPrompt(prompt=prompt, cache_salt=options.cache_salt)]
-        if prompt.attachments:
-            read = partial(service.read_pictures, prompt.attachments, request.picture_options)
-            prompts[0]["multi_modal_data"] = {"image": await service.unless_abandoned(read, options)}
-        job = await service.admit(request.id, prompts, params, options, add_special_tokens=request.add_special_tokens)
+        with (queue := service.queue.pictures).admitting() as ticket:
+            if prompt.attachments:
+                read = partial(queue.read, service.llm.pictures, prompt.attachments, request.picture_options, ticket)
+                prompts[0]["multi_modal_data"] = {"image": await service.unless_abandoned(read, options)}
+            job = await service.admit(
+                request.id, prompts, params, options, add_special_tokens=request.add_special_tokens
+            )
     except ValidationError as error:
         error.param = request.field_names.get(error.param or "", error.param)
         raise

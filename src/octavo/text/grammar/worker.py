@@ -12,14 +12,15 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, BinaryIO, NoReturn
 
 from llguidance import LLMatcher
 
 from octavo.core import host
 from octavo.core.errors import ValidationError
+from octavo.core.process_limits import cpu_limit, reset_signals, set_limit
 from octavo.text.grammar.compiler import GrammarCompiler, describe_error
 from octavo.text.grammar.masks import allows
 from octavo.text.grammar.messages import COMMAND, FORK, HEADER, Answer, Assignment, Batch, Position, Start, Task, frame
@@ -35,8 +36,8 @@ class Matchers:
     def __init__(self, compiler: GrammarCompiler, assignment: Assignment) -> None:
         self._assignment, self._inherited_bytes = assignment, host.data_bytes()
         self._most_matchers = 1
-        _set_limit(resource.RLIMIT_DATA, self._inherited_bytes + assignment.num_bytes)
-        with _cpu_limit(assignment.compile_seconds):
+        set_limit(resource.RLIMIT_DATA, self._inherited_bytes + assignment.num_bytes)
+        with cpu_limit(assignment.compile_seconds):
             self._first, mask = compiler.compile(assignment.recipe)
         self.start = Start(Position(mask, self._first.is_accepting()), compiler.eos_token_ids)
         self._matchers: dict[int, LLMatcher] = {}
@@ -57,9 +58,9 @@ class Matchers:
         if len(self._matchers) > self._most_matchers:
             self._most_matchers = len(self._matchers)
             num_bytes = assignment.num_bytes + assignment.bytes_per_sequence * (self._most_matchers - 1)
-            _set_limit(resource.RLIMIT_DATA, self._inherited_bytes + min(num_bytes, assignment.max_bytes))
+            set_limit(resource.RLIMIT_DATA, self._inherited_bytes + min(num_bytes, assignment.max_bytes))
         for token_id in history:
-            with _cpu_limit(assignment.replay_seconds):
+            with cpu_limit(assignment.replay_seconds):
                 matcher.consume_token(token_id)
 
     def _run(self, task: Task) -> Answer:
@@ -68,7 +69,7 @@ class Matchers:
         matcher = self._matchers[task.matcher_id]
         positions: list[Position] = []
         began = time.thread_time()
-        with _cpu_limit(task.seconds):
+        with cpu_limit(task.seconds):
             matcher = matcher.deep_copy() if task.is_draft else matcher
             for token_id in task.token_ids:
                 if positions and not allows(positions[-1].mask, token_id):
@@ -81,22 +82,12 @@ class Matchers:
         return Answer(positions, time.thread_time() - began)
 
 
-@contextmanager
-def _cpu_limit(seconds: float) -> Iterator[None]:
-    """SIGPROF has no handler, so it ends the process even inside native code."""
-    signal.setitimer(signal.ITIMER_PROF, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
-
-
 def _work(connection: socket.socket, compiler: GrammarCompiler | ValidationError) -> None:
     stream = connection.makefile("rb")
     connection.sendall(frame(os.getpid()))
     assignment: Assignment = _read(stream)
-    _set_limit(resource.RLIMIT_STACK, STACK_BYTES)
-    _set_limit(resource.RLIMIT_CORE, 0)
+    set_limit(resource.RLIMIT_STACK, STACK_BYTES)
+    set_limit(resource.RLIMIT_CORE, 0)
     try:
         if isinstance(compiler, ValidationError):
             raise compiler
@@ -112,11 +103,6 @@ def _work(connection: socket.socket, compiler: GrammarCompiler | ValidationError
 def _read(stream: BinaryIO) -> Any:
     (length,) = HEADER.unpack(stream.read(HEADER.size))
     return pickle.loads(stream.read(length))
-
-
-def _set_limit(kind: int, limit: int) -> None:
-    with suppress(ValueError, OSError):  # A lower limit is in force, or the system has none of this kind.
-        resource.setrlimit(kind, (limit, resource.getrlimit(kind)[1]))
 
 
 def _become_worker(control: socket.socket, descriptor: int, compiler: GrammarCompiler | ValidationError) -> NoReturn:
@@ -149,11 +135,8 @@ def _end(pid: int) -> None:
 
 
 def main(descriptor: int) -> None:
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    reset_signals()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the kernel would reap workers unasked.
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    # A service manager sends this to every process, and the server needs its grammars while it drains.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     compiler: GrammarCompiler | ValidationError
     try:
         compiler = GrammarCompiler(pickle.load(sys.stdin.buffer))
