@@ -53,12 +53,16 @@ def test_an_older_processor_gets_kernels_that_it_can_run(processor, variant):
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.startswith(f"{variant}, ")
 
 
-def test_avx_vnni_kernels():
-    """qemu lacks these instructions."""
-    variant = next((each for each in supported_variants() if each.name == "avx2-vnni"), None)
-    if variant is None:
-        pytest.skip("this processor has no AVX-VNNI")
-    run_kernel_tests([sys.executable], variant.name, build.ensure_library(variant))
+@on_x86
+def test_avx_vnni_kernels(tmp_path):
+    """qemu lacks these instructions, so a processor without them runs a model."""
+    supported = {variant.name: variant for variant in supported_variants()}
+    if "avx2-vnni" in supported:
+        library = build.ensure_library(supported["avx2-vnni"])
+    else:
+        flags = (*supported["avx2"].flags, "-include", str(ROOT / "tests" / "kernels" / "avx_vnni_model.h"))
+        build.compile_library(replace(supported["avx2"], flags=flags), library := tmp_path / "kernels.so")
+    run_kernel_tests([sys.executable], "avx2-vnni", library)
 
 
 @on_x86
@@ -113,7 +117,7 @@ def test_the_amx_kernels_on_a_model_of_its_instructions(tmp_path):
         [sys.executable],
         "amx-model",
         tmp_path / "kernels.so",
-        "product_k or integer_k or adapter_k or (encoder and False)",
+        "product_k or integer_k or adapter_k or encoder_attention or self_test",
     )
 
 

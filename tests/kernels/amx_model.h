@@ -1,5 +1,6 @@
 // The tile instructions in plain C, for processors that lack them. What faults on the real ones aborts here.
 #pragma once
+#define _GNU_SOURCE  // This file comes before system.h, which needs it set before any system header.
 #include <assert.h>
 #include <stdint.h>
 #include <string.h>

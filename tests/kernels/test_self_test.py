@@ -13,6 +13,7 @@ from octavo.core.errors import StartupError
         ("linear", "products"),
         ("rms_norm", "norm"),
         ("write_cache", "attention"),
+        ("encoder_attention", "encoder's attention"),
         ("delta_rule", "delta rule"),
         ("score", "logprobs"),
     ],

@@ -4,17 +4,17 @@ It takes a few milliseconds. Shapes are odd, to reach the tails of loops, and pr
 """
 
 from collections.abc import Iterator
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from octavo.backends.base import NO_SLOT, AttentionLayer, Batch, Draw, Floats, SlotAccess
+from octavo.backends.base import NO_SLOT, AttentionLayer, Batch, Draw, EncoderAttention, Floats, SlotAccess
 from octavo.backends.cache_formats import CacheDtype
 from octavo.backends.cpu.backend import CpuBackend
 from octavo.backends.cpu.library import Library
-from octavo.backends.host_weights import IntegerTensor, RunValues
+from octavo.backends.host_weights import IntegerBits, IntegerTensor, RunValues
 from octavo.backends.latent import Entries, LatentAttention
 from octavo.backends.recurrent import Convolution, DeltaRule, GatedNorm, SelectiveScan
 from octavo.core.cache_layout import CacheGroup, CacheLayout, SlotLayout, StatePlace
@@ -22,16 +22,31 @@ from octavo.core.errors import StartupError
 
 TOLERANCE = 5e-3
 """Relative to the largest value: above the rounding of a 16-bit cache, and far below any fault."""
-BYTE_CACHE_TOLERANCE = 0.15
+COARSE_TOLERANCE = 0.15
+"""For a cache of bytes, and for an encoder's attention, which AMX does in bfloat16."""
+_INTEGER_KINDS: tuple[tuple[IntegerBits, int, Any], ...] = (
+    (4, 32, np.float16),
+    (8, 32, np.float16),
+    (4, 64, ml_dtypes.bfloat16),
+    (5, 64, ml_dtypes.bfloat16),
+    (6, 64, ml_dtypes.bfloat16),
+    (8, 256, ml_dtypes.bfloat16),
+)
+"""The bits, run and scales of GGUF and of `--quantization`. Each has loops of its own on some processor."""
 
 Comparison: TypeAlias = tuple[str, NDArray[Any], NDArray[Any]]
 
 
 def self_test(library: Library, *, exact: bool, cache_dtype: CacheDtype | None = None) -> None:
     backend = CpuBackend(exact=exact, library=library, cache_dtype=cache_dtype)
-    for check in (_products, _integer_products, _norm, _attention, _latent_attention, _recurrent, _sampling):
-        is_coarse = check in (_attention, _latent_attention) and backend.cache_dtype.itemsize == 1
-        tolerance = BYTE_CACHE_TOLERANCE if is_coarse else TOLERANCE
+    cache_tolerance = COARSE_TOLERANCE if backend.cache_dtype.itemsize == 1 else TOLERANCE
+    tolerances = {
+        **dict.fromkeys((_products, _integer_products, _norm), TOLERANCE),
+        **dict.fromkeys((_attention, _latent_attention), cache_tolerance),
+        _encoder_attention: COARSE_TOLERANCE if library.has_tiles else TOLERANCE,
+        **dict.fromkeys((_recurrent, _sampling), TOLERANCE),
+    }
+    for check, tolerance in tolerances.items():
         for name, actual, expected in check(backend):
             if not np.abs(actual - expected).max() <= tolerance * np.abs(expected).max():
                 raise StartupError(
@@ -62,13 +77,10 @@ def _products(backend: CpuBackend) -> Iterator[Comparison]:
 
 
 def _integer_products(backend: CpuBackend) -> Iterator[Comparison]:
-    x = np.sign(_values(29, 288))  # Inputs of one magnitude lose nothing as int8.
-    scales = RunValues(_values(38, 9).astype(np.float16))  # As in GGUF, which has loops of its own for one row.
-    widths: tuple[Literal[4, 8], ...] = (4, 8)
-    for bits in widths:
-        weight = IntegerTensor(
-            bits, (_values(38, 288) ** 2 * (2**bits - 1)).astype(np.uint8), 2 ** (bits - 1), 32, scales
-        )
+    x, levels = np.sign(_values(29, 320)), _values(38, 320) ** 2  # Inputs of one magnitude lose nothing as int8.
+    for bits, run, dtype in _INTEGER_KINDS:
+        scales = RunValues(_values(38, -(-320 // run)).astype(dtype))
+        weight = IntegerTensor(bits, (levels * (2**bits - 1)).astype(np.uint8), 2 ** (bits - 1), run, scales)
         matrix = backend.load_matrix([weight])
         expected = np.einsum("ri,oi->ro", x, weight.dequantise())
         for rows in (1, len(x)):
@@ -119,6 +131,20 @@ def _latent_attention(backend: CpuBackend) -> Iterator[Comparison]:
     weights = np.tril(np.exp(layer.scale * np.einsum("qhd,kd->hqk", queries, entries)))
     expected = np.einsum("hqk,kd->qhd", weights / weights.sum(2, keepdims=True), entries[:, :value_dim])
     yield "latent attention", actual.values, expected.reshape(tokens, -1)
+
+
+def _encoder_attention(backend: CpuBackend) -> Iterator[Comparison]:
+    tokens = 37  # AMX leaves shorter texts to the vectors.
+    dim = 32
+    qkv = _values(tokens, 3, dim)
+    positions = np.arange(tokens, dtype=np.int32)
+    batch = Batch(positions, positions, np.array([0, tokens], np.int32), np.zeros((0, 1, 0), np.int32), positions)
+    layer = EncoderAttention(1, 1, dim, 0.3)
+    actual = backend.encoder_attention(backend.from_host(qkv.reshape(tokens, -1)), layer, backend.upload(batch))
+
+    weights = np.exp(layer.scale * np.einsum("qd,kd->qk", qkv[:, 0], qkv[:, 1]))
+    expected = np.einsum("qk,kd->qd", weights / weights.sum(1, keepdims=True), qkv[:, 2])
+    yield "an encoder's attention", actual.values, expected
 
 
 def _recurrent(backend: CpuBackend) -> Iterator[Comparison]:
