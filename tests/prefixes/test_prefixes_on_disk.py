@@ -21,6 +21,7 @@ from octavo.runner.stores import FolderStore
 from octavo.runner.tier_setup import check_tiers
 from tests.support.families import FAMILY_NAMES, write_family
 from tests.support.runner_rig import random_tokens
+from tests.support.server_process import ServerProcess
 from tests.support.thread_ranks import split_llm
 from tests.support.tiny_adapters import random_adapter
 
@@ -98,6 +99,25 @@ def test_each_rank_keeps_its_own_part_and_all_must_have_it(tmp_path, monkeypatch
 def test_ranks_in_other_processes(model, tmp_path):
     (cold, _), warm = (one_life(model, tmp_path, tensor_parallel_size=2, pipeline_parallel_size=2) for _ in range(2))
     assert warm == (cold, 72)
+
+
+@pytest.mark.full
+def test_a_restarted_server_finds_only_its_api_keys_prefixes(model, tmp_path):
+    def cached_tokens(server, key):
+        body = {"prompt": PROMPT, "max_tokens": 1}
+        _, answer = server.fetch("/v1/completions", body, {"Authorization": f"Bearer {key}"})
+        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    flags = "--prefix-cache-dir", tmp_path, "--skip-tokenizer-init", "--enable-prompt-tokens-details", "--api-key"
+    env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "1"}
+    with ServerProcess(model, *flags, "one", "two", env=env) as server:
+        assert cached_tokens(server.ready(), "one") == 0
+        server.process.terminate()
+        server.wait()
+    with ServerProcess(model, *flags, "two", "one", env=env) as server:
+        assert [cached_tokens(server.ready(), key) for key in ("two", "one")] == [0, 64]
+        status, answer = server.fetch("/reset_prefix_cache?reset_external=true", b"", {"Authorization": "Bearer one"})
+        assert (status, answer["error"]["param"]) == (400, "reset_external")
 
 
 IDENTIFY = """

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from octavo.checkpoint.formats import IntegerFormat, Packing, Weight
+from octavo.checkpoint.slices import Slice
 from octavo.loading import packed_cache
 from octavo.loading.bit_widths import SCALES
 from octavo.loading.packed_cache import PackedCache
@@ -148,6 +149,22 @@ def test_what_is_stored_changes_only_with_the_version(tmp_path):
         "IntegerFormat(bits=4, zero=8, run=64, scales=RunFormat(dtype=dtype(bfloat16), has_steps=False, "
         "base_inputs=None), offsets=None, rotation=64, input_order=None)"
     )
+
+
+def test_a_file_of_the_first_release_is_found_and_read(tmp_path, monkeypatch):
+    """These bytes are what Octavo 0.1.0 wrote, stamp included."""
+    source, stat = tmp_path / "model.safetensors", Path.stat
+    source.write_bytes(bytes(range(251)) * 100)
+    fixed = SimpleNamespace(st_size=25100, st_mtime_ns=1, st_ctime_ns=2)
+    monkeypatch.setattr(Path, "stat", lambda path, **options: fixed if path == source else stat(path, **options))
+    place = hashlib.sha256(ascii(str(tmp_path)).encode()).hexdigest()[:12]
+    (folder := tmp_path / "cache" / f"{tmp_path.name}-int8-tp2.1-{place}").mkdir(parents=True)
+    stamp = "1e7f3133dc95421af623021cf4c3bd4835326ad2df572a77cced605cb1893cab"
+    (folder / "w").write_bytes(bytes.fromhex(f"{stamp} 5b4a7968 003e d0706080408080800080808080808080"))
+    targets = {"w": Weight((1, 16), IntegerFormat(8, 128, 256, SCALES, rotation=16))}
+    cache = PackedCache(tmp_path / "cache", [source], "int8-tp2.1", {})
+    tensor = QuantisedTensors(None, targets, {"w": Slice((range(1, 2),))}, cache, None).read("w")
+    np.testing.assert_array_equal(tensor.dequantise(), [range(-5, 11)])
 
 
 def test_a_weight_that_was_kept_at_another_width_is_rounded_again(start, monkeypatch):

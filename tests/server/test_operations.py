@@ -213,6 +213,7 @@ def test_resetting_the_prefix_cache(operated):
     assert (cached(), cached()) == (0, 32)
     assert operated.fetch("/reset_prefix_cache", b"") == (200, {"success": True})
     assert cached() == 0
+    assert operated.fetch("/reset_prefix_cache?reset_external=true", b"") == (200, {"success": True})
     running = operated.send(COMPLETIONS, ENDLESS)
     eventually(lambda: operated.metric("num_requests_running"))
     assert operated.fetch("/reset_prefix_cache", b"") == (200, {"success": False})

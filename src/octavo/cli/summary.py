@@ -56,7 +56,7 @@ def format_summary(
         "Memory": f"{format_bytes(info.loaded_weight_bytes)} of weights, and {cache}"
         + ", on each rank" * (engine_args.num_ranks > 1),
         **({"States": f"up to {states}"} if slots.count else {}),
-        **({"Prefixes": _tiers(engine_args)} if engine_args.has_tiers and info.enable_prefix_caching else {}),
+        **({"Prefixes": _tiers(engine_args)} if info.has_tiers else {}),
         "Context": f"{info.max_model_len} tokens; a step takes up to {info.max_num_batched_tokens} tokens "
         f"and {info.max_num_seqs} sequences",
         "Features": ", ".join(name for name, is_on in features.items() if is_on) or "none",

@@ -112,6 +112,8 @@ class EngineInfo:
     enable_prefix_caching: bool
     enable_chunked_prefill: bool
     overlaps_planning: bool = False
+    has_tiers: bool = False
+    """Whether prefixes are also kept outside the cache."""
     speculation: str = ""
     """For people: where drafts come from, or why there are none."""
     slots: SlotLayout = field(default_factory=SlotLayout)

@@ -116,6 +116,7 @@ def _load_engines(args: EngineArgs, executors: Sequence[Executor], speculation: 
         loaded_weight_bytes=loaded_weight_bytes,
         enable_prefix_caching=args.enable_prefix_caching and not model.is_encoder,
         enable_chunked_prefill=args.enable_chunked_prefill and not model.is_encoder,
+        has_tiers=args.has_tiers and not model.is_encoder,
         slots=sizes.layout.slots,
         speculation=speculation,
         overlaps_planning=executors[0].max_steps_in_flight > args.pipeline_parallel_size and not model.pooling,
@@ -124,7 +125,7 @@ def _load_engines(args: EngineArgs, executors: Sequence[Executor], speculation: 
     engines = []
     for executor in executors:
         scheduler, tiers = build_scheduler(args, sizes, info), None
-        if args.has_tiers and info.enable_prefix_caching:
+        if info.has_tiers:
             tiers = Tiers(scheduler.cache, executor.transfer, args.parallelism.num_devices)
         engines.append(Engine(info, scheduler, executor, tiers))
     return engines

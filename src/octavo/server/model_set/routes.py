@@ -137,10 +137,8 @@ async def _load(models: ModelSet, request: Request) -> Response:
 
 async def _reset_prefix_cache(models: ModelSet, request: Request) -> Response:
     member = _named(models, request.query_params.get("model"))
-    resets_running = operations.query_switch(request, "reset_running_requests", False)
     services = [service for service in models.services if member is None or service is member.service]
-    results = await asyncio.gather(*(service.llm.reset_prefix_cache(resets_running) for service in services))
-    return json_response({"success": all(results)})
+    return await operations.reset_prefix_caches(services, request)
 
 
 async def _load_adapter(models: ModelSet, request: Request, body: Body[LoadAdapterRequest]) -> Response:

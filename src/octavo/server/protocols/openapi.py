@@ -223,7 +223,7 @@ REPLIES: dict[str, tuple[type[BaseModel] | str, ...]] = {
 }
 """By the handler's name: the model of its JSON, and its other media types. The page's files are left out."""
 _QUERIES = {
-    "reset_prefix_cache": {"reset_running_requests": "boolean"},
+    "reset_prefix_cache": {"reset_running_requests": "boolean", "reset_external": "boolean"},
     "pause": {"mode": "string", "clear_cache": "boolean"},
     "sleep": {"level": "integer", "mode": "string"},
     "wake_up": {"tags": "string"},

@@ -34,12 +34,20 @@ async def load(service: Service, request: Request) -> Response:
 
 
 async def reset_prefix_cache(service: Service, request: Request) -> Response:
-    """Forget every cached prefix.
+    """Forget every cached prefix."""
+    return await reset_prefix_caches([service], request)
 
-    There is no cache outside the engine, so `reset_external` has nothing to do.
-    """
+
+async def reset_prefix_caches(services: Sequence[Service], request: Request) -> Response:
     recomputes = query_switch(request, "reset_running_requests", False)
-    return json_response({"success": await service.llm.reset_prefix_cache(recomputes)})
+    if query_switch(request, "reset_external", False) and any(service.llm.info.has_tiers for service in services):
+        raise ValidationError(
+            "reset_external cannot be honoured, as other servers may share --prefix-cache-dir, and host memory is "
+            "emptied only by a restart; delete the folder, or send a new cache_salt.",
+            "reset_external",
+        )
+    results = await asyncio.gather(*(service.llm.reset_prefix_cache(recomputes) for service in services))
+    return json_response({"success": all(results)})
 
 
 def query_switch(request: Request, name: str, default: bool) -> bool:
