@@ -16,6 +16,7 @@ from octavo.backends.cpu.backend import CpuBackend
 from octavo.runner import runner
 from octavo.sampling_params import StructuredOutputsParams
 from octavo.text.grammar.pool import Lookahead
+from tests.support.speculation import make_drafts_free
 
 NUM_BLOCKS = 64
 
@@ -190,6 +191,21 @@ def test_looked_up_drafts_are_checked_on_the_device_under_penalties(plain, tiny_
     styles = [repetitive, repetitive | {"repetition_penalty": 1.5}, STYLES["penalties"]]
     assert answers(llm, styles) == answers(plain, styles)
     assert llm.llm_engine.stats().accepted_tokens > 0
+
+
+@pytest.mark.full
+def test_a_drafter_takes_its_penalties_and_tables_from_the_device(plain, tiny_model, monkeypatch):
+    """The model drafts for itself, so a guess is wrong only if its penalties are."""
+    styles = [STYLES["penalties"], {"temperature": 0}, STYLES["logprobs"]]
+    expected = answers(plain, styles)
+    make_drafts_free(monkeypatch)
+    monkeypatch.setattr(runner, "create_backend", lambda *_: PretendedAccelerator())
+    monkeypatch.setattr("octavo.runner.logit_edits._history", lambda *_: pytest.fail("a history was read"))
+    monkeypatch.setattr("octavo.runner.batching.dense_tables", lambda *_: pytest.fail("whole tables were copied"))
+    llm = LLM(tiny_model("llama"), spec_model=str(tiny_model("llama")), spec_tokens=3, **SETTINGS)
+    assert answers(llm, styles) == expected
+    stats = llm.llm_engine.stats()
+    assert stats.accepted_tokens == stats.draft_tokens > 15
 
 
 def test_a_bad_word_sees_the_token_in_flight(plain, overlapped):

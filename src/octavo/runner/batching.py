@@ -90,26 +90,28 @@ def fill_in(chunks: Sequence[Chunk], previous: StepResult) -> list[Chunk]:
         # A chunk that drew no token has failed, and this chunk's result will be dropped.
         entry = previous.entries[place]
         token_id = max(entry, 0) if isinstance(entry, int) else entry.token_id or 0
-        return replace(chunk, token_ids=_EndingWith(chunk.token_ids, chunk.end, token_id))
+        return replace(chunk, token_ids=Continued(chunk.token_ids, chunk.end - 1, [token_id]))
 
     return [chunk if chunk.awaited is None else fill(chunk, chunk.awaited) for chunk in chunks]
 
 
-class _EndingWith(Sequence[int]):
-    """A sequence's tokens with the last one supplied, without the cost of a copy in every step."""
+class Continued(Sequence[int]):
+    """The first `num_known` of a sequence's tokens and then some more, without the cost of a copy in every step."""
 
-    def __init__(self, known: Sequence[int], length: int, last: int) -> None:
-        self._known = known
-        self._length = length
-        self._last = last
+    __slots__ = ("known", "more", "num_known")
+
+    def __init__(self, known: Sequence[int], num_known: int, more: list[int]) -> None:
+        self.known = known
+        self.num_known = num_known
+        self.more = more
 
     def __len__(self) -> int:
-        return self._length
+        return self.num_known + len(self.more)
 
     def __getitem__(self, index: Any) -> Any:
-        last = self._length - 1
-        places = range(self._length)[index]
+        places, edge = range(len(self))[index], self.num_known
         if isinstance(places, int):
-            return self._last if places == last else self._known[places]
+            return self.known[places] if places < edge else self.more[places - edge]
         assert places.step == 1
-        return [*self._known[places.start : min(places.stop, last)], *[self._last] * (last in places)]
+        more = self.more[max(places.start - edge, 0) : max(places.stop - edge, 0)]
+        return [*self.known[places.start : min(places.stop, edge)], *more]

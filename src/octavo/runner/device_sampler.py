@@ -14,7 +14,7 @@ from octavo.backends.accelerator import NOT_CARRIED, Accelerator, Penalties, Que
 from octavo.backends.base import Array, Carried, Ints, LogitEdits
 from octavo.core.engine_args import LogprobsMode
 from octavo.core.plan import Chunk, ChunkResult, StepResult, drawn_result
-from octavo.runner.batching import fill_in
+from octavo.runner.batching import Continued, fill_in
 from octavo.runner.logit_edits import ListedTokens, logit_edits, mask_edits
 from octavo.runner.sampler import MAX_LOGIT_ROWS, Head, as_reports, row_slices
 from octavo.runner.seats import Seat, Seats
@@ -125,6 +125,22 @@ class DeviceSampler:
             self._score_prompt(step, place, head, num_rows)
             num_rows += len(chunks[place].scored)
         return step
+
+    def penalise_guesses(self, logits: Array, histories: Sequence[Continued]) -> None:
+        """For a drafter's rows. Each history continues a chunk that sampled in the latest step, and has a seat.
+
+        A bias is thus added after the repetition penalty and not before, which can only change a guess.
+        """
+        seats, listed = self._seats, []
+        uncounted: list[int] = []
+        for row, history in enumerate(histories):
+            if seats.penalises[index := seats.index_of(history.known)]:
+                listed.append((row, index, NOT_CARRIED, len(uncounted), len(uncounted) + len(history.more)))
+                uncounted += history.more
+        if listed:
+            rows = np.array(listed, np.int32)
+            penalties = Penalties(rows, seats.strengths[rows[:, 1]], None, np.array(uncounted, np.int32))
+            self._token_counts().penalise(logits, penalties)
 
     def _gather(
         self, chunks: Sequence[Chunk], awaited_rows: Ints | None, read_previous: Callable[[], StepResult]

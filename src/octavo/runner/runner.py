@@ -253,7 +253,8 @@ class Runner:
 
     def _finish(self, step: _Step, result: StepResult) -> None:
         if self._drafter:
-            self._drafter(step.chunks, result.chunks)
+            sampler = self._device_sampler
+            self._drafter(step.chunks, result.chunks, sampler.penalise_guesses if sampler else None)
         step.result = result
 
     def _load(self, layout: CacheLayout, limits: StepLimits) -> None:

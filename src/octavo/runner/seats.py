@@ -82,6 +82,10 @@ class Seats:
             indices[place] = seat.index
         return indices, unusual
 
+    def index_of(self, token_ids: Sequence[int]) -> int:
+        """For a sequence that has sampled in the latest step."""
+        return self._by_list[id(token_ids)].index
+
     def _give(self, index: int, chunk: Chunk) -> Seat:
         old, rule = self._seats[index], chunk.rule
         if self._by_list.get(id(old.token_ids)) is old:

@@ -12,21 +12,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from octavo.backends.accelerator import Accelerator
 from octavo.backends.base import Array, Backend, Batch, Cache
 from octavo.core.plan import Chunk, ChunkResult, DraftOrder, Guess, StateRoute
 from octavo.core.speculation import CONFIDENCE_STEPS
 from octavo.models.base import MtpModel
 from octavo.models.eagle3 import Eagle3
 from octavo.models.ops import Ops, Rows
-from octavo.runner.batching import build_batch
+from octavo.runner.batching import Continued, build_batch
 from octavo.runner.sampler import Head, Sampler
 from octavo.runner.stage import Stage
 
 Forward: TypeAlias = Callable[[Batch], Array]
+Penalise: TypeAlias = Callable[[Array, Sequence[Continued]], None]
+"""`DeviceSampler.penalise_guesses`"""
+
+_NO_PENALTIES: dict[str, Any] = {"repetition_penalty": 1.0, "frequency_penalty": 0.0, "presence_penalty": 0.0}
 
 
 @dataclass(slots=True)
@@ -35,7 +40,7 @@ class _Draft:
 
     feed: Chunk
     """What the drafter is fed next. Its `end` is the position to guess."""
-    token_ids: list[int]
+    token_ids: Continued
     order: DraftOrder
     guess: Guess
     chance: float = 1.0
@@ -48,7 +53,7 @@ class _Draft:
         grade = bisect_left(CONFIDENCE_STEPS, math.exp(drawn.logprobs.logprob))
         self.guess.token_ids.append(drawn.token_id)
         self.guess.grades.append(grade)
-        self.token_ids.append(drawn.token_id)
+        self.token_ids.more.append(drawn.token_id)
         self.feed.state_route = _route_after(self.feed)
         self.feed.start = self.feed.end
         self.feed.end = self.feed.end + 1
@@ -70,13 +75,17 @@ class Drafter(ABC):
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._sampler = Sampler(backend, "processed_logprobs")
+        self._build_batch = partial(build_batch, lists_tables=isinstance(backend, Accelerator))
 
     def watch(self, forward: Forward) -> Forward:
         """The served model's forward pass, made to leave behind whatever the drafter needs of it."""
         return forward
 
-    def __call__(self, chunks: Sequence[Chunk], results: Sequence[ChunkResult]) -> None:
-        """Follow the step that has just run, and put a guess in each result whose chunk ordered one."""
+    def __call__(self, chunks: Sequence[Chunk], results: Sequence[ChunkResult], penalise: Penalise | None) -> None:
+        """Follow the step that has just run, and put a guess in each result whose chunk ordered one.
+
+        Without `penalise`, the sampler works the penalties out from each whole history.
+        """
         feeds = []
         drafts = []
         for chunk, result in zip(chunks, results, strict=True):
@@ -87,18 +96,21 @@ class Drafter(ABC):
             feeds.append(feed)
             if chunk.draft_order is not None:
                 feed.samples = True
-                feed.rule = replace(chunk.rule, num_logprobs=0)
+                feed.rule = replace(chunk.rule, num_logprobs=0, **(_NO_PENALTIES if penalise else {}))
                 result.guess = Guess([], [])
                 drafts.append(_Draft(feed, token_ids, chunk.draft_order, result.guess))
         hidden = self._follow(feeds)
         while drafts:
-            drawn = self._sampler([draft.feed for draft in drafts], partial(self._head, hidden))
+            drawn = self._sampler([draft.feed for draft in drafts], partial(self._head, hidden, drafts, penalise))
             going_on = [row for row, draft in enumerate(drafts) if draft.add(drawn[row])]
             if drafts := [drafts[row] for row in going_on]:
                 hidden = self._continue([draft.feed for draft in drafts], hidden, going_on)
 
-    def _head(self, hidden: Array, start: int, stop: int) -> Array:
-        return self._logits(self._backend.slice_rows(hidden, start, stop))
+    def _head(self, hidden: Array, drafts: Sequence[_Draft], penalise: Penalise | None, start: int, stop: int) -> Array:
+        logits = self._logits(self._backend.slice_rows(hidden, start, stop))
+        if penalise:
+            penalise(logits, [draft.token_ids for draft in drafts[start:stop]])
+        return logits
 
     @abstractmethod
     def _unseen(self, chunk: Chunk, num_accepted: int) -> tuple[int, int]:
@@ -116,11 +128,11 @@ class Drafter(ABC):
     def _logits(self, hidden: Array) -> Array: ...
 
 
-def _known_tokens(chunk: Chunk, result: ChunkResult) -> list[int]:
+def _known_tokens(chunk: Chunk, result: ChunkResult) -> Continued:
     """The sequence, as far as one token past the rows that count. If it has ended there, any token will do."""
     if not chunk.samples:
-        return [*chunk.token_ids[: chunk.end + 1], 0]
-    return [*chunk.token_ids[: chunk.end], *(drawn.token_id or 0 for drawn in (result, *result.followers))]
+        return Continued(chunk.token_ids, min(chunk.end + 1, len(chunk.token_ids)), [0])
+    return Continued(chunk.token_ids, chunk.end, [drawn.token_id or 0 for drawn in (result, *result.followers)])
 
 
 class DraftModel(Drafter):
@@ -140,10 +152,10 @@ class DraftModel(Drafter):
         return min(chunk.start + chunk.draft_order.num_fed, end), end + 1
 
     def _follow(self, feeds: Sequence[Chunk]) -> Array:
-        return self._forward(build_batch(feeds))
+        return self._forward(self._build_batch(feeds))
 
     def _continue(self, feeds: Sequence[Chunk], hidden: Array, rows: Sequence[int]) -> Array:
-        return self._forward(build_batch(feeds))
+        return self._forward(self._build_batch(feeds))
 
     def _logits(self, hidden: Array) -> Array:
         return self._model.logits(hidden)
@@ -191,7 +203,7 @@ class MtpDrafter(Drafter):
 
     def _continue(self, feeds: Sequence[Chunk], hidden: Array, rows: Sequence[int]) -> Array:
         backend = self._backend
-        batch = build_batch([replace(feed, state_route=None) if feed.state_route else feed for feed in feeds])
+        batch = self._build_batch([replace(feed, state_route=None) if feed.state_route else feed for feed in feeds])
         batch = replace(batch, positions=batch.positions - 1)
         previous = backend.select_outputs(hidden, backend.upload(replace(batch, output_rows=np.array(rows, np.int32))))
         return self._ops.values(self._model.predict(self._ops, self._cache, backend.upload(batch), Rows(previous)))
@@ -231,7 +243,7 @@ def after_drafts(chunk: Chunk) -> list[Chunk]:
     """The chunks that would come next, were the drafts right: penalties and bans see them as output."""
     if not chunk.drafts:
         return []
-    token_ids = [*chunk.token_ids[: chunk.end], *chunk.drafts]
+    token_ids = Continued(chunk.token_ids, chunk.end, [*chunk.drafts])
     masks = chunk.draft_masks or [None] * len(chunk.drafts)
     return [
         Chunk(token_ids, chunk.num_prompt_tokens, start, start + 1, chunk.block_tables, chunk.rule, True, mask=mask)
