@@ -68,9 +68,9 @@ def multiply(
     expansion = _run_shrink(gpu, x, pairs, lora)
     is_bare = lora is None and weights.activation is None and "bias" not in weights.planes
     if _is_for_scaled_product(gpu, weights, pairs):
-        x, x_scales = to_fp8(gpu, x, weights.K)
+        x, row_scales = to_fp8(gpu, x, weights.K)
         codes, scales = weights.codes.view(torch.float8_e4m3fn), weights.planes["scales"].view(1, -1)
-        product = torch._scaled_mm(x, codes.T, x_scales, scales, out_dtype=gpu.dtype)
+        product = torch._scaled_mm(x, codes.T, row_scales, scales, out_dtype=gpu.dtype)
         if is_bare and residual is None:
             return product
         _run_epilogue(gpu, product[None], pairs, epilogue, expansion)
