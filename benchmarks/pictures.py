@@ -26,7 +26,7 @@ import time
 import urllib.request
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -165,8 +165,18 @@ def watch_memory(args: argparse.Namespace) -> None:
         for number in range(1, args.count + 1):
             ask_server(port, draw(128 + number % 50 * 4, 128, number), "What is this?")
             if number % max(args.count // 10, 1) == 0:
-                pages = int(Path(f"/proc/{process_id}/statm").read_text().split()[1])
-                print(f"{number:6} pictures {pages * os.sysconf('SC_PAGESIZE') / 2**20:8.1f} MiB", flush=True)
+                print(f"{number:6} pictures {resident_bytes(process_id) / 2**20:8.1f} MiB", flush=True)
+
+
+def resident_bytes(process_id: int) -> int:
+    """Of the server and its decoders, which are its children."""
+    total = 0
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            fields = path.read_text().rpartition(")")[2].split()
+            if process_id in (int(path.parent.name), int(fields[1])):
+                total += int(fields[21]) * os.sysconf("SC_PAGESIZE")
+    return total
 
 
 if __name__ == "__main__":
