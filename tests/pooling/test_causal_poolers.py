@@ -86,6 +86,16 @@ def test_what_is_pooled_outlasts_a_preemption(tiny_model, name, pooling_type, pr
     engine.close()
 
 
+def test_nothing_that_old_weights_pooled_is_kept(tiny_model):
+    engine = start_engine(EngineArgs(str(tiny_model("qwen3")), convert="embed", max_num_batched_tokens=20))
+    engine.add(SequenceRequest(0, prompts()[0], SamplingRule(), 0, pooling=PoolingRule("MEAN")))
+    assert engine.step() == engine.step() == []
+    engine.note_new_weights()
+    order = engine._scheduler.schedule().plan.chunks[0].pooling
+    assert (order.positions, order.sum_so_far) == (range(20), None)
+    engine.close()
+
+
 @pytest.fixture(scope="module")
 def reranker(tiny_model):
     return LLM(tiny_model("qwen3"), dtype="float32", hf_overrides=QWEN3_RERANKER, block_size=16, max_model_len=256)

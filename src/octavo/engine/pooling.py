@@ -12,7 +12,7 @@ from octavo.engine.sequence_state import Precedence, SequenceState
 
 
 class PoolingState(SequenceState):
-    """What it has pooled outlasts a preemption."""
+    """What it has pooled outlasts a preemption, but not a change of weights."""
 
     __slots__ = ("_pieces", "_rule", "_unpooled")
 
@@ -34,6 +34,9 @@ class PoolingState(SequenceState):
         sum_so_far = self._pieces[0] if self._pieces and self._rule.pooling_type == "MEAN" else None
         chunk.pooling = PoolingOrder(self._rule, positions, sum_so_far)
         return chunk
+
+    def discard_plans(self) -> None:
+        self._unpooled, self._pieces = self._rule.positions(len(self.token_ids)), []
 
     def absorb(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate | None:
         assert chunk.pooling is not None

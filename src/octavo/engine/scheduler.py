@@ -215,7 +215,7 @@ class Scheduler:
         while self._running:
             self._requeue(-1)
         for sequence in self._waiting:
-            sequence.forget_planned_scores()
+            sequence.discard_plans()
         self.reset_prefix_cache()
 
     def reset_prefix_cache(self) -> bool:

@@ -124,7 +124,7 @@ class SequenceState:
             self.next_scored = chunk.scored.stop
         return chunk
 
-    def forget_planned_scores(self) -> None:
+    def discard_plans(self) -> None:
         self.next_scored = self._first_unscored()
 
     def absorb(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate | None:
