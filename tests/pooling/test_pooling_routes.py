@@ -86,6 +86,7 @@ def test_the_openai_client_gets_the_python_apis_bits(server, llm, folder):
         assert [(item.index, item.embedding) for item in reply.data] == list(enumerate(lists(expected)))
         assert (reply.model, reply.usage.total_tokens) == ("m", sum(map(len, ids)))
     assert embeddings(server, input=TEXTS[0]) == embeddings(server, input=ids[0]) == lists(expected[:1])
+    assert embeddings(server, input=TEXTS, dimensions=48) == lists(expected)
     short = llm.embed(TEXTS, pooling_params=PoolingParams(dimensions=8), use_tqdm=False)
     assert embeddings(server, input=TEXTS, dimensions=8) == lists(short)
     tuned = llm.embed(TEXTS, lora_request=LoRARequest("tuned", 1, str(folder.parent / "adapter")), use_tqdm=False)
@@ -153,6 +154,8 @@ def test_a_long_reply_comes_whole_and_is_counted(server, llm):
             "set truncate_prompt_tokens. This is about the input at index 1",
         ),
         ("/v2/embed", {"texts": [LONG]}, "texts", "set max_tokens."),
+        ("/v2/embed", {"texts": ["a", "a b c"], "truncate": "NONE", "max_tokens": 4}, "texts", "index 1 has 5 tokens"),
+        ("/v1/embeddings", {"input": "a", "prompt_name": "query"}, "prompt_name", "input_type names"),
         ("/v1/rerank", {"query": "a", "documents": [LONG]}, "documents", "maximum context length"),
         ("/v1/embeddings", {"input": [[9, 10]]}, "input", "check_embedding_ctx_length=False"),
         ("/v1/embeddings", {"input": [CLS, 99999, SEP]}, "input", "check_embedding_ctx_length=False"),

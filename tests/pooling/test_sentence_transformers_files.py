@@ -6,12 +6,18 @@ import shutil
 import numpy as np
 import pytest
 
-from octavo import LLM, PoolingParams, StartupError, ValidationError
+from octavo import LLM, EngineArgs, PoolingParams, StartupError, ValidationError
+from octavo.cli.batch_origin import Origin
+from octavo.cli.main import main
 from tests.support.tiny_poolers import assert_same_bits, data, texts, write_json, write_modules
 
 TEXTS = texts(30, 1, 12)
 MEAN = {"pooling_mode_cls_token": False, "pooling_mode_mean_tokens": True}
 IDENTITY, TANH = "torch.nn.modules.linear.Identity", "torch.nn.modules.activation.Tanh"
+TURNS = (
+    "{{ task[0] if task }} {% for turn in messages %}[CLS] {{ turn.role[0] }} {{ turn.CONTENT }} [SEP] {% endfor %}"
+    "{% if add_generation_prompt %}yes {{ end }}{% endif %}"
+)
 
 
 @pytest.fixture
@@ -23,6 +29,11 @@ def their_model(folder):
     from sentence_transformers import SentenceTransformer
 
     return SentenceTransformer(str(folder), device="cpu")
+
+
+def save(model, folder):
+    model.save(str(saved := folder.with_name("saved")), create_model_card=False)
+    return saved
 
 
 @pytest.mark.parametrize(
@@ -39,7 +50,7 @@ def test_modules(copy, name, pooling, dense, normalise):
     theirs = their_model(folder)
     expected = theirs.encode(TEXTS)
     np.testing.assert_allclose(data(LLM(folder, dtype="float32").embed(TEXTS)), expected, atol=1e-4)
-    theirs.save(str(saved := folder.with_name("saved")), create_model_card=False)  # In today's spelling.
+    saved = save(theirs, folder)  # In today's spelling.
     np.testing.assert_allclose(data(LLM(saved, dtype="float32").embed(TEXTS)), expected, atol=1e-4)
 
 
@@ -62,6 +73,91 @@ def test_prompts_lower_case_and_length(copy, include_prompt):
     assert len(LLM(folder, max_model_len=100).embed(TEXTS)[0].prompt_token_ids) == 33
 
 
+def test_a_saved_length_of_vectors_is_the_default(copy):
+    write_modules(folder := copy(), MEAN, [(48, 20, TANH)])
+    theirs = their_model(folder)
+    theirs.truncate_dim = 12
+    llm = LLM(save(theirs, folder), dtype="float32")
+    for length in (None, 8, 20):
+        ours = llm.embed(TEXTS, pooling_params=PoolingParams(dimensions=length))
+        expected = theirs.encode(TEXTS, truncate_dim=length, normalize_embeddings=True)
+        np.testing.assert_allclose(data(ours), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("content", ["content", "content[0].text"])
+def test_an_embedder_that_was_trained_inside_its_chat_template(copy, content):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
+
+    folder = copy("qwen3")
+    (folder / "chat_template.jinja").write_text(TURNS.replace("CONTENT", content))
+    options = {"chat_template": {"add_generation_prompt": True, "end": "no"}, "text": {"max_length": 24}}
+    modules = [Transformer(str(folder), processing_kwargs=options), Pooling(48, "mean", include_prompt=False)]
+    modules[0].tokenizer.add_tokens(["0"])  # It finds the template's end by trying digits, which must differ.
+    theirs = SentenceTransformer(modules=modules, prompts={"query": "q r"}, device="cpu")
+    llm = LLM(save(theirs, folder), dtype="float32")
+    for name, encode in ((None, theirs.encode), ("query", theirs.encode_query), ("document", theirs.encode_document)):
+        params = PoolingParams(prompt_name=name, truncate_prompt_tokens=-1)
+        np.testing.assert_allclose(data(llm.embed(TEXTS, pooling_params=params)), encode(TEXTS), atol=1e-4)
+    with pytest.raises(ValidationError, match="maximum context length is 24"):
+        llm.embed(TEXTS)
+    (output,) = llm.embed("b c")
+    assert_same_bits(llm.embed([output.prompt_token_ids]), [output])
+    assert_same_bits(llm.embed("a " * 10**5 + "a b c", truncate_prompt_tokens=7), llm.embed("a a"))
+    assert_same_bits(llm.embed("a b c", tokenization_kwargs={"max_length": 7, "truncation_side": "left"}), [output])
+    (scored,) = llm.score("b c", "b c d e", max_tokens_per_doc=2)
+    assert scored.prompt_token_ids == 2 * output.prompt_token_ids
+
+
+@pytest.mark.parametrize("content", ["content", "content[0].text"])
+def test_a_reranker_that_was_trained_inside_its_chat_template(copy, content):
+    from sentence_transformers import CrossEncoder
+    from sentence_transformers.cross_encoder.modules import LogitScore
+    from sentence_transformers.sentence_transformer.modules import Transformer
+
+    folder = copy("qwen3", "ForCausalLM")
+    (folder / "chat_template.jinja").write_text(TURNS.replace("CONTENT", content))
+    options = {"chat_template": {"add_generation_prompt": True, "end": "no"}}
+    network = Transformer(str(folder), transformer_task="text-generation", processing_kwargs=options)
+    theirs = CrossEncoder(modules=[network, LogitScore(4, 5)], device="cpu")
+    ours = LLM(save(theirs, folder), dtype="float32").score(TEXTS[0], TEXTS)
+    expected = theirs.predict([(TEXTS[0], text) for text in TEXTS], batch_size=1)
+    np.testing.assert_allclose([output.outputs.score for output in ours], expected, atol=1e-4)
+
+
+def test_weights_that_torch_saved(copy):
+    import torch
+    from safetensors.torch import load_file
+
+    write_modules(folder := copy(), MEAN, [(48, 20, TANH)])
+    expected = LLM(folder).embed(TEXTS)
+    for path in list(folder.rglob("*.safetensors")):
+        torch.save(load_file(path), path.with_name("pytorch_model.bin"))
+        path.unlink()
+    assert_same_bits(LLM(folder).embed(TEXTS), expected)
+    assert main(["plan", str(folder)]) == 0
+    torch.save({}, folder / "pytorch_model.bin", _use_new_zipfile_serialization=False)
+    with pytest.raises(StartupError, match=r"format of torch before 1\.6; convert it"):
+        LLM(folder)
+
+
+@pytest.mark.parametrize("file", ["2_Dense/model.safetensors", "1_Pooling/config.json"])
+def test_a_batch_knows_that_a_module_has_changed(copy, file):
+    write_modules(folder := copy(), MEAN, [(48, 20, TANH)])
+    before = Origin(EngineArgs(str(folder)), None, [])._shared["model"]
+    (folder / file).write_bytes((folder / file).read_bytes() + b" ")
+    assert Origin(EngineArgs(str(folder)), None, [])._shared["model"] != before
+
+
+def test_a_language_model_that_may_attend_both_ways(copy, caplog):
+    write_modules(folder := copy("qwen3"), MEAN)
+    for changes in ({"is_causal": False}, {"use_bidirectional_attention": True}):
+        with pytest.raises(StartupError, match="does not support bidirectional attention in this family"):
+            LLM(folder, hf_overrides=changes)
+    LLM(folder, hf_overrides={"auto_map": {"AutoModel": "own.Model"}})
+    assert "names code of its own, which Octavo never runs" in caplog.text
+
+
 def test_a_cross_encoder_made_of_modules(copy):
     from sentence_transformers import CrossEncoder
     from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Pooling, Transformer
@@ -69,12 +165,11 @@ def test_a_cross_encoder_made_of_modules(copy):
     folder = copy("modernbert")
     scores = Dense(48, 1, activation_function=None, module_output_name="scores")
     modules = [Transformer(str(folder)), Pooling(48, "cls"), Dense(48, 48, bias=False), LayerNorm(48), scores]
-    (theirs := CrossEncoder(modules=modules, device="cpu")).save(
-        str(saved := folder.with_name("saved")), create_model_card=False
-    )
+    saved = save(theirs := CrossEncoder(modules=modules, device="cpu"), folder)
     expected = theirs.predict([(TEXTS[0], text) for text in TEXTS])
     ours = LLM(saved, dtype="float32").score(TEXTS[0], TEXTS)
     np.testing.assert_allclose([output.outputs.score for output in ours], expected, atol=1e-4)
+    assert_same_bits(LLM(saved, convert="embed").embed(TEXTS), LLM(folder).embed(TEXTS))
 
 
 def test_a_language_model_with_these_files_is_an_embedder_unless_told_otherwise(copy):
@@ -111,6 +206,7 @@ def _listing(*kinds, path="1_Pooling"):
         ("2_Dense/config.json", {"out_features": 20, "activation_function": "my.Tanh"}, "activation my.Tanh"),
         ("modules.json", _listing("pylate.models.Dense"), "modules pylate.models.Dense with no Pooling"),
         ("modules.json", _listing("sentence_transformers.models.Pooling", path="../x"), "outside the checkpoint"),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"add_special_tokens": False}}}, "add_special"),
         ("modules.json", {"0": "Transformer"}, "is not a list of modules"),
     ],
 )

@@ -8,9 +8,10 @@ from octavo.api.pooling_intake import CheckedBatch, CheckedInput, PoolingIntake,
 from octavo.api.pooling_outputs import ScoringRequestOutput
 from octavo.core.checks import check_integer, check_text, check_unicode, wrong
 from octavo.core.errors import InputTooLongError, ValidationError
+from octavo.core.pooling import TemplateOptions
 from octavo.core.pooling_params import PoolingParams
 from octavo.text.framing import cut, share_room
-from octavo.text.score_templates import QWEN3_RERANKER, is_score_template, render_pair
+from octavo.text.pooling_templates import QWEN3_RERANKER, is_score_template, render_pair
 
 _Tokens = tuple[list[int], bool]
 """Some tokens, and whether they are all of their text."""
@@ -54,6 +55,8 @@ class PairChecker:
         self._document_limit = check_integer("max_tokens_per_doc", options.max_tokens_per_doc or 0, 0)
         self._salt = options.cache_salt and check_text("cache_salt", options.cache_salt, 128)
         self._template = self._choose_template(intake, options.chat_template)
+        is_own = self._template == self._tokenizer.chat_template
+        self._template_options = (model.template_options if is_own else None) or TemplateOptions()
         self._instruction = self._checker.prompt or None
         if options.instruction is not None:
             if self._template is None:
@@ -102,8 +105,7 @@ class PairChecker:
         texts = [check_unicode("documents", text) for text in self._texts(index)]
         if len(texts) == 1:
             limit = self._query_limit if index < len(self._queries) else self._document_limit
-            token_ids = checker.framed(*self._encode(checker.prompt + texts[0], limit))
-            return CheckedInput(token_ids, checker.rule, self._salt)
+            return CheckedInput(self._check_text(texts[0], limit), checker.rule, self._salt)
         if self._template is not None:
             return CheckedInput(self._render(self._template, *texts), checker.rule, self._salt)
         frame = checker.frame
@@ -116,6 +118,12 @@ class PairChecker:
         token_ids, second_text = frame.join(first, second)
         rule = replace(checker.rule, second_text=second_text) if checker.model.has_token_types else checker.rule
         return CheckedInput(checker.accept(token_ids, is_whole), rule, self._salt)
+
+    def _check_text(self, text: str, limit: int) -> list[int]:
+        checker = self._checker
+        if limit and checker.template_options:  # The limit is for the text, and must spare the template.
+            text, limit = self._tokenizer.decode(self._encode(text, limit)[0]), 0
+        return checker.complete(*self._encode(checker.prepare(text), limit))
 
     def _render(self, template: str, query: str, document: str) -> list[int]:
         """The template's end asks the question, so it is the texts that are cut, until the prompt fits."""
@@ -131,7 +139,7 @@ class PairChecker:
         if self._document_limit or len(second) < lengths[1]:
             document = tokenizer.decode(second)
         while True:
-            prompt = render_pair(tokenizer, template, query, document, self._instruction)
+            prompt = render_pair(tokenizer, template, self._template_options, query, document, self._instruction)
             token_ids = tokenizer.encode(prompt, add_special_tokens=False)
             if checker.keep is None or (excess := len(token_ids) - checker.keep) <= 0:
                 return checker.accept(token_ids)
@@ -162,7 +170,7 @@ class PairChecker:
             if not is_score_template(given):
                 raise ValidationError('A score template must print the roles "query" and "document".', "chat_template")
             return given
-        if is_score_template(own := self._tokenizer.chat_template):
+        if is_score_template(own := self._tokenizer.chat_template) or intake.model.template_options:
             return own
         return QWEN3_RERANKER if intake.model.scores_tokens and intake.family == "qwen3" else None
 

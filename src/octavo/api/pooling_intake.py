@@ -16,10 +16,11 @@ from octavo.api.pooling_outputs import ClassificationRequestOutput, EmbeddingReq
 from octavo.core.checks import check_flag, check_integer, check_unicode, wrong
 from octavo.core.engine_info import EngineInfo
 from octavo.core.errors import InputTooLongError, ValidationError
-from octavo.core.pooling import PoolingInfo, PoolingRule, PoolingTask
+from octavo.core.pooling import PoolingInfo, PoolingRule, PoolingTask, TemplateOptions
 from octavo.core.pooling_params import PoolingParams
 from octavo.text.control_tokens import ChatPrompt
 from octavo.text.framing import NO_FRAME, Frame, cut
+from octavo.text.pooling_templates import render_text
 
 _FIRST_SLICE_SIZE = 1 << 12
 _SLICE_SIZE = 1 << 15
@@ -103,23 +104,27 @@ class InputChecker:
             raise ValidationError(f"This model does {' and '.join(model.tasks)}, not {task}.", "task")
         self.task = task
         self.output_type = _OUTPUTS.get(task, PoolingRequestOutput)
-        self.frame = owner.frame if add_special_tokens else NO_FRAME
+        prompt_name = model.default_prompt_name if params.prompt_name is None else params.prompt_name
+        self.prompt = self._find_prompt(prompt_name)
+        self.template_options = self._find_template_options(prompt_name) if add_special_tokens else None
+        self.frame = self._find_frame() if add_special_tokens else NO_FRAME
         self.keep = owner.context if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
         if self.keep is not None and not self.frame.size < self.keep <= owner.context:
             bounds = f"from {self.frame.size + 1} to the context length, {owner.context}"
             raise wrong("truncate_prompt_tokens", bounds, self.keep)
         self.keeps_end = params.truncation_side == "left"
-        self.prompt = self._find_prompt(params.prompt_name)
 
         dimensions = model.dimensions if params.dimensions is None else params.dimensions
         if dimensions is not None and (fault := model.refuse_dimensions(dimensions)):
             raise ValidationError(fault, "dimensions")
         activates = model.use_activation if params.use_activation is None else params.use_activation
+        skips_prompt = self.prompt and not (model.pools_prompt or self.template_options)
         self.rule = PoolingRule(
             pooling_type="ALL" if task.startswith("token_") else model.pooling_type,
             activation=model.activation if activates else "identity",
-            dimensions=dimensions,
-            first_position=0 if model.pools_prompt or not self.prompt else self._count_prompt_tokens(),
+            # A cut is normalised on the host, whose last bits differ from the device's.
+            dimensions=None if dimensions == model.width else dimensions,
+            first_position=self._count_prompt_tokens() if skips_prompt else 0,
         )
 
     def new_batch(self, priority: int) -> CheckedBatch:
@@ -132,11 +137,11 @@ class InputChecker:
             unpacked = []
             for index, prompt in enumerate(prompts, first_index):  # noqa: B007
                 text, token_ids, salt = unpack_prompt(prompt)
-                unpacked.append((self._prepare(text or "") if token_ids is None else None, token_ids, salt))
+                unpacked.append((self.prepare(text or "") if token_ids is None else None, token_ids, salt))
             encoded = iter(self.encode([text for text, _, _ in unpacked if text is not None]))
             checked = []
             for index, (text, token_ids, salt) in enumerate(unpacked, first_index):  # noqa: B007
-                ids = self._given_ids(token_ids) if text is None else self.framed(*next(encoded))
+                ids = self._given_ids(token_ids) if text is None else self.complete(*next(encoded))
                 checked.append(CheckedInput(ids, self.rule, salt))
         except ValidationError as error:
             error.add_note(f"This is about the input at index {index}.")
@@ -166,16 +171,29 @@ class InputChecker:
                 f"The input has the token {max(token_ids)}, which the model lacks.", "input"
             ) from None
 
-    def framed(self, token_ids: list[int], is_whole: bool) -> list[int]:
+    def prepare(self, text: str) -> str:
+        """With the prompt, and inside any template. A rendered chat has its own, and must keep its seams."""
+        check_unicode("input", text)
+        if isinstance(text, ChatPrompt):
+            return text
+        if self.template_options is None:
+            return self.prompt + text
+        tokenizer = self.owner.intake.require_tokenizer("input")
+        return render_text(tokenizer, self.template_options, text, self.prompt or None)
+
+    def complete(self, token_ids: list[int], is_whole: bool) -> list[int]:
+        """An input's final tokens, from those of its prepared text."""
+        if self.template_options is None:
+            return self._framed(token_ids, is_whole)
+        if self.keep is None or len(token_ids) <= self.keep:
+            return self.accept(token_ids, is_whole)
+        return self._framed(self.frame.strip(token_ids), is_whole)
+
+    def _framed(self, token_ids: list[int], is_whole: bool) -> list[int]:
         frame = self.frame
         if self.keep is not None:
             token_ids, is_whole = cut(token_ids, self.keep - frame.size, keep_end=self.keeps_end), True
         return self.accept(frame.start + token_ids + frame.end, is_whole)
-
-    def _prepare(self, text: str) -> str:
-        """A rendered chat has its own instructions, and must keep its seams."""
-        check_unicode("input", text)
-        return self.prompt + text if self.prompt and not isinstance(text, ChatPrompt) else text
 
     def _given_ids(self, given: Any) -> list[int]:
         if len(given) > self.owner.context and self.keep is None:
@@ -193,19 +211,29 @@ class InputChecker:
             )
         if self.prompt:
             raise ValidationError('A prompt goes only before text; send text, or set prompt_name to "".', "input")
-        return (
-            self.framed(token_ids[len(frame.start) : len(token_ids) - len(frame.end)], True)
-            if token_ids
-            else self.accept([])
-        )
+        return self._framed(frame.strip(token_ids), True) if token_ids else self.accept([])
 
     def _find_prompt(self, name: str | None) -> str:
         prompts = self.model.prompts
-        if not (name := self.model.default_prompt_name if name is None else name):
+        if not name:
             return ""
         if name not in prompts:
             raise wrong("prompt_name", f"one of the model's prompts ({', '.join(prompts) or 'it has none'})", name)
         return prompts[name]
+
+    def _find_template_options(self, prompt_name: str | None) -> TemplateOptions | None:
+        """A classifier's template is for pairs. sentence-transformers tells an embedder's which kind of text it has."""
+        if (options := self.model.template_options) is None or self.model.labels:
+            return None
+        task = {"task": prompt_name} if prompt_name in ("query", "document") else {}
+        return replace(options, variables={**task, **options.variables})
+
+    def _find_frame(self) -> Frame:
+        if self.template_options is None or not self.owner.intake.has_tokenizer:
+            return self.owner.frame
+        tokenizer = self.owner.intake.require_tokenizer("input")
+        one, other = (tokenizer.encode(self.prepare(text), add_special_tokens=False) for text in ("a", "0 1"))
+        return Frame.shared_by(one, other)
 
     def _count_prompt_tokens(self) -> int:
         return len(self.frame.start) + len(self.encode([self.prompt])[0][0])

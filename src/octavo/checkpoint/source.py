@@ -36,6 +36,7 @@ VOCABULARY_FILES = ("tekken.json", "tiktoken.model", "vocab.json", "merges.txt",
 """These are read, and so downloaded, only where there is no tokenizer.json."""
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+TORCH_FILE = "pytorch_model.bin"
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
@@ -133,6 +134,12 @@ class ModelSource:
         """`weight_files()` if they are all on this machine already, else none."""
         paths = self.named_weight_files(is_spare)
         return paths if all(path.is_file() for path in paths) else []
+
+    def has_only_torch_file(self) -> bool:
+        """Whether it has `pytorch_model.bin`, and no safetensors beside that."""
+        names = {*(path.name for path in self.metadata.iterdir()), *(self.files.file_names() or ())}
+        has_safetensors = any(name.endswith(".safetensors") and "/" not in name for name in names)
+        return TORCH_FILE in names and not has_safetensors and not self._ignores(TORCH_FILE)
 
     def _weight_names(self, folder: Path, is_spare: Callable[[str], bool]) -> list[str]:
         # The single file wins, as in transformers: saving over a sharded checkpoint can leave its index behind.

@@ -15,14 +15,21 @@ from typing import Any
 import numpy as np
 
 from octavo.checkpoint.safetensors_file import DTYPES, MAX_HEADER_BYTES, StoredTensor, damaged
+from octavo.core.errors import StartupError
 
 _STORAGES = {"BFloat16": "BF16", "Half": "F16", "Float": "F32", "Long": "I64", "Int": "I32", "Bool": "BOOL"}
+_OLD_FORMAT_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
 _LOCAL_HEADER = struct.Struct("<26xHH")
 """What precedes a member of a zip archive. It ends with the lengths of the two fields that follow it."""
 
 
 def read_torch_file(path: Path) -> dict[str, StoredTensor]:
     try:
+        with path.open("rb") as file:
+            if _OLD_FORMAT_MAGIC in file.read(32):
+                raise StartupError(
+                    f"{path} is in the format of torch before 1.6; convert it with transformers' save_pretrained."
+                )
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             [index] = (member for member in archive.infolist() if member.filename.endswith("/data.pkl"))
             if index.file_size > MAX_HEADER_BYTES:
@@ -30,6 +37,8 @@ def read_torch_file(path: Path) -> dict[str, StoredTensor]:
             tensors = _Unpickler(path, file, archive, index).load()
         if not all(isinstance(name, str) and isinstance(tensor, StoredTensor) for name, tensor in tensors.items()):
             raise ValueError("it holds more than tensors")
+    except StartupError:
+        raise
     except Exception as error:  # A damaged pickle can raise anything.
         raise damaged(path, f"cannot be read as torch's plain tensors ({error})") from None
     return dict(tensors)

@@ -15,7 +15,13 @@ from octavo.core.lora_request import LoRARequest
 if TYPE_CHECKING:
     from octavo.checkpoint.locate import Source
 
-_CONFIG_FILES = ("config.json", "generation_config.json")
+_SENTENCE_FILES = (
+    "modules.json",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+    "[0-9]*_*/config.json",
+)
+_CONFIG_FILES = ("config.json", "generation_config.json", *_SENTENCE_FILES)
 _TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "added_tokens.json")
 _TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*.jinja")
 _PIECE_BYTES = 256 << 20
@@ -76,13 +82,16 @@ class Origin:
 def _weights(source: "Source") -> object:
     """A commit on the hub never changes, so its name will do, and nothing has to be downloaded."""
     from octavo.checkpoint.gguf.source import GgufSource
+    from octavo.checkpoint.source import SINGLE_FILE, TORCH_FILE
 
     if isinstance(source, GgufSource):
         paths = sorted({tensor.file.path for tensor in source.metadata.tensors.values()})
         return _checksums(paths) if source.is_folder else (source.commit, [path.name for path in paths])
     if not source.is_folder:
         return source.metadata.name
-    return _checksums(path for path in source.named_weight_files() if path.is_file())
+    paths = [source.metadata / TORCH_FILE] if source.has_only_torch_file() else source.named_weight_files()
+    paths += sorted(path for name in (SINGLE_FILE, TORCH_FILE) for path in source.metadata.glob(f"[0-9]*_*/{name}"))
+    return _checksums(path for path in paths if path.is_file())
 
 
 def _checksums(paths: Iterable[Path]) -> list[int]:

@@ -19,6 +19,15 @@ Pooled: TypeAlias = Any
 
 
 @dataclass(frozen=True)
+class TemplateOptions:
+    """How texts are put into a chat template."""
+
+    content_format: Literal["string", "openai"] = "string"
+    add_generation_prompt: bool = False
+    variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class PoolingInfo:
     """What a model's files and the settings say about its outputs."""
 
@@ -41,6 +50,8 @@ class PoolingInfo:
     """By name, the texts that the model was trained to have before a query, a document and so on."""
     default_prompt_name: str | None = None
     pools_prompt: bool = True
+    template_options: TemplateOptions | None = None
+    """Only for a model that was trained on texts inside its chat template."""
     lower_case: bool = False
     has_token_types: bool = False
     is_encoder: bool = False
@@ -62,7 +73,8 @@ class PoolingInfo:
         """For people."""
         tasks = ", ".join((*self.tasks, *["score"] * self.can_score))
         pooling = "" if self.tasks == ("token_classify",) else f"{self.pooling_type} pooling, "
-        size = f"{self.width} label{'s' * (self.width > 1)}" if self.labels else f"{self.width} dimensions"
+        length = self.dimensions or self.width
+        size = f"{self.width} label{'s' * (self.width > 1)}" if self.labels else f"{length} dimensions"
         activation = self.activation if self.use_activation else "identity"
         return f"{tasks} ({pooling}{size}, {_ACTIVATION_NAMES.get(activation, activation)})"
 

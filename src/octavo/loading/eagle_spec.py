@@ -1,6 +1,6 @@
 """A model with an EAGLE-3 draft. The ranks of the last stage split the draft between them, as they do a layer."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -11,8 +11,6 @@ from octavo.backends.base import Backend, Floats, Matrix
 from octavo.checkpoint.formats import FLOAT32
 from octavo.checkpoint.locate import Source
 from octavo.checkpoint.source import ModelSource
-from octavo.checkpoint.tensors import Checkpoint
-from octavo.checkpoint.torch_file import read_torch_file
 from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import DrafterInfo, ModelInfo
@@ -23,7 +21,8 @@ from octavo.core.speculation import blaming_the_draft
 from octavo.loading.builder import RankBuilder
 from octavo.loading.config_file import modernised
 from octavo.loading.inventory import Inventory
-from octavo.loading.model_spec import ModelSpec, Reading, read_family
+from octavo.loading.model_spec import Reading, read_family
+from octavo.loading.torch_file_spec import TorchFileSpec
 from octavo.loading.with_draft import SpecWithDraft
 from octavo.models import eagle3
 from octavo.models.base import Builder, Model
@@ -32,7 +31,6 @@ from octavo.models.layers.decoder import DenseModel
 from octavo.models.settings import Settings
 from octavo.models.splits import End
 
-TORCH_FILE = "pytorch_model.bin"
 """The only form in which the authors publish their drafts."""
 
 
@@ -109,7 +107,7 @@ class EagleSpec(SpecWithDraft):
         return super()._build(builder)
 
 
-class _DraftSpec(ModelSpec):
+class _DraftSpec(TorchFileSpec):
     config: Eagle3Config
 
     def find_tables(self, *, download: bool) -> Eagle3Config:
@@ -134,9 +132,6 @@ class _DraftSpec(ModelSpec):
             raise StartupError("Its tensor 'd2t' does not give distinct tokens of the vocabulary; download it again.")
         return ids.astype(np.float32)
 
-    def lack_of_weights(self) -> str | None:
-        return None if self._has_torch_file() else super().lack_of_weights()
-
     def _read(self, settings: Settings) -> Reading:
         if not isinstance(self._source, ModelSource):
             raise StartupError("An EAGLE-3 draft is not read from GGUF; use its original files.")
@@ -148,25 +143,8 @@ class _DraftSpec(ModelSpec):
     def _find_tower(self, settings: Settings) -> str:
         return "it is a draft"
 
-    def _has_torch_file(self) -> bool:
-        """And no safetensors, which come first."""
-        source = cast(ModelSource, self._source)
-        names = {*(source.files.file_names() or ()), *(path.name for path in source.metadata.iterdir())}
-        return TORCH_FILE in names and not any(name.endswith(".safetensors") for name in names)
-
     def _weight_files(self, is_spare: Callable[[str], bool], *, download: bool) -> list[Path]:
-        if self._is_dummy or not self._has_torch_file():
-            return super()._weight_files(lambda name: False, download=download)
-        source = cast(ModelSource, self._source)
-        path = source.files.fetch(TORCH_FILE) if download else source.metadata / TORCH_FILE
-        return [path] if path and path.is_file() else []
-
-    def _headers(self, paths: Sequence[Path]) -> Checkpoint:
-        if [path.name for path in paths] != [TORCH_FILE]:
-            return super()._headers(paths)
-        checkpoint, rename = super()._headers([]), self.family.conventions.model_name
-        checkpoint.stored = {rename(name): tensor for name, tensor in read_torch_file(paths[0]).items()}
-        return checkpoint
+        return super()._weight_files(lambda name: False, download=download)
 
 
 @dataclass(frozen=True)

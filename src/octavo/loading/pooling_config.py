@@ -12,7 +12,7 @@ from octavo.checkpoint.locate import Metadata
 from octavo.checkpoint.sentence_transformers import MODULES_FILE, Module, SentenceFiles, read_sentence_files
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError, StartupError
-from octavo.core.pooling import OutputActivation, PoolingInfo, PoolingTask, PoolingType
+from octavo.core.pooling import OutputActivation, PoolingInfo, PoolingTask, PoolingType, TemplateOptions
 from octavo.core.pooling_params import PoolerConfig
 from octavo.models.encoders.base import EncoderConfig, EncoderFamily
 from octavo.models.family import Family
@@ -35,6 +35,9 @@ _PROBLEM_TYPES: dict[str, OutputActivation] = {
     "single_label_classification": "softmax",
     "multi_label_classification": "sigmoid",
 }
+
+_BATCHING_OPTIONS = ("padding", "padding_side", "pad_to_multiple_of", "truncation", "max_length", "return_tensors")
+"""Those of sentence-transformers' `processing_kwargs` that change no token of a text that fits."""
 
 
 class DenseModule(NamedTuple):
@@ -108,20 +111,23 @@ def find_backbone(settings: Settings) -> tuple[Family[Any], str]:
     return family, suffix
 
 
-def read_pooling(args: EngineArgs, settings: Settings, metadata: Metadata, config: Any) -> PoolingSetup:
-    """`config` is the family's."""
+def is_encoder(family: Family[Any]) -> bool:
     from octavo.models.encoders import embedding_gemma
 
+    return isinstance(family, EncoderFamily) or family is embedding_gemma.FAMILY
+
+
+def read_pooling(args: EngineArgs, settings: Settings, metadata: Metadata, config: Any) -> PoolingSetup:
+    """`config` is the family's."""
     files = read_sentence_files(metadata) if isinstance(metadata, Path) else None
-    suffix = find_backbone(settings)[1]
-    is_encoder = isinstance(config, EncoderConfig | embedding_gemma.EmbeddingGemmaConfig)
+    family, suffix = find_backbone(settings)
     info = PoolingInfo(
         tasks=("embed", "token_embed"),
-        pooling_type="CLS" if is_encoder else "LAST",
+        pooling_type="CLS" if is_encoder(family) else "LAST",
         width=config.hidden_size,
         activation="normalise",
         has_token_types=isinstance(config, EncoderConfig) and config.num_token_types > 1,
-        is_encoder=is_encoder,
+        is_encoder=is_encoder(family),
     )
     if not isinstance(metadata, Path) and (number := _gguf_pooling(metadata)) > 0:
         if number not in _GGUF_POOLING_TYPES:
@@ -130,6 +136,8 @@ def read_pooling(args: EngineArgs, settings: Settings, metadata: Metadata, confi
     kinds = [module.kind for module in files.modules] if files else []
     if files and "Pooling" in kinds and not (args.convert == "classify" and "Classification" in suffix):
         setup = _of_modules(info, files, settings)
+        if args.convert == "embed" and setup.info.labels:
+            setup = PoolingSetup(replace(info, pooling_type=setup.info.pooling_type), "none")
         if args.convert == "classify" and not setup.info.labels:
             raise SettingError("--convert classify needs a classifier's head, and this model is an embedder.")
     elif args.convert == "embed":
@@ -146,7 +154,13 @@ def read_pooling(args: EngineArgs, settings: Settings, metadata: Metadata, confi
         setup = PoolingSetup(info, "none")
     if files:
         setup = _with_text_settings(setup, files)
-    return replace(setup, info=_with_pooler_config(_with_matryoshka(setup.info, settings), args))
+    return replace(setup, info=_with_pooler_config(_with_matryoshka(setup.info, files, settings), args))
+
+
+def refuse_both_ways(settings: Settings) -> None:
+    """For a causal family. Some embedders are language models that were tuned without their mask."""
+    if settings.values.get("use_bidirectional_attention") is True or not settings.flag("is_causal", True):
+        raise _unsupported("bidirectional attention in this family (is_causal, use_bidirectional_attention)")
 
 
 def _of_modules(info: PoolingInfo, files: SentenceFiles, settings: Settings) -> PoolingSetup:
@@ -269,16 +283,47 @@ def _with_text_settings(setup: PoolingSetup, files: SentenceFiles) -> PoolingSet
     prompts = {name: listed.text(name, "") for name in listed.values}
     if (default := model.text("default_prompt_name", "")) and default not in prompts:
         raise model.invalid("default_prompt_name", "the name of one of its prompts")
-    length = network.size("max_seq_length", 0, minimum=0) or files.tokenizer.get("model_max_length")
-    lower_case = network.flag("do_lower_case")
-    info = replace(setup.info, prompts=prompts, default_prompt_name=default or None, lower_case=lower_case)
-    return replace(setup, info=info, trained_length=length if type(length) is int and length > 0 else None)
+    processing = network.section("processing_kwargs")
+    tokenising = Settings({**processing.section("common").values, **processing.section("text").values})
+    if unknown := tokenising.without(*_BATCHING_OPTIONS, "logits_to_keep").values:
+        raise _unsupported(f"{min(unknown)} in processing_kwargs")
+    length = tokenising.size("max_length", 0, minimum=0) or network.size("max_seq_length", 0, minimum=0)
+    if not length and type(stated := files.tokenizer.get("model_max_length")) is int:
+        length = max(stated, 0)
+    info = replace(
+        setup.info,
+        prompts=prompts,
+        default_prompt_name=default or None,
+        lower_case=network.flag("do_lower_case"),
+        template_options=_read_template_options(network),
+    )
+    return replace(setup, info=info, trained_length=length or None)
 
 
-def _with_matryoshka(info: PoolingInfo, settings: Settings) -> PoolingInfo:
+def _read_template_options(network: Settings) -> TemplateOptions | None:
+    """sentence-transformers lists the modality `message` for a new model whose tokenizer has a chat template."""
+    if not (modalities := network.section("modality_config")).has("message"):
+        return None
+    options = network.section("processing_kwargs").section("chat_template")
+    options.refuse("continue_final_message", "chat_template")
+    return TemplateOptions(
+        "openai" if modalities.section("message").text("format", "flat") == "structured" else "string",
+        options.flag("add_generation_prompt"),
+        options.without(
+            *_BATCHING_OPTIONS, "add_generation_prompt", "continue_final_message", "chat_template", "restore_suffix"
+        ).values,
+    )
+
+
+def _with_matryoshka(info: PoolingInfo, files: SentenceFiles | None, settings: Settings) -> PoolingInfo:
     lengths = tuple(settings.items("matryoshka_dimensions", int))
-    may_cut = (settings.flag("is_matryoshka") or lengths) and not info.labels
-    return replace(info, matryoshka_dimensions=lengths) if may_cut else info
+    saved = Settings(files.model if files else {}, "config_sentence_transformers.json's ")
+    default = min(saved.size("truncate_dim"), info.width) if saved.has("truncate_dim") else None
+    if info.labels or not (settings.flag("is_matryoshka") or lengths or default):
+        return info
+    if lengths and default and default not in lengths:
+        lengths += (default,)
+    return replace(info, matryoshka_dimensions=lengths, dimensions=default)
 
 
 def _with_pooler_config(info: PoolingInfo, args: EngineArgs) -> PoolingInfo:
@@ -295,7 +340,7 @@ def _with_pooler_config(info: PoolingInfo, args: EngineArgs) -> PoolingInfo:
     if config.dimensions is not None and (fault := info.refuse_dimensions(config.dimensions)):
         raise SettingError(f"In --pooler-config, {fault}")
     use_activation = info.use_activation if config.use_activation is None else config.use_activation
-    return replace(info, use_activation=use_activation, dimensions=config.dimensions)
+    return replace(info, use_activation=use_activation, dimensions=config.dimensions or info.dimensions)
 
 
 def _gguf_pooling(model: GgufModel) -> int:

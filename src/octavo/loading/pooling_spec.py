@@ -1,5 +1,6 @@
 """A pooling model between its config and its weights: any family's network, with a pooling head for its own."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,8 +15,9 @@ from octavo.checkpoint.formats import FLOAT32, WEIGHT_DTYPES
 from octavo.checkpoint.gguf.header import Strings
 from octavo.checkpoint.safetensors_file import read_header
 from octavo.checkpoint.slices import FormatOf
-from octavo.checkpoint.source import SINGLE_FILE, ModelSource
+from octavo.checkpoint.source import SINGLE_FILE, TORCH_FILE, ModelSource
 from octavo.checkpoint.tensors import Checkpoint, Source
+from octavo.checkpoint.torch_file import read_torch_file
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import ModelInfo
 from octavo.core.errors import SettingError, StartupError
@@ -24,12 +26,23 @@ from octavo.loading.builder import RankBuilder
 from octavo.loading.config_file import read_settings
 from octavo.loading.inventory import Inventory
 from octavo.loading.model_spec import ModelSpec, Reading, read_family
-from octavo.loading.pooling_config import DenseModule, PoolingSetup, find_backbone, is_pooling, read_pooling
+from octavo.loading.pooling_config import (
+    DenseModule,
+    PoolingSetup,
+    find_backbone,
+    is_encoder,
+    is_pooling,
+    read_pooling,
+    refuse_both_ways,
+)
+from octavo.loading.torch_file_spec import TorchFileSpec
 from octavo.models.base import Builder, Model
 from octavo.models.encoders.base import EncoderFamily
 from octavo.models.layers.heads import Dense, HeadLayer, Norm, PoolingModel, TokenScores
 from octavo.models.settings import Settings
 from octavo.models.splits import End
+
+logger = logging.getLogger(__name__)
 
 _SCORE = "score"
 _MODULE_NORM_EPS = 1e-5
@@ -46,7 +59,7 @@ def open_model_spec(args: EngineArgs, rank: Rank = SOLE_RANK) -> ModelSpec:
     return (PoolingSpec if pools(args, source) else ModelSpec)(args, rank, source)
 
 
-class PoolingSpec(ModelSpec):
+class PoolingSpec(TorchFileSpec):
     setup: PoolingSetup
 
     def __init__(self, args: EngineArgs, rank: Rank = SOLE_RANK, source: locate.Source | None = None) -> None:
@@ -63,12 +76,25 @@ class PoolingSpec(ModelSpec):
         return replace(model, max_context=min(model.max_context, wanted), pooling=self.setup.info)
 
     def _read(self, settings: Settings) -> Reading:
-        reading = read_family(find_backbone(settings)[0], settings)
+        family = find_backbone(settings)[0]
+        if not is_encoder(family):
+            refuse_both_ways(settings)
+        reading = read_family(family, settings)
         setup = read_pooling(self._args, settings, locate.config_metadata(self._args, self._source), reading[1])
         if not hasattr(self, "setup"):  # Later calls only try overrides out.
             self.setup = setup
             self._check_split(self._rank.parallel)
+            self._warn_of_own_code(settings, family.known_as or family.architecture)
         return reading
+
+    def _warn_of_own_code(self, settings: Settings, family: str) -> None:
+        """Wrong vectors look as good as right ones, and some such code only drops the causal mask."""
+        if self._rank.reports and any(key.startswith("AutoModel") for key in settings.section("auto_map").values):
+            logger.warning(
+                "This model's auto_map names code of its own, which Octavo never runs. It computes plain %s; "
+                "compare a few outputs with the model's own before relying on them.",
+                family,
+            )
 
     def _find_tower(self, settings: Settings) -> str:
         return "it pools text"
@@ -131,7 +157,8 @@ class PoolingSpec(ModelSpec):
     def _checked_tensors(self, inventory: Inventory, is_spare: Callable[[str], bool]) -> tuple[Source, list[Path]]:
         source, files = super()._checked_tensors(inventory, is_spare)
         self._narrow_float32(source.format)
-        return source, files
+        # The modules' files identify the weights too, for the caches on disk.
+        return source, files and [*files, *(self._module_file(module.folder) for module in self.setup.modules)]
 
     def _narrow_float32(self, format_of: FormatOf) -> None:
         """Most of these models are published in float32. As float16 they multiply several times faster."""
@@ -144,10 +171,10 @@ class PoolingSpec(ModelSpec):
         source = self._source
         if not (files and isinstance(source, ModelSource)):
             return files
-        for name, path in self._module_files().items():
-            if download and not source.files.fetch(f"{name}/{SINGLE_FILE}"):
-                raise StartupError(f"{source.name} lacks {name}/{SINGLE_FILE}; save it again with safetensors.")
-            if not path.is_file():
+        for folder in (module.folder for module in self.setup.modules):
+            if download and not any(source.files.fetch(f"{folder}/{name}") for name in (SINGLE_FILE, TORCH_FILE)):
+                raise StartupError(f"{source.name} lacks {folder}/{SINGLE_FILE}; download or copy the model again.")
+            if not self._module_file(folder).is_file():
                 return []
         return files
 
@@ -158,13 +185,16 @@ class PoolingSpec(ModelSpec):
         if embedding not in checkpoint and bare_embedding in checkpoint:  # It was saved with no head around it.
             stored = checkpoint.stored.items()
             checkpoint.stored = {name if name == head else f"{base}.{name}": tensor for name, tensor in stored}
-        for folder, path in self._module_files().items() if paths else ():
-            own = {f"{folder}.{name}": tensor for name, tensor in read_header(path).items()}
+        for module in self.setup.modules if paths else ():
+            path = self._module_file(module.folder)
+            tensors = read_header(path) if path.name == SINGLE_FILE else read_torch_file(path)
+            own = {f"{module.folder}.{name}": tensor for name, tensor in tensors.items()}
             checkpoint.stored = own | checkpoint.stored  # An update may bring them too.
         return checkpoint
 
-    def _module_files(self) -> dict[str, Path]:
-        return {one.folder: cast(Path, self._source.metadata) / one.folder / SINGLE_FILE for one in self.setup.modules}
+    def _module_file(self, folder: str) -> Path:
+        path = cast(Path, self._source.metadata) / folder / SINGLE_FILE
+        return path if path.is_file() else path.with_name(TORCH_FILE)
 
 
 @dataclass(frozen=True)

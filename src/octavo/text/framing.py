@@ -1,7 +1,8 @@
 """The special tokens that a tokenizer puts round a text or a pair, and truncation that keeps them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Self
 
 import tokenizers
@@ -28,6 +29,11 @@ class Frame:
         pair = two.ids[: first.start], two.ids[first.stop : second.start], two.ids[second.stop :]
         return cls(one.ids[: text.start], one.ids[text.stop :], *pair, typed)
 
+    @classmethod
+    def shared_by(cls, one: list[int], other: list[int]) -> Self:
+        """A template's, from its tokens for two unlike texts. It has none for a pair."""
+        return cls(_common_start(one, other), _common_start(reversed(one), reversed(other))[::-1], [], [], [], None)
+
     @property
     def size(self) -> int:
         return len(self.start) + len(self.end)
@@ -39,6 +45,9 @@ class Frame:
     def holds(self, token_ids: list[int]) -> bool:
         """Whether they begin and end as this tokenizer's texts do."""
         return token_ids[: len(self.start)] == self.start and token_ids[len(token_ids) - len(self.end) :] == self.end
+
+    def strip(self, token_ids: list[int]) -> list[int]:
+        return token_ids[len(self.start) : len(token_ids) - len(self.end)]
 
     def join(self, first: list[int], second: list[int]) -> tuple[list[int], int | None]:
         """The pair's tokens, and the position from which they have type 1."""
@@ -59,6 +68,10 @@ def share_room(first: int, second: int, room: int) -> tuple[int, int]:
     shorter = min(first, second, room // 2)
     longer = min(max(first, second), room - shorter)
     return (shorter, longer) if first <= second else (longer, shorter)
+
+
+def _common_start(one: Iterable[int], other: Iterable[int]) -> list[int]:
+    return [token_id for token_id, _ in takewhile(lambda ids: ids[0] == ids[1], zip(one, other, strict=False))]
 
 
 def _span(sequence_ids: Sequence[int | None], wanted: int) -> range:

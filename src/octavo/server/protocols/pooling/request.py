@@ -61,6 +61,8 @@ class EmbeddingRequest(ClassifyRequest):
     embed_dtype: EmbedDtype = "float32"
     endianness: Endianness = "native"
 
+    prompt_name: Annotated[Hidden, refused("input_type names the model's prompt")] = None
+
 
 class PoolingRequest(EmbeddingRequest):
     task: PoolingTask | None = None

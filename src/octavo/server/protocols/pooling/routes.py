@@ -94,9 +94,8 @@ async def cohere_embed(service: Service, request: Request, body: Body[CohereEmbe
     texts = _texts(name, fields.texts) if name == "texts" else await body.offload(_joined_parts, fields.inputs)
     if name == "texts":
         fields.texts = texts
-    if (fields.output_dimension or model.dimensions or model.width) % 8 and {"binary", "ubinary"} & {
-        *fields.embedding_types
-    }:
+    length = fields.output_dimension or model.dimensions or model.width
+    if length % 8 and {"binary", "ubinary"}.intersection(fields.embedding_types):
         raise ValidationError("Binary embeddings need a length that is a multiple of 8.", "embedding_types")
     context = service.llm.info.max_model_len
     cuts = fields.truncate in ("START", "END") or (fields.truncate is None and fields.max_tokens is not None)
@@ -108,7 +107,15 @@ async def cohere_embed(service: Service, request: Request, body: Body[CohereEmbe
         truncation_side="left" if fields.truncate == "START" else None,
     )
     prompts = [TextPrompt(prompt=text, cache_salt=placement.cache_salt) for text in texts]
-    check = partial(service.llm.check_inputs, prompts, params, placement.priority)
+
+    async def check() -> CheckedBatch:
+        batch = await service.llm.check_inputs(prompts, params, placement.priority)
+        for index, one in enumerate(batch.inputs):
+            if (count := len(one.token_ids)) > (fields.max_tokens or context):
+                fault = f"The input at index {index} has {count} tokens, more than max_tokens"
+                raise ValidationError(f"{fault}; shorten it, or set truncate to END or START.", "input")
+        return batch
+
     names = {"input": name, "dimensions": "output_dimension", "truncate_prompt_tokens": "max_tokens"}
     job = await _admit(service, "embd", len(texts), check, placement, names)
     return PoolingResponse(service, job, partial(reply.cohere_embeddings, fields), echoed_bytes=body.num_bytes)
@@ -179,6 +186,7 @@ async def _admit(
         return await pooling.admit(service, f"{prefix}-{placement.request_id}", num_inputs, check, placement)
     except ValidationError as error:
         message = " ".join([str(error), *getattr(error, "__notes__", ())])
+        message = message.replace("set prompt_name", "set input_type")
         if name := names.get("truncate_prompt_tokens"):
             message = message.replace("truncate_prompt_tokens", name)
         error.args, error.param = (message,), names.get(error.param or "", error.param)

@@ -1,10 +1,14 @@
-"""The prompts in which a language model reads a query and a document, to say how well they match.
+"""Putting a pooling model's texts into a chat template, as sentence-transformers does.
 
-They are chat templates whose messages have the roles `query` and `document`, after an optional `system` instruction.
+An embedder's text has the role `user`. A reranker's score template has the roles `query` and `document`. Either may
+follow a `system` instruction. The results are to be encoded without special tokens, and control tokens that the texts
+spell stay text.
 """
 
 import re
+from collections.abc import Mapping
 
+from octavo.core.pooling import TemplateOptions
 from octavo.text.tokenizer import Tokenizer
 
 _QWEN3_START = (
@@ -28,13 +32,28 @@ def is_score_template(source: str | None) -> bool:
     return all(re.search(f"""["']{role}["']""", source or "") for role in ("query", "document"))
 
 
-def render_pair(tokenizer: Tokenizer, template: str, query: str, document: str, instruction: str | None) -> str:
-    """To be encoded without special tokens. Control tokens that the texts spell stay text."""
+def render_text(tokenizer: Tokenizer, options: TemplateOptions, text: str, instruction: str | None) -> str:
+    return _render(tokenizer, None, options, {"system": instruction, "user": text})
+
+
+def render_pair(
+    tokenizer: Tokenizer, template: str, options: TemplateOptions, query: str, document: str, instruction: str | None
+) -> str:
     if "Judge whether the Document" in template and query.startswith(_QWEN3_START) and document.endswith(_QWEN3_END):
         # vLLM has no prompt of its own for this model, so its clients send the two halves of it.
         template, query, document = _QWEN3_BARE, query.removeprefix(_QWEN3_START), document.removesuffix(_QWEN3_END)
-    roles = {"system": instruction, "query": query, "document": document}
-    messages = [{"role": role, "content": text} for role, text in roles.items() if text is not None]
+        options = TemplateOptions()
+    return _render(tokenizer, template, options, {"system": instruction, "query": query, "document": document})
+
+
+def _render(
+    tokenizer: Tokenizer, template: str | None, options: TemplateOptions, texts: Mapping[str, str | None]
+) -> str:
     return tokenizer.render_chat(
-        messages, chat_template=template, content_format="string", add_generation_prompt=False, fits=False
+        [{"role": role, "content": text} for role, text in texts.items() if text is not None],
+        chat_template=template,
+        content_format=options.content_format,
+        add_generation_prompt=options.add_generation_prompt,
+        chat_template_kwargs=options.variables,
+        fits=False,
     )
