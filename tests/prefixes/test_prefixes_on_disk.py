@@ -22,6 +22,7 @@ from octavo.runner.tier_setup import check_tiers
 from tests.support.families import FAMILY_NAMES, write_family
 from tests.support.runner_rig import random_tokens
 from tests.support.server_process import ServerProcess
+from tests.support.speculation import make_drafts_free
 from tests.support.thread_ranks import split_llm
 from tests.support.tiny_adapters import random_adapter
 
@@ -70,6 +71,32 @@ def test_every_kind_of_cache_comes_back_with_the_same_bits(tmp_path, name, setti
     (cold, none), (warm, cached) = (one_life(model, tmp_path, request=request, **settings) for _ in range(2))
     assert none == 0 and cached >= len(request["prompt"]) * 3 / 4
     assert warm == cold
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "gemma4_text"])
+def test_a_conversation_goes_on_from_outputs_that_were_drafted(tmp_path, monkeypatch, name):
+    """So few tokens are allowed that drafts are accepted, and rejected too."""
+    make_drafts_free(monkeypatch)
+    model = write_family(tmp_path / "model", name, vocab_size=211)
+    params = SamplingParams(
+        temperature=2,
+        seed=1,
+        presence_penalty=1,
+        frequency_penalty=1,
+        max_tokens=30,
+        logprobs=2,
+        ignore_eos=True,
+        allowed_token_ids=[5, 6, 7],
+    )
+    plain, prompt = LLM(model, speculation=False, enable_prefix_caching=False, **BASE), PROMPT[:20]
+    for turn, budget in enumerate((64, 19)):
+        llm = LLM(model, prefix_cache_dir=str(tmp_path), max_num_batched_tokens=budget, **BASE)
+        [found], [expected] = (one.generate([{"prompt_token_ids": prompt}], params) for one in (llm, plain))
+        stats = llm.llm_engine.stats()
+        llm.llm_engine.shutdown()
+        assert found.outputs == expected.outputs and found.num_cached_tokens == 48 * turn
+        assert 0 < stats.accepted_tokens < stats.draft_tokens
+        prompt = [*prompt, *found.outputs[0].token_ids, 9, 9]
 
 
 def test_the_files_are_what_is_used(model, tmp_path, monkeypatch):

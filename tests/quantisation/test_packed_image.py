@@ -20,6 +20,7 @@ from octavo.loading.loader import Loader
 from tests.support.families import write_family
 from tests.support.generation import answer, greedy
 from tests.support.tiny_adapters import random_adapter
+from tests.support.tiny_poolers import data, texts, write_modules, write_pooler
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +84,19 @@ def test_a_changed_checkpoint_or_build_replaces_the_file(model, root, start, mon
     packing = CpuBackend.packing
     monkeypatch.setattr(CpuBackend, "packing", lambda backend: (packing(backend)[0], "another build"))
     assert start(model) == (new, True) and len(files(root)) == 1
+
+
+def test_an_embedders_new_last_layer_is_noticed(tmp_path):
+    """sentence-transformers keeps it in a file of its own, beside a network that need not change."""
+    write_pooler(folder := tmp_path / "model", "bert")
+    write_modules(folder, {"pooling_mode": "mean"}, [(48, 20, "torch.nn.modules.activation.Tanh")])
+
+    def embed():
+        return data(LLM(folder).embed(texts(5)))[0]
+
+    before, file = embed(), folder / "2_Dense/model.safetensors"
+    save_file({name: values[::-1].copy() for name, values in load_file(file).items()}, file)
+    np.testing.assert_allclose(embed(), before[::-1], atol=1e-6)
 
 
 def test_an_edit_to_the_code_that_packs_changes_its_digest(tmp_path, monkeypatch):

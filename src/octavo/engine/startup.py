@@ -104,6 +104,7 @@ def _load_engines(args: EngineArgs, executors: Sequence[Executor], speculation: 
         if isinstance(executor, Remote):
             executor.begin_load(sizes.layout, **limits)
     loaded_weight_bytes = max(executor.load(sizes.layout, **limits) for executor in executors)
+    caches_prefixes = args.enable_prefix_caching and not model.is_encoder
     info = EngineInfo(
         model=model,
         device=device,
@@ -114,9 +115,9 @@ def _load_engines(args: EngineArgs, executors: Sequence[Executor], speculation: 
         num_blocks=sizes.layout.num_blocks,
         cache_bytes=sizes.cache_bytes,
         loaded_weight_bytes=loaded_weight_bytes,
-        enable_prefix_caching=args.enable_prefix_caching and not model.is_encoder,
+        enable_prefix_caching=caches_prefixes,
         enable_chunked_prefill=args.enable_chunked_prefill and not model.is_encoder,
-        has_tiers=args.has_tiers and not model.is_encoder,
+        has_tiers=args.has_tiers and caches_prefixes,
         slots=sizes.layout.slots,
         speculation=speculation,
         overlaps_planning=executors[0].max_steps_in_flight > args.pipeline_parallel_size and not model.pooling,
