@@ -9,6 +9,7 @@ import torch
 from octavo import LLM, AsyncLLM, EngineArgs, LoRARequest, ValidationError
 from octavo.sampling_params import BeamSearchParams
 from tests.support.families import write_family
+from tests.support.new_weights import one_step_only
 from tests.support.oracle import from_pretrained
 from tests.support.tiny_adapters import random_adapter
 
@@ -87,18 +88,20 @@ def test_beams_have_the_same_bits_under_any_settings(model, tmp_path):
     assert LLM(model, enable_lora=True, **SETTINGS, **tight).beam_search(prompts, params, loras, False, 1) == expected
 
 
-def test_an_abort_ends_a_search(model):
+@pytest.mark.parametrize(("mode", "reason", "length"), [("abort", "abort", 1), ("wait", "length", 9)])
+def test_a_pause_between_two_rounds_ends_a_search_or_waits_for_it(model, mode, reason, length):
     engine = AsyncLLM(EngineArgs(str(model), **SETTINGS))
+    params = BeamSearchParams(3, 9, ignore_eos=True).as_sampling()
 
     async def main():
-        await engine.pause_generation(mode="keep")
-        search = asyncio.ensure_future(anext(engine.generate([5], BeamSearchParams(3, 50).as_sampling(), "search")))
-        while "search" not in engine._replicas._threads[0]:
-            await asyncio.sleep(0.001)
-        await engine.abort("search")
+        with one_step_only(engine) as has_stepped:
+            search = asyncio.ensure_future(anext(engine.generate([5], params, "search")))
+            await asyncio.to_thread(has_stepped.wait)
+        await engine.pause_generation(mode=mode)
         return await search
 
-    assert [beam.finish_reason for beam in asyncio.run(main()).outputs] == ["abort"] * 3
+    assert [(beam.finish_reason, len(beam.token_ids)) for beam in asyncio.run(main()).outputs] == [(reason, length)] * 3
+    assert engine.stats().num_running == 0
 
 
 def test_what_a_search_cannot_honour_is_refused(model):

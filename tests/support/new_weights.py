@@ -1,11 +1,15 @@
 """Two checkpoints of one tiny model, as before and after some training, and the bits that an engine gives."""
 
 import shutil
+import threading
+from contextlib import contextmanager
 
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 from octavo import LLM, SamplingParams
+from octavo.engine.engine import Engine
 from tests.support.families import write_family
 from tests.support.tiny_adapters import read_checkpoint
 
@@ -43,3 +47,18 @@ def start(model, **settings):
 def bits(llm, prompt=PROMPT, max_tokens=6, **options):
     params = SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=3, ignore_eos=True)
     return llm.generate({"prompt_token_ids": prompt}, params, use_tqdm=False, **options)[0].outputs
+
+
+@contextmanager
+def one_step_only(engine):
+    """An `AsyncLLM` pauses after its next step, with its requests kept. Gives an event that is set in that step."""
+    step, has_stepped = Engine.step, threading.Event()
+
+    def step_and_freeze(self):
+        engine._replicas.pause(freeze=True)
+        has_stepped.set()
+        return step(self)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Engine, "step", step_and_freeze)
+        yield has_stepped

@@ -10,7 +10,6 @@ from itertools import islice
 from typing import Any, Self, cast
 
 from octavo.api.async_pooling import AsyncPoolingMethods
-from octavo.api.beam_search import Round
 from octavo.api.generation_defaults import GenerationDefaults
 from octavo.api.inputs import PromptType, TokensPrompt
 from octavo.api.intake import CheckedRequest, slice_checks
@@ -24,7 +23,6 @@ from octavo.compat.model_config import ModelSummary
 from octavo.compat.refusals import RefusedMethods
 from octavo.compat.tokenizer import ScriptTokenizer
 from octavo.compat.training import trainer_view
-from octavo.core.beam_params import BeamSampling
 from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, EngineStats
 from octavo.core.lora_request import LoRARequest
@@ -213,12 +211,6 @@ class AsyncLLM(AsyncPoolingMethods, AsyncTrainingMethods, RefusedMethods):
         loop, seed = asyncio.get_running_loop(), replicas.choose_seed(checked)
         request = await offload(size, replicas.create, request_id, checked, news.set, loop, job_id=job_id, seed=seed)
         request.replica = data_parallel_rank
-        if isinstance(checked.params, BeamSampling):
-            await self._run_rounds(replicas.search_beams(request, checked.params), news)
-            if on_routed and request.replica is not None:
-                on_routed(request.replica)
-            yield cast(RequestOutput, request.read())
-            return
         try:
             self._replicas.submit([request])
             if on_routed and request.replica is not None:
@@ -276,16 +268,6 @@ class AsyncLLM(AsyncPoolingMethods, AsyncTrainingMethods, RefusedMethods):
             return prompt
         pictures = [picture async for picture in self.pictures.read_async(attachments, options)]
         return {**prompt, "multi_modal_data": {"image": pictures}}
-
-    async def _run_rounds(self, rounds: Iterable[Round], news: asyncio.Event) -> None:
-        for one in rounds:
-            try:
-                self._replicas.submit([one])
-                while not self._replicas.read(one):
-                    await news.wait()
-                    news.clear()
-            finally:
-                self._replicas.release([one])
 
     async def _check(
         self, prompt: PromptType, params: SamplingParams, priority: int, tokenization_kwargs: Mapping[str, Any] | None

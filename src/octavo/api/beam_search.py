@@ -2,20 +2,19 @@
 
 The engine knows nothing of it. Each round asks for the likeliest next tokens of every beam, and the prefix cache spares
 it all but a beam's last block. So beams compose with whatever the engine does, and get the same bits under any load.
+
+The engine's thread begins each round as the last one ends, so to a pause or an abort a search is one open request.
 """
 
 import heapq
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from octavo.api.request import Request
 from octavo.core.beam_params import BeamSampling
 from octavo.core.plan import TokenLogprobs
-from octavo.core.sequence import FinishReason, SequenceRequest, SequenceUpdate
-
-if TYPE_CHECKING:
-    from octavo.api.request import Request
+from octavo.core.sequence import FinishReason, SequenceUpdate
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,75 +33,82 @@ class _Candidate(NamedTuple):
     place: int
 
 
-class Round:
-    """One token for each beam, as the engine's thread takes requests. It has the search's id, so an abort finds it."""
+class BeamRequest(Request):
+    """Its `sequences` are those of the current round, and its samples get the best beams at the end."""
 
-    def __init__(self, search: "Request", sequences: list[SequenceRequest]) -> None:
-        self.request_id = search.request_id
-        self.sequences = sequences
-        self.replica = search.replica
-        self.notify = search.notify
-        self.loop = search.loop
-        self.note_scheduled = search.note_scheduled
-        self.updates: dict[int, SequenceUpdate] = {}
-        self.finished = False
+    def __init__(self, *arguments: Any, more_ids: Iterator[int], **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._params = cast(BeamSampling, self._checked.params)
+        self._sample_ids = [sequence.sequence_id for sequence in self.sequences]
+        self._first = first = self.sequences[0]
+        # A family shares its blocks even without prefix caching.
+        self._template = replace(first, max_tokens=1, make_stop_matcher=None, family_id=first.sequence_id)
+        self._more_ids = more_ids
+        self._ended: list[_Beam] = []
+        self._is_reported = False
+        self._begin_round([_Beam()])
 
     def post(self, update: SequenceUpdate, now: float) -> bool:
-        if update.finish_reason == "abort" or update.sequence_id not in self.updates:  # An abort can cross a step.
-            self.updates[update.sequence_id] = update
-        return len(self.updates) == len(self.sequences)
+        """Only an abort comes from another thread than the engine's."""
+        if self._is_reported:
+            return False
+        running = self._running
+        if update.finish_reason in ("abort", "error"):
+            for index in range(self._params.n):
+                self._report(index, running[index % len(running)], update.finish_reason, update.stop_reason, now)
+            return True
+        if not running[0].token_ids:
+            super().post(SequenceUpdate(self._sample_ids[0], num_cached_tokens=update.num_cached_tokens), now)
+        self._next_tokens[update.sequence_id] = update.logprobs[0]
+        if len(self._next_tokens) < len(running):
+            return False
+        if following := self._choose_beams():
+            self._begin_round(following)
+            return False
+        for index, beam in enumerate(self._ended):
+            stops = (last := beam.token_ids[-1]) in self._first.rule.stop_token_ids
+            cause = last if stops and last != self._first.eos_token_id else None
+            self._report(index, beam, "stop" if stops else "length", cause, now)
+        return True
 
-    def absorb(self) -> None:
-        """Updates are kept as they are."""
+    def is_between_rounds(self) -> bool:
+        """Once an update is posted: whether that ended a round, so that `sequences` are yet to be run."""
+        return not (self._next_tokens or self._is_reported)
 
-    def read(self) -> bool | None:
-        self.finished = len(self.updates) == len(self.sequences)
-        return self.finished or None
+    def _begin_round(self, running: list[_Beam]) -> None:
+        prompts = ((*self._prompt, *beam.token_ids) for beam in running)
+        self.sequences = [
+            replace(self._template, sequence_id=next(self._more_ids), prompt_token_ids=p) for p in prompts
+        ]
+        self._running = running
+        self._next_tokens: dict[int, TokenLogprobs] = {}
 
-
-def search_beams(request: "Request", params: BeamSampling, sequence_ids: Iterator[int]) -> Iterator[Round]:
-    """Run each round to its end before asking for the next. `request` is never submitted, and gets the best beams."""
-    first = request.sequences[0]
-    width, stop_ids = params.n, first.rule.stop_token_ids
-    # A family shares its blocks even without prefix caching.
-    template = replace(first, max_tokens=1, make_stop_matcher=None, family_id=first.sequence_id)
-    running = [_Beam()]
-    ended: list[_Beam] = []
-
-    def score(beam: _Beam) -> float:
-        return float(beam.logprob / len(beam.token_ids) ** params.length_penalty)
-
-    for length in range(1, first.max_tokens + 1):
-        prompts = ((*first.prompt_token_ids, *beam.token_ids) for beam in running)
-        this = Round(request, [replace(template, sequence_id=next(sequence_ids), prompt_token_ids=p) for p in prompts])
-        yield this
-        request.replica = this.replica
-        updates = [this.updates[sequence.sequence_id] for sequence in this.sequences]
-        if length == 1:
-            request.post(SequenceUpdate(first.sequence_id, num_cached_tokens=updates[0].num_cached_tokens), time.time())
-        if failed := next((update for update in updates if update.finish_reason in ("abort", "error")), None):
-            assert failed.finish_reason is not None
-            for index in range(width):
-                _report(request, index, running[index % len(running)], failed.finish_reason, failed.stop_reason)
-            return
-        beams = _extensions(running, [update.logprobs[0] for update in updates], params.logprobs)
-        running = []
-        for place, beam in enumerate(beams):
+    def _choose_beams(self) -> list[_Beam]:
+        """Those of the next round, or none if the search is over."""
+        width, stop_ids = self._params.n, self._first.rule.stop_token_ids
+        is_last = len(self._running[0].token_ids) + 1 == self._first.max_tokens
+        nexts = [self._next_tokens[sequence.sequence_id] for sequence in self.sequences]
+        running: list[_Beam] = []
+        for place, beam in enumerate(_extensions(self._running, nexts, self._params.logprobs)):
             stops = beam.token_ids[-1] in stop_ids
-            if place < width and (stops or length == first.max_tokens):
-                ended.append(beam)
+            if place < width and (stops or is_last):
+                self._ended.append(beam)
             if not stops:
                 running.append(beam)
             if len(running) == width:
                 break
-        ended = sorted(ended, key=score, reverse=True)[:width]
-        if len(ended) == width and score(running[0]) <= score(ended[-1]):
-            break
-    for index, beam in enumerate(ended):
-        stops = (last := beam.token_ids[-1]) in stop_ids
-        _report(
-            request, index, beam, "stop" if stops else "length", last if stops and last != first.eos_token_id else None
-        )
+        ended = self._ended = sorted(self._ended, key=self._score, reverse=True)[:width]
+        is_settled = len(ended) == width and self._score(running[0]) <= self._score(ended[-1])
+        return [] if is_last or is_settled else running
+
+    def _score(self, beam: _Beam) -> float:
+        return float(beam.logprob / len(beam.token_ids) ** self._params.length_penalty)
+
+    def _report(self, index: int, beam: _Beam, reason: FinishReason, cause: int | str | None, now: float) -> None:
+        self._is_reported = True
+        sample_id = self._sample_ids[index]
+        update = SequenceUpdate(sample_id, beam.token_ids, beam.positions, finish_reason=reason, stop_reason=cause)
+        super().post(update, now)
 
 
 def _extensions(beams: Sequence[_Beam], nexts: Sequence[TokenLogprobs], num_reported: int | None) -> Iterator[_Beam]:
@@ -121,9 +127,3 @@ def _extensions(beams: Sequence[_Beam], nexts: Sequence[TokenLogprobs], num_repo
                 TokenLogprobs(ids[place], logprobs[place], rank, ids[:num_reported], logprobs[:num_reported]),
             )
         yield _Beam((*beam.token_ids, ids[place]), -surprise, positions)
-
-
-def _report(request: "Request", index: int, beam: _Beam, reason: FinishReason, cause: int | str | None) -> None:
-    sequence_id = request.sequences[index].sequence_id
-    update = SequenceUpdate(sequence_id, beam.token_ids, beam.positions, finish_reason=reason, stop_reason=cause)
-    request.post(update, time.time())

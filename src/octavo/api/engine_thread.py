@@ -17,6 +17,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeAlias, TypeVar
 
+from octavo.api.beam_search import BeamRequest
 from octavo.api.step_log import StepLog
 from octavo.core.engine_info import EngineStats
 from octavo.core.errors import EngineDeadError, ValidationError
@@ -253,9 +254,12 @@ class EngineThread:
             self._held += requests
             return
         for request in requests:
-            for sequence in request.sequences:
-                self._owners[sequence.sequence_id] = request
-                engine.add(sequence)
+            self._add_sequences(request, engine)
+
+    def _add_sequences(self, request: _Request, engine: Engine) -> None:
+        for sequence in request.sequences:
+            self._owners[sequence.sequence_id] = request
+            engine.add(sequence)
 
     def _remove(self, requests: Sequence[_Request], engine: Engine) -> None:
         if self._held:
@@ -299,6 +303,8 @@ class EngineThread:
                 del self._owners[update.sequence_id]
             if request.post(update, now):
                 due.append(request)
+            elif isinstance(request, BeamRequest) and request.is_between_rounds():
+                self._add_sequences(request, engine)
         self._wake(due)
 
     def _wake(self, requests: Iterable[_Request]) -> None:

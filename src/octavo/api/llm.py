@@ -10,8 +10,8 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
+from octavo.api.beam_outputs import BeamSearchOutput, as_search_output
 from octavo.api.inputs import PromptType, TextPrompt, as_batch, one_each
-from octavo.api.llm_beams import BeamMethods
 from octavo.api.llm_engine import LLMEngine
 from octavo.api.llm_pooling import PoolingMethods
 from octavo.api.metrics import Metric
@@ -23,7 +23,8 @@ from octavo.api.training_methods import TrainingMethods
 from octavo.compat.arg_utils import EngineArgs
 from octavo.compat.refusals import RefusedMethods
 from octavo.compat.tokenizer import ScriptTokenizer
-from octavo.core.checks import wrong
+from octavo.core.beam_params import BeamSearchParams
+from octavo.core.checks import check_integer, wrong
 from octavo.core.errors import ValidationError
 from octavo.core.lora_request import LoRARequest
 from octavo.core.sampling_params import RequestOutputKind, SamplingParams
@@ -31,7 +32,7 @@ from octavo.text.chat_template import load_chat_template
 from octavo.text.messages import ContentFormat
 
 
-class LLM(PoolingMethods, BeamMethods, TrainingMethods, RefusedMethods):
+class LLM(PoolingMethods, TrainingMethods, RefusedMethods):
     """A loaded model. The keywords are the fields of `EngineArgs`. Dropping the object frees the model."""
 
     def __init__(self, model: str | PathLike[str], *, chat_template: str | Path | None = None, **keywords: Any) -> None:
@@ -129,6 +130,28 @@ class LLM(PoolingMethods, BeamMethods, TrainingMethods, RefusedMethods):
             # The template has written BOS already.
             tokenization_kwargs={"add_special_tokens": False, **(tokenization_kwargs or {})},
         )
+
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """One output a prompt, in the prompts' order. They are searched in batches of `concurrency_limit`."""
+        if not isinstance(params, BeamSearchParams):
+            raise wrong("params", "a BeamSearchParams", params)
+        batch, sampling = as_batch(prompts), params.as_sampling()
+        size = len(batch) + 1 if concurrency_limit is None else check_integer("concurrency_limit", concurrency_limit, 1)
+        loras = one_each("lora_request", lora_request, len(batch))
+        outputs = []
+        for part in (slice(start, start + size) for start in range(0, len(batch), size)):
+            outputs += self.generate(batch[part], sampling, use_tqdm=use_tqdm, lora_request=loras[part])
+        decode = None
+        if self.llm_engine.intake.has_tokenizer:
+            decode = partial(self.get_tokenizer().decode, skip_special_tokens=params.skip_special_tokens)
+        return [as_search_output(output, decode) for output in outputs]
 
     def get_tokenizer(self) -> ScriptTokenizer:
         return self.llm_engine.get_tokenizer()

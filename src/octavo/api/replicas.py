@@ -8,7 +8,7 @@ import itertools
 import random
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
@@ -16,7 +16,7 @@ from itertools import chain
 from typing import Any, TypeVar, cast
 
 from octavo.api.adapters import Adapters
-from octavo.api.beam_search import Round, search_beams
+from octavo.api.beam_search import BeamRequest
 from octavo.api.control import Control
 from octavo.api.engine_process.choice import wants_own_process
 from octavo.api.engine_thread import EngineThread, Submitted
@@ -136,7 +136,9 @@ class Replicas:
         if not isinstance(request_id, str):
             raise wrong("request_id", "a string", request_id)
         sequence_ids = list(itertools.islice(self._sequence_ids, checked.params.n))
-        return Request(
+        is_search = isinstance(checked.params, BeamSampling)
+        kind: Callable[..., Request] = partial(BeamRequest, more_ids=self._sequence_ids) if is_search else Request
+        return kind(
             request_id,
             checked,
             sequence_ids=sequence_ids,
@@ -148,9 +150,6 @@ class Replicas:
             loop=loop,
             stream_interval=self._stream_interval,
         )
-
-    def search_beams(self, request: Request, params: BeamSampling) -> Iterator[Round]:
-        return search_beams(request, params, self._sequence_ids)
 
     def create_pooling(
         self,

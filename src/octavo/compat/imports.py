@@ -24,7 +24,7 @@ _POOLING = ", ".join(
     f"{kind}Output, {kind}RequestOutput" for kind in ("Classification", "Embedding", "Pooling", "Scoring")
 )
 MODULES: Mapping[str, Mapping[str, str]] = {
-    "beam_search": {"api.llm_beams": "BeamSearchOutput, BeamSearchSequence"},
+    "beam_search": {"api.beam_outputs": "BeamSearchOutput, BeamSearchSequence"},
     "config": {"core.new_weights": "WeightTransferConfig", "core.pooling_params": "PoolerConfig"},
     "config.pooler": {"core.pooling_params": "PoolerConfig"},
     "distributed": {"compat.functions": _CLEAN_UP},
