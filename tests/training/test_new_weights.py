@@ -11,11 +11,21 @@ import tempfile
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
 
-from octavo import LLM, AsyncLLM, EngineArgs, LoRARequest, SamplingParams, UnsupportedError, ValidationError
+from octavo import (
+    LLM,
+    AsyncLLM,
+    EngineArgs,
+    LoRARequest,
+    PoolingParams,
+    SamplingParams,
+    UnsupportedError,
+    ValidationError,
+)
 from tests.support import outliers, tiny_vision
 from tests.support.families import cases
-from tests.support.new_weights import PROMPT, SETTINGS, bits, start, trained, write_like, write_pair
+from tests.support.new_weights import PROMPT, SETTINGS, bits, one_step_only, start, trained, write_like, write_pair
 from tests.support.oracle import from_pretrained
 from tests.support.speculation import make_drafts_free
 from tests.support.tiny_adapters import random_adapter, read_checkpoint
@@ -23,6 +33,7 @@ from tests.support.tiny_gguf import write_gguf, write_wide_model
 from tests.support.tiny_poolers import assert_same_bits, texts, write_modules, write_pooler
 
 UP = "model.layers.1.mlp.up_proj.weight"
+SMALL_STEPS = {"max_num_batched_tokens": 16, "max_num_seqs": 2}
 
 
 @pytest.fixture(scope="module")
@@ -288,35 +299,122 @@ def test_dropping_the_engine_removes_its_tensors(pair, spool):
     assert spool() == []
 
 
+def across_an_update(engine, outputs, new):
+    """The last of a request's outputs, if the weights change after its first step."""
+
+    async def read():
+        return [output async for output in outputs][-1]
+
+    async def main():
+        with one_step_only(engine) as has_stepped:
+            last = asyncio.ensure_future(read())
+            await asyncio.to_thread(has_stepped.wait)
+        await engine.pause_generation(mode="keep", clear_cache=False)
+        await engine.reload_weights(new)
+        await engine.resume_generation()
+        return await last
+
+    return asyncio.run(main())
+
+
 def test_a_kept_request_goes_on_from_a_cache_that_the_new_weights_made(pair):
     old, new = pair
     engine = AsyncLLM(EngineArgs(str(old), **SETTINGS))
     params = SamplingParams(temperature=0, max_tokens=180, logprobs=3, ignore_eos=True)
-    step = type(engine._replicas._engines[0]).step
-
-    async def main():
-        await engine.pause_generation(mode="keep")
-        outputs = engine.generate({"prompt_token_ids": PROMPT}, params, "kept")
-        first = asyncio.ensure_future(anext(outputs))
-        thread = engine._replicas._threads[0]
-
-        def step_and_freeze(self):
-            thread.pause(freeze=True)
-            return step(self)
-
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("octavo.engine.engine.Engine.step", step_and_freeze)
-            await engine.resume_generation()
-            assert len((await first).outputs[0].token_ids) == 1
-        await engine.pause_generation(mode="keep", clear_cache=False)
-        await engine.reload_weights(new)
-        await engine.resume_generation()
-        return [output async for output in outputs][-1].outputs[0]
-
-    kept = asyncio.run(main())
+    [kept] = across_an_update(engine, engine.generate(PROMPT, params, "kept"), new).outputs
     [fresh] = bits(start(new), PROMPT + kept.token_ids[:1], 179)
     assert list(kept.logprobs[:1]) == list(bits(start(old))[0].logprobs[:1])
     assert list(kept.logprobs[1:]) == list(fresh.logprobs)
+
+
+def test_a_half_scored_prompt_is_scored_again(pair):
+    old, new = pair
+    engine = AsyncLLM(EngineArgs(str(old), **SETTINGS, **SMALL_STEPS))
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    [fresh] = start(new).generate([PROMPT], params, use_tqdm=False)
+    kept = across_an_update(engine, engine.generate(PROMPT, params, "kept"), new)
+    assert kept.prompt_logprobs == fresh.prompt_logprobs
+
+
+def test_a_half_pooled_text_is_pooled_again(pair):
+    old, new = pair
+    settings = {"runner": "pooling", "pooler_config": {"pooling_type": "MEAN"}, **SMALL_STEPS}
+    engine = AsyncLLM(EngineArgs(str(old), **SETTINGS, **settings))
+    kept = across_an_update(engine, engine.encode({"prompt_token_ids": PROMPT}, PoolingParams(), "kept"), new)
+    assert_same_bits([kept], start(new, **settings).encode([{"prompt_token_ids": PROMPT}], use_tqdm=False))
+
+
+@pytest.mark.parametrize("tier", ["prefix_cache_dir", "kv_offloading_size"])
+def test_no_tier_gives_back_what_other_weights_computed(pair, tmp_path, tier):
+    old, new = pair
+    settings = {tier: str(tmp_path) if tier == "prefix_cache_dir" else 0.1, "enable_sleep_mode": True}
+    before, after = bits(start(old)), bits(start(new))
+    llm = start(old, **settings)
+
+    def from_the_tier():
+        bits(llm)
+        llm.llm_engine.ask(lambda engine: engine._tiers.flush(), list).result()
+        llm.reset_prefix_cache()
+        return bits(llm)
+
+    assert from_the_tier() == before and llm.llm_engine.stats().restored_tokens
+    llm.load_weights(read_checkpoint(new))
+    assert from_the_tier() == after
+    llm.sleep(2)
+    llm.wake_up()
+    assert from_the_tier() == after
+    llm.llm_engine.shutdown()
+    assert bits(start(old, **settings)) == before
+
+
+def overwrite_unseen(checkpoint, by):
+    """With the same size, inode and time, as when every file of an archive has one time."""
+    path = checkpoint / "model.safetensors"
+    stat = path.stat()
+    shutil.copyfile(by / "model.safetensors", path)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert path.stat().st_size == stat.st_size
+
+
+def test_a_checkpoint_that_changes_under_a_server_gets_none_of_its_prefixes(pair, tmp_path):
+    old, new = pair
+    served = write_like(old, tmp_path / "served", read_checkpoint(old))
+    settings = {"prefix_cache_dir": str(tmp_path), "enable_sleep_mode": True}
+    llm = start(served, **settings)
+    overwrite_unseen(served, new)
+    llm.sleep(1)
+    llm.wake_up()
+    assert bits(llm) == bits(start(old))
+    llm.sleep(2)
+    assert bits(start(served, **settings)) == bits(start(new))
+    with pytest.raises(ValidationError, match="has changed or gone"):
+        llm.wake_up()
+
+
+def test_a_checkpoint_that_changes_while_it_is_read_is_refused(pair, tmp_path, monkeypatch):
+    old, new = pair
+    llm = start(old)
+    before = bits(llm)
+    saving = write_like(old, tmp_path / "saving", read_checkpoint(old))
+    monkeypatch.setattr("octavo.runner.residence.Residence._check_size", lambda *_: overwrite_unseen(saving, new))
+    with pytest.raises(ValidationError, match=r"unchanged.*has changed or gone"):
+        llm.reload_weights(saving)
+    assert bits(llm) == before
+
+
+def test_a_retrained_draft_finds_none_of_the_old_ones_states(pair, tmp_path):
+    old, new = pair
+    draft = shutil.copytree(old, tmp_path / "draft")
+
+    def restored_tokens():
+        llm = start(old, prefix_cache_dir=str(tmp_path), speculative_config={"model": str(draft)})
+        bits(llm)
+        llm.llm_engine.shutdown()
+        return llm.llm_engine.stats().restored_tokens
+
+    assert [restored_tokens(), restored_tokens()] == [0, 64]
+    shutil.copyfile(new / "model.safetensors", draft / "model.safetensors")
+    assert restored_tokens() == 0
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=pytest.mark.full) for name in tiny_vision.MODELS])
@@ -353,6 +451,19 @@ def test_an_engine_in_a_process_of_its_own_takes_new_weights(pair, monkeypatch):
     llm.sleep(2)
     llm.wake_up()
     assert bits(llm) == expected
+
+
+def test_the_packed_cache_notices_a_new_dense_module(tmp_path, monkeypatch):
+    monkeypatch.setenv("OCTAVO_PACKED_CACHE", str(tmp_path / "packed"))
+    monkeypatch.setattr("octavo.loading.packed_image.LEAST_BYTES", 0)
+    write_pooler(model := tmp_path / "model", "bert")
+    write_modules(model, {"pooling_mode": "mean"}, [(48, 32, "torch.nn.modules.linear.Identity")])
+    LLM(model)
+    assert list(tmp_path.glob("packed/*/*"))
+    save_file(trained(read_checkpoint(model / "2_Dense")), model / "2_Dense" / "model.safetensors")
+    found = LLM(model).encode(texts(9), use_tqdm=False)
+    monkeypatch.setenv("OCTAVO_PACKED_CACHE", "off")
+    assert_same_bits(found, LLM(model).encode(texts(9), use_tqdm=False))
 
 
 def test_an_embedder_takes_new_weights(tmp_path):

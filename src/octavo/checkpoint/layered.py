@@ -1,7 +1,6 @@
-"""Weights that several sources hold between them, and a way to tell that a source's files have changed."""
+"""Weights that several sources hold between them."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 
 from octavo.backends.base import HostMatrix, HostTensor
 from octavo.checkpoint.formats import Format
@@ -22,23 +21,3 @@ class LayeredTensors:
 
     def read_ids(self, name: str, bound: int) -> HostTensor:
         return self._holders[name].read_ids(name, bound)
-
-
-class OpenedSource:
-    """A source, with the state that its files were in when it was opened. Trainers overwrite and delete checkpoints."""
-
-    def __init__(self, source: Source, files: Sequence[Path]) -> None:
-        self.source = source
-        self.files = files
-        self._stamps = {path: _stamp(path) for path in files}
-
-    def changed_file(self) -> Path | None:
-        return next((path for path, stamp in self._stamps.items() if _stamp(path) != stamp), None)
-
-
-def _stamp(path: Path) -> tuple[int, int, int] | None:
-    try:
-        stat = path.stat()
-    except OSError:
-        return None
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns

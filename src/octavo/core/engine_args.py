@@ -216,6 +216,7 @@ class EngineArgs:
             "dtype",
             "backend",
             "kv_cache_dtype",
+            "prefix_cache_dir",
         )
         return EngineArgs(
             speculation.model,

@@ -215,7 +215,8 @@ class Scheduler:
         while self._running:
             self._requeue(-1)
         for sequence in self._waiting:
-            sequence.discard_plans()
+            if sequence not in self.held:  # A held result is whole.
+                sequence.discard_plans()
         self.reset_prefix_cache()
 
     def reset_prefix_cache(self) -> bool:

@@ -125,6 +125,9 @@ class SequenceState:
         return chunk
 
     def discard_plans(self) -> None:
+        """A half-scored prompt starts again, since the weights may be about to change."""
+        if self.prompt_logprobs:
+            self.prompt_logprobs = []
         self.next_scored = self._first_unscored()
 
     def absorb(self, chunk: Chunk, result: ChunkResult) -> SequenceUpdate | None:
@@ -179,7 +182,7 @@ class SequenceState:
             update.finish_reason = "length"
 
     def _first_unscored(self) -> int:
-        return self.num_prompt_tokens if self.prompt_logprobs is None else 1 + len(self.prompt_logprobs)
+        return self.num_prompt_tokens if self.prompt_logprobs is None else 1
 
 
 def _has_nan(reports: Iterable[TokenLogprobs]) -> bool:

@@ -16,12 +16,13 @@ from octavo.backends.accelerator import Accelerator
 from octavo.backends.base import Backend
 from octavo.backends.cache_formats import cache_name
 from octavo.backends.select import chosen_backend
+from octavo.checkpoint.fingerprints import OpenedSource, fingerprints
 from octavo.checkpoint.formats import FLOAT32, IDS, WEIGHT_DTYPES, Weight, common_format
 from octavo.checkpoint.fused_experts import separate_experts
 from octavo.checkpoint.gguf.model import GgufModel
 from octavo.checkpoint.gguf.source import GgufSource
 from octavo.checkpoint.heads import has_own_head
-from octavo.checkpoint.layered import LayeredTensors, OpenedSource
+from octavo.checkpoint.layered import LayeredTensors
 from octavo.checkpoint.locate import config_metadata, open_model
 from octavo.checkpoint.slices import FormatOf
 from octavo.checkpoint.source import INDEX_FILE, SINGLE_FILE, ModelSource
@@ -40,7 +41,6 @@ from octavo.loading.config_file import read_settings, unread_overrides
 from octavo.loading.dummy_tensors import MetaTensors, RandomTensors
 from octavo.loading.inventory import Inventory
 from octavo.loading.loader import Loader, progress_bar
-from octavo.loading.packed_cache import fingerprints
 from octavo.loading.packed_image import open_image
 from octavo.loading.quantisation import Quantisation
 from octavo.loading.quantisation_config import check_quantiser_files, with_modelopt_config

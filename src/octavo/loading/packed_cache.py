@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from octavo.checkpoint.fingerprints import fingerprints
 from octavo.core import host
 from octavo.loading import cache_space
 
@@ -31,9 +32,6 @@ VARIABLE = "OCTAVO_PACKED_CACHE"
 STAMP_BYTES = 32
 CHECKSUM_BYTES = 4
 ABANDONED_SECONDS = 3600
-SAMPLE_BYTES = 4096
-SAMPLES_IN_ALL = 64
-LEAST_SAMPLES = 4
 
 
 def cache_root() -> Path | None:
@@ -129,21 +127,6 @@ class PackedCache:
             cause,
             remedy,
         )
-
-
-def fingerprints(paths: Sequence[Path]) -> list[tuple[int, int, int, str]]:
-    return [_fingerprint(path, max(SAMPLES_IN_ALL // len(paths), LEAST_SAMPLES)) for path in paths]
-
-
-def _fingerprint(path: Path, num_samples: int) -> tuple[int, int, int, str]:
-    """No copy preserves the time of the last change. Samples tell files apart where times are fixed, as in images."""
-    stat = path.stat()
-    samples = hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        for index in range(1, num_samples + 1):
-            file.seek(max(stat.st_size * index // num_samples - SAMPLE_BYTES, 0))
-            samples.update(file.read(SAMPLE_BYTES))
-    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, samples.hexdigest()
 
 
 def _file_name(name: str) -> str:

@@ -53,9 +53,12 @@ class SpecWithDraft(ModelSpec):
         )
 
     def identify_weights(self) -> object | None:
-        """Not every rank reads the draft's files, and they change no output, so its name and config will do."""
-        own, args = super().identify_weights(), self._draft_args
-        return own and (own, args.model, args.revision, args.quantization, self.draft._stated_config)
+        """Only a rank that runs the draft has read its files, and has its states among its pages."""
+        own = super().identify_weights()
+        if not self.runs_draft:
+            return own
+        draft = self.draft.identify_weights()
+        return own and draft and (own, draft, self._draft_args.quantization)
 
     def load_draft(self, backend: Backend, layout: CacheLayout, model: Model) -> Model:
         """`model` is what `load` gave."""

@@ -62,6 +62,7 @@ class Residence:
             self._staged = self._new_runner(spec=spec)
             self._check_fit(self._staged)
             self._check_size(self._staged.read_weights(self._layout))
+            spec.check_unchanged()  # A trainer may still have been saving.
         except Exception as error:  # Whatever it is, the old weights are whole.
             self.settle(adopt=False)
             if isinstance(error, StartupError):
