@@ -65,6 +65,8 @@ class TrainerLink:
     def disconnect(self) -> None:
         with self._lock:
             self._drop_update()
+            if self._receiver:
+                self._receiver.hang_up()
             self._receiver = None
 
     def start(self) -> None:
@@ -75,9 +77,9 @@ class TrainerLink:
             self._files = {}
 
     def receive(self, info: Mapping[str, Any]) -> None:
-        """Take the tensors that the trainer broadcasts meanwhile."""
+        """Take the tensors that the trainer broadcasts meanwhile. A refusal hangs up, which ends its wait."""
         self._check_enabled()
-        with self._lock, self._all_or_nothing():
+        with self._lock, _on_failure(self.disconnect):
             listed = self._read_listing(info)
             if self._receiver is None:
                 raise ValidationError("No trainer is connected; call init_weight_transfer_engine first.")
@@ -86,7 +88,6 @@ class TrainerLink:
                 try:
                     self._control.spool.write(name, dtype_name, shape, self._receiver.receive(num_bytes), files)
                 except (RuntimeError, MemoryError, ValidationError) as error:
-                    self._receiver = None  # Hanging up ends the trainer's wait too.
                     raise ValidationError(
                         f"The weights are unchanged, as the trainer's {name!r} did not arrive: {_first_line(error)}. "
                         "Call init_weight_transfer_engine again."
@@ -101,7 +102,7 @@ class TrainerLink:
 
     def take(self, tensors: NamedTensors) -> None:
         """For a trainer in this process that never says when it has finished. `finish_taken` is called for it."""
-        with self._lock, self._all_or_nothing():
+        with self._lock, _on_failure(self._drop_update):
             if self._files is None:
                 self._files = {}
                 self._is_from_this_process = True
@@ -137,18 +138,19 @@ class TrainerLink:
         if self._config is None:
             raise ValidationError("""A weight transfer needs --weight-transfer-config '{"backend": "nccl"}'.""")
 
-    @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self._drop_update()
-            raise
-
     def _drop_update(self) -> None:
         remove((self._files or {}).values())
         self._files = None
         self._is_from_this_process = False
+
+
+@contextmanager
+def _on_failure(undo: Callable[[], None]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        undo()
+        raise
 
 
 def _field(info: Mapping[str, Any], name: str, expected: str, is_valid: Callable[[Any], bool]) -> Any:

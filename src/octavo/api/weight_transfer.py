@@ -72,6 +72,10 @@ class Receiver:
         self._pair.recv([data], 0, 0).wait()
         return data.numpy()
 
+    def hang_up(self) -> None:
+        """Gloo closes its sockets when the group is freed, and an error's traceback may keep this object alive."""
+        self._pair = None
+
 
 def trainer_init(init_info: Any, rank: int = 0) -> Sender:
     """Wait for the servers, which are meanwhile asked to `init_weight_transfer_engine`."""
