@@ -88,6 +88,11 @@ def send(server, group, tensors):
     assert together(server, "/update_weights", listing(tensors), broadcast)[1][0] == 200
 
 
+def send_in_vain(group):
+    with pytest.raises(RuntimeError, match=r"(?i)closed|reset|broken"):  # The server hangs up; it is no timeout.
+        group.broadcast(torch.zeros(1 << 20))
+
+
 def test_the_key_guards_every_route(process):
     paths = process.fetch("/openapi.json")[1]["paths"]
     for path in ("/sleep", "/wake_up", "/is_sleeping", "/pause", "/collective_rpc", "/update_weights", "/server_info"):
@@ -131,6 +136,8 @@ def test_a_transfer_counts_only_once_it_is_finished_and_whole(server, pair, fres
     up = {UP: tensors.pop(UP)}
     group = connect(server)
     assert "start_weight_update" in message(server.fetch("/update_weights", listing(up)))
+    send_in_vain(group)
+    group = connect(server)
     for parts, cause in (([tensors], "lacks"), ([tensors, {UP: up[UP][1:]}], "has shape"), ([tensors, up], None)):
         assert server.fetch("/start_weight_update", {})[0] == 200
         for part in parts:
@@ -144,11 +151,7 @@ def test_a_transfer_counts_only_once_it_is_finished_and_whole(server, pair, fres
 def test_a_trainer_that_misleads_or_leaves_changes_nothing(server, pair, fresh):
     up = {UP: read_checkpoint(pair[1])[UP]}
 
-    def send_more(group):
-        with pytest.raises(RuntimeError):
-            group.broadcast(torch.zeros(1 << 20))
-
-    for fault, cause in ((send_more, "having announced"), (lambda group: group.destroy(), "did not arrive")):
+    for fault, cause in ((send_in_vain, "having announced"), (lambda group: group.destroy(), "did not arrive")):
         group = connect(server)
         server.fetch("/start_weight_update", {})
         assert cause in message(together(server, "/update_weights", listing(up), lambda: fault(group))[1])  # noqa: B023
@@ -176,6 +179,45 @@ def test_beams_over_http_are_those_of_python_and_cost_their_candidates(server, p
     assert "cannot have min_tokens" in message(
         server.fetch("/v1/completions", {"prompt": [5], "min_tokens": 2, **fields})
     )
+
+
+STUCK_TRANSFER = """
+import time
+from octavo.api.trainer_link import TrainerLink
+def connect(self, info):
+    print("Waiting for the trainer", flush=True)
+    time.sleep(1000)
+TrainerLink.connect = connect
+"""
+
+
+def test_a_signal_stops_a_server_that_waits_for_a_trainer(pair):
+    with ServerProcess(pair[0], *FLAGS, env=DEV_MODE, prelude=STUCK_TRANSFER) as server:
+        waiting = server.ready().send("/init_weight_transfer_engine", {"init_info": {}})
+        server.wait_for_log("Waiting for the trainer")
+        server.process.terminate()
+        assert server.wait() == 0 and "Traceback" not in server.log
+        waiting.close()
+
+
+ENDLESS_STEPS = """
+import time
+from octavo.engine.engine import Engine
+def step(engine):
+    print("Stepping", flush=True)
+    time.sleep(0.01)
+    return []
+Engine.step = step
+Engine.run_at_once = lambda engine, requests: None
+"""
+
+
+def test_an_embedding_that_a_pause_aborts_is_a_503(pair):
+    with ServerProcess(pair[0], *FLAGS, "--runner", "pooling", env=DEV_MODE, prelude=ENDLESS_STEPS) as server:
+        embedding = server.ready().send("/v1/embeddings", {"input": PROMPT})
+        server.wait_for_log("Stepping")
+        assert server.fetch("/pause", b"")[0] == 200
+        assert embedding.getresponse().status == 503
 
 
 TRAINER = """

@@ -15,6 +15,7 @@ from functools import partial
 from typing import ParamSpec, TypeVar
 
 from octavo.core import host
+from octavo.core.background import in_background
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -75,3 +76,8 @@ class _QuickSwitching:
 
 
 _switching = _QuickSwitching()
+
+
+async def off_loop(function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """For work that may block for minutes: on a thread of its own, which a stopping server does not wait for."""
+    return await asyncio.wrap_future(in_background(partial(function, *args, **kwargs)))

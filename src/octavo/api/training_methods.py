@@ -1,11 +1,11 @@
 """The methods that a trainer calls on `LLM` and `AsyncLLM`: pauses, sleep and new weights."""
 
-import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
 from octavo.api.control import Control, PauseMode
+from octavo.api.offload import off_loop
 from octavo.api.tensor_spool import NamedTensors
 from octavo.api.trainer_link import TrainerLink
 from octavo.compat.training import request_field, run_rpc
@@ -55,7 +55,7 @@ class TrainingMethods:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[None]:
-        """vLLM's way to say `reload_weights`, which is its only method."""
+        """vLLM's way to say `reload_weights`, which is its only method. An update is never cut short by `timeout`."""
         run_rpc(self.reload_weights, self.load_weights, method, args, kwargs)
         return [None] * self._trainer.replica_size
 
@@ -113,25 +113,25 @@ class AsyncTrainingMethods:
         Open requests are aborted, waited for, or kept where they are. Those that are kept also keep the prefix cache.
         """
         mode = "wait" if wait_for_inflight_requests else mode
-        await asyncio.to_thread(self._control.pause, mode, clear_cache=clear_cache)
+        await off_loop(self._control.pause, mode, clear_cache=clear_cache)
 
     async def resume_generation(self) -> None:
-        await asyncio.to_thread(self._control.resume)
+        await off_loop(self._control.resume)
 
     async def sleep(self, level: int = 1, mode: PauseMode = "abort") -> None:
-        await asyncio.to_thread(self._blocking.sleep, level, mode)
+        await off_loop(self._blocking.sleep, level, mode)
 
     async def wake_up(self, tags: Iterable[str] | None = None) -> bool:
-        return await asyncio.to_thread(self._blocking.wake_up, tags)
+        return await off_loop(self._blocking.wake_up, tags)
 
     async def is_sleeping(self) -> bool:
         return self._control.is_sleeping
 
     async def reload_weights(self, weights_path: str | PathLike[str] | None = None) -> None:
-        await asyncio.to_thread(self._blocking.reload_weights, weights_path)
+        await off_loop(self._blocking.reload_weights, weights_path)
 
     async def load_weights(self, weights: NamedTensors, *, partial: bool = False) -> None:
-        await asyncio.to_thread(self._blocking.load_weights, weights, partial=partial)
+        await off_loop(self._blocking.load_weights, weights, partial=partial)
 
     async def collective_rpc(
         self,
@@ -140,22 +140,22 @@ class AsyncTrainingMethods:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[None]:
-        return await asyncio.to_thread(self._blocking.collective_rpc, method, timeout, args, kwargs)
+        return await off_loop(self._blocking.collective_rpc, method, timeout, args, kwargs)
 
     def get_world_size(self, include_dp: bool = True) -> int:
         return self._blocking.get_world_size(include_dp)
 
     async def init_weight_transfer_engine(self, request: Any) -> None:
-        await asyncio.to_thread(self._blocking.init_weight_transfer_engine, request)
+        await off_loop(self._blocking.init_weight_transfer_engine, request)
 
     async def shutdown_weight_transfer_engine(self) -> None:
-        await asyncio.to_thread(self._trainer.disconnect)
+        await off_loop(self._trainer.disconnect)
 
     async def start_weight_update(self) -> None:
-        await asyncio.to_thread(self._trainer.start)
+        await off_loop(self._trainer.start)
 
     async def update_weights(self, request: Any) -> None:
-        await asyncio.to_thread(self._blocking.update_weights, request)
+        await off_loop(self._blocking.update_weights, request)
 
     async def finish_weight_update(self) -> None:
-        await asyncio.to_thread(self._trainer.finish)
+        await off_loop(self._trainer.finish)

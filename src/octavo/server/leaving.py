@@ -4,9 +4,17 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from starlette.types import Receive
+
 from octavo.server.errors import CLIENT_LEFT, ApiError
 
 T = TypeVar("T")
+
+
+async def client_leaves(receive: Receive) -> None:
+    """Return once it has. Any part of the body that is unread is dropped."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 async def race_departure(work: "asyncio.Task[T]", wait_for_disconnect: Callable[[], Awaitable[object]]) -> None:

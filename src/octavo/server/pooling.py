@@ -12,7 +12,7 @@ from octavo.api.pooling_outputs import PoolingRequestOutput
 from octavo.core.errors import PoolingError, ValidationError
 from octavo.core.sequence import FinishReason
 from octavo.server.admission import PROMPT_TOKEN_COST, SAMPLE_COST, Cost
-from octavo.server.errors import ApiError
+from octavo.server.errors import ApiError, unavailable
 from octavo.server.service import Placement, Service
 
 logger = logging.getLogger(__name__)
@@ -66,6 +66,8 @@ async def run(service: Service, job: PoolingJob) -> Outputs:
     except PoolingError as error:
         service.lifecycle.check_running()
         reason = error.finish_reason
+        if reason == "abort":
+            raise unavailable("The request was aborted by a pause; try again later.") from None
         logger.error("Request %r failed. %s", job.id, error)
         raise ApiError(500, "InternalServerError", str(error)) from None
     finally:

@@ -4,17 +4,14 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
-from typing import TypeVar
 
 from octavo.api.adapters import LoadedLoRA
 from octavo.api.async_llm import AsyncLLM
+from octavo.api.offload import off_loop
 from octavo.backends.select import create_backend
 from octavo.core import host
-from octavo.core.background import in_background
 from octavo.core.engine_info import DeviceInfo
 from octavo.core.environment import check_environment
 from octavo.core.errors import OctavoError
@@ -31,7 +28,6 @@ from octavo.server.model_set.sizing import Footprint, measure, with_part
 from octavo.server.service import Service
 
 logger = logging.getLogger(__name__)
-T = TypeVar("T")
 
 
 class Member(Occupant):
@@ -97,13 +93,13 @@ class Member(Occupant):
         args = with_part(self.settings.engine_args, self.device, self.num_bytes)
         # With the same seed, requests that bring none would draw the same samples after every load.
         args = replace(args, seed=args.seed + self.num_loads)
-        llm = await off_loop(partial(AsyncLLM.from_engine_args, args))
+        llm = await off_loop(AsyncLLM.from_engine_args, args)
         try:
             for name, lora in list(self.adapters.items()):
                 loaded = lora if isinstance(lora, LoadedLoRA) else await llm.prepare_lora(lora)
                 if name in self.adapters:
                     self.adapters[name] = loaded
-            service = self.service = await off_loop(partial(Service, llm, args, self.settings.args, []))
+            service = self.service = await off_loop(Service, llm, args, self.settings.args, [])
         except Exception:
             await off_loop(llm.shutdown)
             raise
@@ -122,11 +118,6 @@ class Member(Occupant):
             self.service = None
             logger.info("Unloaded %s.", self.name)
         await off_loop(_give_memory_back)
-
-
-async def off_loop(function: Callable[[], T]) -> T:
-    """On a thread that a stopping server need not wait for, as it would for asyncio's."""
-    return await asyncio.wrap_future(in_background(function))
 
 
 def _give_memory_back() -> None:

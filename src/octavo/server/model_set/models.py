@@ -9,13 +9,14 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any, cast
 
+from octavo.api.offload import off_loop
 from octavo.core.errors import EngineDeadError, SettingError
 from octavo.core.lora_request import LoRARequest
 from octavo.core.pooling import PoolingInfo
 from octavo.server.args import ModelSettings
 from octavo.server.errors import ApiError, unavailable
 from octavo.server.extensions import start_traces
-from octavo.server.model_set.member import Member, off_loop
+from octavo.server.model_set.member import Member
 from octavo.server.model_set.metrics import SetMetrics
 from octavo.server.model_set.policy import Policy
 from octavo.server.model_set.sizing import divide, memory_budget
@@ -170,7 +171,7 @@ class ModelSet:
 
         async def fetch() -> None:
             try:
-                await off_loop(partial(member.measure, self.policy.budget_bytes, download=True))
+                await off_loop(member.measure, self.policy.budget_bytes, download=True)
                 member.has_files = True
                 self._divide_budget()
             except Exception as error:

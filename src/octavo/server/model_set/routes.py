@@ -17,7 +17,7 @@ from octavo.core.errors import ValidationError
 from octavo.server import app
 from octavo.server.http.body import Body
 from octavo.server.http.sending import json_response
-from octavo.server.leaving import check_while_wanted
+from octavo.server.leaving import check_while_wanted, client_leaves
 from octavo.server.model_set.member import Member
 from octavo.server.model_set.models import ModelSet
 from octavo.server.protocols import operations
@@ -88,20 +88,21 @@ def _default(models: ModelSet, serves: Callable[[Member], bool]) -> Member:
 async def _call(
     models: ModelSet, member: Member, check: Callable[[], None], handler: Handler, request: Request, *body: Body[Any]
 ) -> Response:
-    async def acquire() -> Service:
+    held: ExitStack = request.scope[_HELD]
+    if member.state == "loaded" and not member.is_closed:
         service = await models.acquire(member, check)
-        request.scope[_HELD].callback(models.release, member)
-        return service
-
-    async def wait_for_disconnect() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-
-    is_at_hand = member.state == "loaded" and not member.is_closed
-    service = await (
-        acquire() if is_at_hand else check_while_wanted(asyncio.create_task(acquire()), wait_for_disconnect)
-    )
+        held.callback(models.release, member)
+    else:
+        waiting = asyncio.create_task(models.acquire(member, check))
+        held.callback(_stop_waiting_or_release, waiting, partial(models.release, member))
+        service = await check_while_wanted(waiting, partial(client_leaves, request.receive))
     return await handler(service, request, *body)
+
+
+def _stop_waiting_or_release(waiting: "asyncio.Task[Service]", release: Callable[[], None]) -> None:
+    """A request whose client has left can end before its tasks do, and must not get the model after that."""
+    if not waiting.cancel() and not waiting.cancelled() and waiting.exception() is None:
+        release()
 
 
 # The routes that answer for the whole set. None of them loads a model, unless it needs one to read an adapter.
