@@ -453,17 +453,21 @@ def test_an_engine_in_a_process_of_its_own_takes_new_weights(pair, monkeypatch):
     assert bits(llm) == expected
 
 
-def test_the_packed_cache_notices_a_new_dense_module(tmp_path, monkeypatch):
+def test_a_new_dense_module_counts_in_updates_and_in_the_packed_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("OCTAVO_PACKED_CACHE", str(tmp_path / "packed"))
     monkeypatch.setattr("octavo.loading.packed_image.LEAST_BYTES", 0)
     write_pooler(model := tmp_path / "model", "bert")
     write_modules(model, {"pooling_mode": "mean"}, [(48, 32, "torch.nn.modules.linear.Identity")])
-    LLM(model)
+    llm, dense = LLM(model), trained(read_checkpoint(model / "2_Dense"))
     assert list(tmp_path.glob("packed/*/*"))
-    save_file(trained(read_checkpoint(model / "2_Dense")), model / "2_Dense" / "model.safetensors")
-    found = LLM(model).encode(texts(9), use_tqdm=False)
+    llm.load_weights({f"2_Dense.{name}": tensor for name, tensor in dense.items()}, partial=True)
+    llm.load_weights(read_checkpoint(model))
+    save_file(dense, model / "2_Dense" / "model.safetensors")
+    restarted = LLM(model)
     monkeypatch.setenv("OCTAVO_PACKED_CACHE", "off")
-    assert_same_bits(found, LLM(model).encode(texts(9), use_tqdm=False))
+    expected = LLM(model).encode(texts(9), use_tqdm=False)
+    for one in (llm, restarted):
+        assert_same_bits(one.encode(texts(9), use_tqdm=False), expected)
 
 
 def test_an_embedder_takes_new_weights(tmp_path):

@@ -52,6 +52,7 @@ class Checkpoint:
     def __init__(self, paths: Sequence[Path], rename: Callable[[str], str], fp8_block: tuple[int, int]) -> None:
         """`rename` takes the files' names to the model's."""
         self._fp8 = Packing("fp8", fp8_block)
+        self._paths = frozenset(paths)
         self.stored: dict[str, StoredTensor] = {}
         for path in paths:
             for spelling, tensor in read_header(path).items():
@@ -77,6 +78,10 @@ class Checkpoint:
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored or name in self._in_dialects
+
+    def has_in_own_files(self, name: str) -> bool:
+        """Others may have been added to `stored`, as a pooling model's modules are."""
+        return name in self._in_dialects or (name in self.stored and self.stored[name].path in self._paths)
 
     def recognise(self, shapes: Mapping[str, Shape], dialect: Dialect) -> None:
         """Find and check the weights that AWQ, GPTQ and their like spell otherwise. It reads their zero points."""

@@ -161,7 +161,10 @@ class ModelSpec:
         if missing and not is_partial:
             raise StartupError(f"The update lacks {some_tensors(missing)}, and is not marked as partial.")
         base = self._opened.source
-        holders = {name: next((layer for layer in layers if name in layer), base) for name in inventory.weights}
+        holders = {
+            name: next((layer for layer in layers if layer.has_in_own_files(name)), new if name in new else base)
+            for name in inventory.weights
+        }
         spec._layered = LayeredTensors(holders)
         spec._needs_checkpoint = base in holders.values()
         return spec
