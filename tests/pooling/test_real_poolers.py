@@ -83,7 +83,9 @@ def test_classifiers(name, head, wanted):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["answerdotai/ModernBERT-base", "FacebookAI/roberta-base"])
+@pytest.mark.parametrize(
+    "name", ["answerdotai/ModernBERT-base", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
+)
 def test_masked_language_models(name):
     from transformers import AutoModel
 
