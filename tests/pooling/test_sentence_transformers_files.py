@@ -149,6 +149,12 @@ def test_a_batch_knows_that_a_module_has_changed(copy, file):
     assert Origin(EngineArgs(str(folder)), None, [])._shared["model"] != before
 
 
+def test_a_saved_adapter_is_told_from_a_model(copy):
+    (folder := copy()).joinpath("config.json").rename(folder / "adapter_config.json")
+    with pytest.raises(StartupError, match=r"holds an adapter .* --lora-modules"):
+        LLM(folder)
+
+
 def test_a_language_model_that_may_attend_both_ways(copy, caplog):
     write_modules(folder := copy("qwen3"), MEAN)
     for changes in ({"is_causal": False}, {"use_bidirectional_attention": True}):

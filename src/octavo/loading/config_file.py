@@ -48,6 +48,11 @@ def _read_config(metadata: Metadata) -> dict[str, Any]:
 
         return model_config(metadata)
     if not (path := metadata / "config.json").exists():
+        if (metadata / "adapter_config.json").exists():
+            raise StartupError(
+                f"{metadata} holds an adapter and has no config.json; pass its base model, with "
+                f"--enable-lora --lora-modules NAME={metadata}, or merge the two."
+            )
         raise StartupError(f"{metadata} has no config.json; pass a model in the Hugging Face format, or in GGUF.")
     return read_json_object(path)
 
