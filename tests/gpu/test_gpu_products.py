@@ -415,7 +415,7 @@ def test_a_replaced_adapter_keeps_its_addresses_and_leaves_nothing_behind():
     assert [len(one) for one in addresses] == [3]
 
 
-@pytest.mark.parametrize("form", ["bfloat16", "fp8", "int5 with steps and offsets"])
+@pytest.mark.parametrize("form", ["bfloat16", "fp8", "fp4", "int5 with steps and offsets", *["AWQ"] * ON_CARD])
 def test_a_row_s_bits_do_not_depend_on_its_neighbours(form):
     """Only a card can show it across heights of tile, since the interpreter's sums are numpy's."""
     ops, rng = backend_for(NARROW, batch_invariant=True, fp8_instructions=True), np.random.default_rng(0)

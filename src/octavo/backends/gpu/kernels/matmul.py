@@ -128,7 +128,9 @@ def _choose_tile(target: Target, weights: Weights, operand: torch.dtype, block_m
     is_wide = weights.members * weights.N * NARROWING > weights.K  # A narrow one always splits K, at its tiles' edges.
     if weights.format.kind == "int4" and block_m == SMALL_BLOCK_M and is_wide and weights.K % 256 == 0:
         block_k = 256
-    block_n = 64 if is_small else 256 if is_plain and block_m == 128 and target.capability == 90 else 128
+    elif weights.format.kind == "fp4" and not is_small and is_wide:  # Its float32 values would spill.
+        block_k = 64
+    block_n = 64 if is_small else 128
     stage_bytes = block_k * (block_m * operand.itemsize + block_n * (2 if is_plain else 1))
     dequantised_bytes = 0 if is_plain or is_direct else block_k * block_n * operand.itemsize
     # Small tiles wait on memory, so they keep more loads in flight. AMD's pipeline has two stages.
@@ -300,9 +302,11 @@ def _matmul(
             operand = weights if KIND == "plain" else weights.to(values.dtype)
             acc = tl.dot(operand, values.to(operand.dtype), acc, input_precision="ieee")
 
+    # Found again, since keeping them through the loop would spill registers.
+    _, pairs = find_tile(m_tile, order, tile_members, is_sorted, num_rows, per_row, sorted_block_m, BLOCK_M)
     if wants_sums:
         places = (split.to(tl.int64) * num_rows * per_row + pairs)[None, :] * N + columns[:, None]
-        tl.store(sums + places, acc, mask=is_pair[None, :] & is_row[:, None])
+        tl.store(sums + places, acc, mask=(pairs >= 0)[None, :] & is_row[:, None])
     else:
         _apply_epilogue(
             tl.trans(acc), member, pairs, n_tile,
