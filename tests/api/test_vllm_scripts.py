@@ -97,11 +97,11 @@ def test_every_step_of_a_dead_engine_raises(tiny_model):
 
 
 def test_metrics_count_the_work(llm):
-    before = {metric.name: metric.value for metric in llm.get_metrics()}
+    before = {metric.name: metric for metric in llm.get_metrics()}
     llm.generate([[5, 6, 7], [8, 9]], greedy(4), use_tqdm=False)
     after = {metric.name: metric for metric in llm.get_metrics()}
     for name, gain in (("vllm:prompt_tokens", 5), ("vllm:generation_tokens", 8)):
-        assert after[name] == Counter(name, after[name].labels, before[name] + gain)
+        assert after[name] == Counter(name, after[name].labels, before[name].value + gain)
     assert isinstance(after["vllm:num_requests_running"], Gauge)
 
 

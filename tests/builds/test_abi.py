@@ -19,7 +19,7 @@ SCALARS[ctypes.c_float] = "float"
 CACHE_NAMES = {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
 CONSTANTS = {
     **{name: getattr(abi, name) for name in ("PANEL", "GROUP", "MAX_HEAD_DIM", "MAX_TAPS", "MAILBOX_BYTES")},
-    **{name: getattr(base, name) for name in ("MAX_EXPERTS", "MAX_HC_MULT", "NO_SLOT")},
+    **{name: getattr(base, name) for name in ("MAX_EXPERTS", "MAX_HC_MULT", "NO_SLOT", "ROPE_AXES")},
     **{member.name: member.value for member in abi.Format},
     **{f"CACHE_{CACHE_NAMES.get(one.name, one.name).upper()}": at for at, one in enumerate(abi.CACHE_FORMATS)},
     **{f"SCORE_{one.replace('sqrt', 'sqrt_').upper()}": at for at, one in enumerate(get_args(base.Scoring))},
@@ -84,7 +84,7 @@ def test_neither_side_keeps_a_part_of_the_interface_elsewhere():
         is_interface = re.search(r"EXPORT|visibility|} \w*Arguments;", source.read_text())
         assert bool(is_interface) == (source.name == "octavo.h"), source.name
     for source in build.SOURCES.parent.glob("*.py"):
-        has_mirror = re.search(r"\b_fields_\b", source.read_text())
+        has_mirror = re.search(r"\b_fields_ =", source.read_text())
         assert bool(has_mirror) == (source.name == "abi.py"), source.name
 
 
@@ -97,7 +97,7 @@ def test_neither_side_keeps_a_part_of_the_interface_elsewhere():
         ("const float *factors;", "int64_t factors;", "classify_type"),
         ("} EmbedArguments;", "int32_t in_padding; } EmbedArguments;", "in_padding"),
         ("} Call;", "} Call; typedef struct { int32_t size; } Unmirrored;", "structs in C"),
-        ("FP8, E8M0,", "E8M0, FP8,", "FP8 == 5"),
+        ("FP8, E8M0,", "E8M0, FP8,", f"FP8 == {abi.Format.FP8.value}"),
         ("INT8, LUT4", "INT8, LUT4, INT1", "INT1 has no mirror"),
     ],
 )

@@ -16,6 +16,7 @@ class Relay:
 
     def __init__(self, executor):
         self.num_awaited, self.num_void, self._last = 0, 0, None
+        self._supplied = set()
         self._executor, self._submit, self._collect = executor, executor.submit, executor.collect
         executor.submit, executor.collect, executor.supply_masks = self.submit, self.collect, self.supply_masks
 
@@ -24,6 +25,7 @@ class Relay:
         self._submit(replace(plan, chunks=[replace(chunk, token_ids=list(chunk.token_ids)) for chunk in plan.chunks]))
 
     def supply_masks(self, masks):
+        self._supplied = set(masks)
         for place, mask in masks.items():
             self._executor.plans[-1][0].chunks[place].mask = mask
 
@@ -36,7 +38,7 @@ class Relay:
                 self.num_awaited += 1
         self._last = self._collect()
         for place, chunk in enumerate(plan.chunks):
-            if place in plan.late_masks and chunk.mask is None:
+            if place in plan.late_masks and place not in self._supplied:
                 self._executor._erase(chunk, chunk.end - 1)
                 self._last.chunks[place].token_id = -1
                 self.num_void += 1

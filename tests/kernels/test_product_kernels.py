@@ -127,7 +127,9 @@ def bulk_linear(backend, x, weight):
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.float16])
-@pytest.mark.parametrize(("rows", "outputs", "inputs"), [(1, 1, 64), (17, 35, 320), (41, 32, 1088), (3, 33, 70)])
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 16, 64), (16, 1, 64), (17, 35, 320), (41, 32, 1088), (3, 33, 70)]
+)
 def test_products_in_bulk_match_float64(make_backend, dtype, rows, outputs, inputs):
     backend = make_backend(False)
     x, residual, bias = normal(rows, inputs), normal(rows, 2 * outputs, seed=1), normal(2 * outputs)

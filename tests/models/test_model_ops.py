@@ -17,7 +17,7 @@ from octavo.core.parallelism import Parallelism, Rank
 from octavo.models.ops import ExpertsShard, InputsShard, Ops, OutputsShard, Rows
 
 OPS = {name: op for name, op in vars(Ops).items() if inspect.isfunction(op) and not name.startswith("_")}
-WEIGHTS = {"matrix": [InputsShard("m"), OutputsShard("m", 0, 8)], "down": [ExpertsShard("s", 0)]}
+WEIGHTS = {"matrix": [InputsShard("m"), OutputsShard("m", 0, 8)], "down": [ExpertsShard("s", 0, 4)]}
 
 
 def source_annotations(function):
@@ -62,7 +62,7 @@ def test_a_product_passes_its_slots_on(name):
     shards = [{key: shard} for key in WEIGHTS if key in source_annotations(OPS[name]) for shard in WEIGHTS[key]]
     for given in [{}, *shards]:
         _, calls = call(name, partial=False, **given)
-        products = [one for one in calls if not one[0].startswith(("ranks.", "scale"))]
+        products = [one for one in calls if not one[0].startswith(("ranks.", "scale", "latent.attend"))]
         assert products and all(one.kwargs.get("slots") == "slots" for one in products)
 
 

@@ -54,7 +54,7 @@ class Accepted(Exception):
 def open_model(tmp_path):
     def open_model(name, spec_method=None, **changes):
         (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name][0] | changes))
-        return open_spec(EngineArgs(str(tmp_path), spec_method=spec_method))
+        return open_spec(EngineArgs(str(tmp_path), spec_method=spec_method, speculation=bool(spec_method)))
 
     return open_model
 

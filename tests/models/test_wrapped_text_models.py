@@ -54,6 +54,8 @@ def wrap(folder, text_folder, wrapper="mistral3", spelling="old", **outer):
     text = json.loads((text_folder / "config.json").read_text()) | changes
     del text["architectures"]
     config = {"model_type": wrapper, "text_config": text, "vision_config": tower, **outer}
+    if wrapper == "gemma3":
+        config["mm_tokens_per_image"] = 4  # The default is more than the tiny tower has patches.
     config.setdefault("tie_word_embeddings", text.get("tie_word_embeddings", False))
     tensors = {SPELLINGS[spelling](name): tensor for name, tensor in read_checkpoint(text_folder).items()}
     return write_checkpoint(folder, config, tensors | {"vision_tower.norm.weight": np.ones(3, np.float32)})

@@ -28,6 +28,7 @@ from octavo.text.output_text import OutputText
 from octavo.text.tokenizer import Tokenizer
 
 _MAX_BACKLOG = 32
+"""The tokens after which a reader who wants only the final output is woken, to pack their logprobs."""
 
 
 @dataclass(slots=True)
@@ -72,6 +73,7 @@ class Request:
         self._checked = checked
         self._stream_interval = stream_interval
         self._num_posted: Counter[int] = Counter()
+        self._backlog = 0
         self._prompt = tuple(checked.token_ids)  # Outputs hand the list to the user, who may change it.
         self._vocabulary = vocabulary
         tokenizer = tokenizer if params.detokenize else None
@@ -106,7 +108,10 @@ class Request:
         if update.finish_reason is not None:
             return True
         if self._final_only:
-            return bool(update.prompt_logprobs) or len(self._updates) >= _MAX_BACKLOG
+            self._backlog += len(update.token_ids)
+            if is_due := self._backlog >= _MAX_BACKLOG:
+                self._backlog = 0
+            return is_due or bool(update.prompt_logprobs)
         if self._stream_interval == 1:
             return True
         before = self._num_posted[update.sequence_id]

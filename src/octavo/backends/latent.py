@@ -137,5 +137,7 @@ class ExpandsLatents(Protocol):
         layer: LatentAttention,
         cache: Cache,
         batch: DeviceBatch,
+        *,
+        slots: Array | None = None,
     ) -> Array | None:
         """None, with nothing done, for any other batch."""

@@ -268,11 +268,11 @@ class Ops:
         selection: Rows | None = None,
     ) -> Rows:
         """Each head's query goes into the latent space through one stack, and its result out through the other."""
-        if selection is None and unrotated.slots is None and isinstance(self._backend, ExpandsLatents):
-            queries = self.values(unrotated), self.values(rotated)
-            heads = self._backend.attend_expanded(*queries, to_latent, from_latent, layer, cache, batch)
+        if selection is None and isinstance(self._backend, ExpandsLatents):
+            queries, slots = (self.values(unrotated), self.values(rotated)), unrotated.slots
+            heads = self._backend.attend_expanded(*queries, to_latent, from_latent, layer, cache, batch, slots=slots)
             if heads is not None:
-                return Rows(heads)
+                return Rows(heads, slots)
         latents = self.attend([self.grouped_linear(unrotated, to_latent), rotated], layer, cache, batch, selection)
         return self.grouped_linear(latents, from_latent)
 

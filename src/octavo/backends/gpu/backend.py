@@ -372,13 +372,15 @@ class GpuBackend:
         layer: LatentAttention,
         cache: GpuCache,
         batch: GpuBatch,
+        *,
+        slots: torch.Tensor | None = None,
     ) -> torch.Tensor | None:
         def absorbed(unrotated: torch.Tensor, rotated: torch.Tensor, part: GpuBatch) -> torch.Tensor:
             latents = self.latent.attend([self.grouped_linear(unrotated, to_latent), rotated], layer, cache, part)
             return self.grouped_linear(latents, from_latent)
 
         stacks = to_latent.weights, from_latent.weights
-        if not latent_prompts.may_expand(self.gpu, batch, *stacks):
+        if slots is not None or not latent_prompts.may_expand(self.gpu, batch, *stacks):
             return None
         dtype = self.cache_dtype
         return latent_prompts.attend(self.gpu, unrotated, rotated, *stacks, layer, cache, dtype, batch, absorbed)

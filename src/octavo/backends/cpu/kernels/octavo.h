@@ -288,6 +288,8 @@ EXPORT Pool *octavo_pool_create(int32_t threads);
 EXPORT void octavo_pool_destroy(Pool *pool);
 // Keeps the threads from `first` up to `end` on the processors of one NUMA node. Returns 0 or an errno.
 EXPORT int octavo_pool_bind(Pool *pool, int32_t first, int32_t end, const int32_t *processors, int32_t count);
+// From now on, this process's pools take turns on the cores.
+EXPORT void octavo_share_cores(void);
 EXPORT int octavo_run(Pool *pool, const Call *calls, int32_t count);
 
 EXPORT int64_t octavo_matrix_bytes(const Matrix *matrix);

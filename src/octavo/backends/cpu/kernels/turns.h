@@ -19,7 +19,7 @@ static struct {
   int64_t start_ns, last_length_ns;
 } turns = {.mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
 
-EXPORT void octavo_share_cores(void) { turns.are_taken = true; }
+void octavo_share_cores(void) { turns.are_taken = true; }
 
 static void await_turn(void) {
   pthread_mutex_lock(&turns.mutex);
