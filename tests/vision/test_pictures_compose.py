@@ -105,7 +105,7 @@ def test_speculation(engine_of, vision_model, tmp_path, monkeypatch, method):
 
 def adapter_for(engine, model, folder, keep):
     request = LoRARequest("adapter", 1, str(random_adapter(folder, model, 0, keep=keep)))
-    return read_adapter(request, engine.info.model.adapter_targets, EngineArgs(str(model)), in_memory=True)
+    return read_adapter(request, engine.info.model, EngineArgs(str(model)), in_memory=True)
 
 
 def test_adapters_and_quantisation(engine_of, vision_model, tmp_path):

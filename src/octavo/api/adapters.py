@@ -23,8 +23,7 @@ class LoadedLoRA(LoRARequest):
 class Adapters:
     def __init__(self, args: EngineArgs, model: ModelInfo) -> None:
         self._args = args
-        self._targets = model.adapter_targets
-        self._interleaved = model.interleaves_experts
+        self._model = model
         self._by_id: dict[int, LoadedLoRA] = {}
         self._in_memory: weakref.WeakSet[Adapter] = weakref.WeakSet()
         self._reading = threading.RLock()
@@ -63,9 +62,7 @@ class Adapters:
         with self._reading:
             limit = self._args.max_cpu_loras
             in_memory = limit is None or len(self._in_memory) < limit
-            adapter = read_adapter(
-                request, self._targets, self._args, in_memory=in_memory, interleaved=self._interleaved
-            )
+            adapter = read_adapter(request, self._model, self._args, in_memory=in_memory)
             if in_memory:
                 self._in_memory.add(adapter)
         return LoadedLoRA(request.name, request.lora_int_id, request.path, request.base_model_name, adapter=adapter)

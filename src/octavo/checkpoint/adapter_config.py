@@ -11,9 +11,7 @@ from octavo.core.errors import ValidationError
 
 # Settings that make an adapter more than a sum of low-rank products, when they are on. PEFT names each new variant
 # `use_*` or `*_config`, so one that Octavo has never heard of is refused too.
-_VARIANT = re.compile(
-    r"use_\w+|\w+_config|lora_bias|modules_to_save|trainable_token_indices|layer_replication|alora_invocation_tokens"
-)
+_VARIANT = re.compile(r"use_\w+|\w+_config|lora_bias|trainable_token_indices|layer_replication|alora_invocation_tokens")
 # These fit that pattern but steer only training, or an initialisation, which `init_lora_weights` then names.
 _PLAIN_LORA = re.compile(r"use_rslora|(eva|loftq|corda|astra|lora_ga|velora|monteclora|megatron|runtime)_config")
 # The others, such as PiSSA and LoftQ, replace the base weights, so the adapter alone is not the whole change.
@@ -32,6 +30,11 @@ class AdapterConfig:
             (key, check_integer("rank_pattern", v, 1)) for key, v in _patterns(settings, "rank_pattern")
         ]
         self._alphas = [(key, check_number("alpha_pattern", v)) for key, v in _patterns(settings, "alpha_pattern")]
+        saved = settings.get("modules_to_save") or []
+        if not (isinstance(saved, list) and all(isinstance(name, str) for name in saved)):
+            raise wrong("modules_to_save", "a list of names", saved)
+        self.modules_to_save: Sequence[str] = saved
+        """For a classifier, PEFT lists every family's name for the head, whether or not the model has it."""
         self.peft_version = tuple(map(int, re.findall(r"\d{1,9}", str(settings.get("peft_version")))[:3]))
         """Empty in files from before PEFT wrote it."""
 

@@ -12,7 +12,14 @@ import numpy as np
 
 from octavo.backends.base import HostTensor
 from octavo.checkpoint.adapter_config import AdapterConfig
-from octavo.checkpoint.adapter_layout import Factors, allowed_targets, changes_tower, frozen_heads, match_modules
+from octavo.checkpoint.adapter_layout import (
+    Factors,
+    allowed_targets,
+    changes_tower,
+    frozen_heads,
+    match_classifier,
+    match_modules,
+)
 from octavo.checkpoint.formats import WEIGHT_DTYPES
 from octavo.checkpoint.heads import are_equal, stored_head
 from octavo.checkpoint.json_file import read_json_object
@@ -22,6 +29,7 @@ from octavo.checkpoint.source import ModelSource
 from octavo.checkpoint.text_names import text_name
 from octavo.core.adapter import Adapter
 from octavo.core.engine_args import EngineArgs
+from octavo.core.engine_info import ModelInfo
 from octavo.core.errors import StartupError, ValidationError
 from octavo.core.lora_request import LoRARequest
 
@@ -44,14 +52,7 @@ def adapter_files(request: LoRARequest, args: EngineArgs) -> list[Path]:
     return [folder / CONFIG_FILE, folder / WEIGHTS_FILE]
 
 
-def read_adapter(
-    request: LoRARequest,
-    targets: Mapping[str, tuple[int, int]],
-    args: EngineArgs,
-    *,
-    in_memory: bool,
-    interleaved: bool = False,
-) -> Adapter:
+def read_adapter(request: LoRARequest, model: ModelInfo, args: EngineArgs, *, in_memory: bool) -> Adapter:
     """Unless `in_memory`, the tensors end up in a nameless temporary file, which the system pages in and out."""
     with _refusing(request):
         folder = _fetch(request, args)
@@ -59,25 +60,34 @@ def read_adapter(
         config = AdapterConfig(read_json_object(folder / CONFIG_FILE))
         stored = read_header(folder / WEIGHTS_FILE)
         shapes = {name: tensor.shape for name, tensor in stored.items()}
-        modules = match_modules(shapes, config, targets, args.max_lora_rank, interleaved=interleaved)
+        head = match_classifier(shapes, config, model.classifier_shapes)
+        shapes = {name: shape for name, shape in shapes.items() if name not in head.values()}
+        targets = model.adapter_targets
+        modules = match_modules(shapes, config, targets, args.max_lora_rank, interleaved=model.interleaves_experts)
         for name in frozen_heads(stored):
             _check_base_head(name, stored[name], args)
         wanted = {name: stored[name] for factors in modules for name in (factors.a, factors.b)}
+        wanted |= {name: stored[name] for name in head.values()}
         tensors = _read_tensors(folder / WEIGHTS_FILE, wanted, WEIGHT_DTYPES.get(args.lora_dtype))
         if _stamps(folder) != stamps:
             raise ValidationError("its files changed while they were read; load it again.")
         for factors in modules:
             _check_finite(factors.a, tensors[factors.a], 1.0)
             _check_finite(factors.b, tensors[factors.b], factors.scale)
-        digest = _digest(modules, tensors)
+        for name in head.values():
+            _check_finite(name, tensors[name], 1.0)
+        digest = _digest(modules, head, tensors)
         if not in_memory:
             tensors = _move_to_file(tensors)
         updates = {name: update for one in modules for name, update in one.updates(tensors[one.a], tensors[one.b])}
+        if both := next((module for module in updates if f"{module}.weight" in head), None):
+            raise ValidationError(f"it both replaces and adapts {both!r}; merge it instead.")
         if args.lora_target_modules:
             allowed = allowed_targets(targets, args.lora_target_modules)
             if not (updates := {name: update for name, update in updates.items() if name in allowed}):
                 raise ValidationError("it changes none of the modules that --lora-target-modules names.")
-        return Adapter(request.name, digest, updates, changes_tower(stored) and not args.lora_target_modules)
+        has_tower = changes_tower(stored) and not args.lora_target_modules
+        return Adapter(request.name, digest, updates, has_tower, head={key: tensors[head[key]] for key in head})
 
 
 @contextmanager
@@ -137,7 +147,7 @@ def _check_finite(name: str, tensor: HostTensor, scale: float) -> None:
             raise ValidationError(f"{name!r} holds NaN, or values too large for its type.")
 
 
-def _digest(modules: Iterable[Factors], tensors: Mapping[str, HostTensor]) -> str:
+def _digest(modules: Iterable[Factors], head: Mapping[str, str], tensors: Mapping[str, HostTensor]) -> str:
     """Of all that decides the adapter's effect. Each description fixes the length of the bytes that follow it."""
     content = sha256()
     for factors in modules:
@@ -145,6 +155,10 @@ def _digest(modules: Iterable[Factors], tensors: Mapping[str, HostTensor]) -> st
         content.update(repr((factors, [(tensor.dtype.name, tensor.shape) for tensor in pair])).encode())
         for tensor in pair:
             content.update(tensor.view(np.uint8).data)
+    for replaced, name in head.items():
+        tensor = tensors[name]
+        content.update(repr((replaced, tensor.dtype.name, tensor.shape)).encode())
+        content.update(tensor.view(np.uint8).data)
     return content.hexdigest()
 
 

@@ -30,6 +30,8 @@ _FROZEN_HEAD = "lm_head.base_layer.weight"
 """PEFT saves a copy of the base model's head beside an adapter of it."""
 _FIRST_UNTRANSPOSED_PEFT = (0, 19, 1)
 _POOLER = "pooler.dense"
+_CLASSIFIERS = ("classifier", "score")
+_NEW_BASE = "serve it on a copy of the base model that was saved as a classifier with the adapter's labels."
 _NAMES_SHOWN = 3
 
 
@@ -111,6 +113,38 @@ def match_modules(
         scale = config.scale(reading.config_names)
         matches.append(Factors(a, b, scale, reading.modules, reading.transposed, interleaved))
     return matches
+
+
+def match_classifier(
+    shapes: Mapping[str, Shape], config: AdapterConfig, classifier: Mapping[str, Shape]
+) -> dict[str, str]:
+    """Maps each tensor of a classifier's head that the adapter replaces to the adapter's name for it."""
+    modules = {tensor: tensor.rpartition(".")[0] for tensor in classifier}
+    spellings = module_spellings(modules.values())
+    found: dict[str, str] = {}
+    for name in sorted(shapes):
+        module, _, kind = name.removeprefix(_PREFIX).rpartition(".")
+        if (tensor := f"{spellings.get(module)}.{kind}") in classifier:
+            found.setdefault(tensor, name)
+        elif not classifier and module.partition(".")[0] in _CLASSIFIERS and kind == "weight" and ".lora_" not in name:
+            raise ValidationError(f"{name[:200]!r} is a classifier's, and the model has no such head; {_NEW_BASE}")
+    for tensor, name in found.items():
+        if (shape := shapes[name]) != (wanted := classifier[tensor]):
+            if modules[tensor] == [*modules.values()][-1] and len(shape) == len(wanted) and shape[1:] == wanted[1:]:
+                raise ValidationError(f"its head has {shape[0]} labels, and the model's has {wanted[0]}; {_NEW_BASE}")
+            raise ValidationError(
+                f"{name!r} has the shape {reprlib.repr(list(shape))}, not {list(wanted)}; is it for another model?"
+            )
+    replaced = {modules[tensor] for tensor in found}
+    for tensor, module in modules.items():
+        is_listed = any(f".{saved}." in f".{module}." for saved in config.modules_to_save)
+        if tensor not in found and (is_listed or module in replaced):
+            raise ValidationError(f"it replaces the head's {module!r}, but lacks {tensor!r}.")
+    if config.modules_to_save and not found:
+        raise ValidationError(
+            "its config sets modules_to_save, and Octavo replaces only a classifier's head; merge it instead."
+        )
+    return found
 
 
 def frozen_heads(names: Iterable[str]) -> list[str]:

@@ -26,3 +26,5 @@ class Adapter:
     """By the names in `ModelInfo.adapter_targets`."""
     changes_tower: bool = False
     """Whether its file also has updates for a vision tower, which are not applied."""
+    head: Mapping[str, Any] = field(default_factory=dict, repr=False, kw_only=True)
+    """The arrays that replace whole layers of a classifier's head, by the names in `ModelInfo.classifier_shapes`."""

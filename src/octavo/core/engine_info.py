@@ -43,6 +43,8 @@ class ModelInfo:
     recurrent_states: tuple[RecurrentState, ...] = field(default=(), kw_only=True)
     adapter_targets: Mapping[str, tuple[int, int]] = field(default_factory=dict, repr=False, kw_only=True)
     """The [outputs, inputs] of each module that an adapter may change. Without --enable-lora there are none."""
+    classifier_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict, repr=False, kw_only=True)
+    """Those of the tensors in a classifier's head, which an adapter may replace. The labels' layer is last."""
     interleaves_experts: bool = field(default=False, kw_only=True)
     """Whether the rows of a fused expert's two halves take turns, in the checkpoint and so in its adapters."""
     adapter_bytes: int = field(default=0, kw_only=True)

@@ -73,6 +73,9 @@ class PoolingSpec(TorchFileSpec):
         self._check_split(parallel or self._rank.parallel)
         model = super().describe(cache_dtype, bfloat16_bits, parallel)
         wanted = max(self.setup.trained_length or model.max_context, self._args.max_model_len or 0)
+        if self._args.enable_lora and self.setup.head in ("classifier", "token_classifier"):
+            self._build_classifier(RankBuilder(head := self.inventory(cache_dtype).emptied()))
+            model = replace(model, classifier_shapes=head.shapes)
         return replace(model, max_context=min(model.max_context, wanted), pooling=self.setup.info)
 
     def _read(self, settings: Settings) -> Reading:
@@ -115,7 +118,7 @@ class PoolingSpec(TorchFileSpec):
         return PoolingModel(backbone, self._build_head(builder.used_by(End.FINISH), backbone), (f"{head}.", _SCORE))
 
     def _build_head(self, build: Builder, backbone: Model) -> Sequence[HeadLayer]:
-        setup, family = self.setup, self.family
+        setup = self.setup
         if setup.head == "tokens":
             return [TokenScores(backbone, *self._scored_token_ids)]
         if setup.head in ("none", "modules"):
@@ -125,6 +128,10 @@ class PoolingSpec(TorchFileSpec):
                 else Norm(build, f"{one.folder}.norm", one.size, _MODULE_NORM_EPS)
                 for one in setup.modules
             ]
+        return self._build_classifier(build)
+
+    def _build_classifier(self, build: Builder) -> Sequence[HeadLayer]:
+        setup, family = self.setup, self.family
         per_token = setup.head == "token_classifier"
         if isinstance(family, EncoderFamily):
             build_head = family.build_token_classifier if per_token else family.build_classifier

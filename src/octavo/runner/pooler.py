@@ -14,8 +14,10 @@ from typing import TypeAlias
 import numpy as np
 
 from octavo.backends.base import Array, Backend, Batch, Floats, RowRun
+from octavo.core.adapter import Adapter
 from octavo.core.plan import Chunk, ChunkResult, StepPlan, StepResult
 from octavo.core.pooling import PoolingInfo, PoolingOrder, PoolingRule, PoolingType
+from octavo.runner.adapter_heads import AdapterHeads
 from octavo.runner.adapter_slots import AdapterSlots
 from octavo.runner.batching import build_batch
 
@@ -27,12 +29,18 @@ _Part: TypeAlias = tuple[Chunk, PoolingOrder, range, ChunkResult]
 
 class Pooler:
     def __init__(
-        self, backend: Backend, forward: Callable[[Batch], Array], head: Head | None, adapters: AdapterSlots | None
+        self,
+        backend: Backend,
+        forward: Callable[[Batch], Array],
+        head: Head | None,
+        adapters: AdapterSlots | None,
+        adapter_heads: AdapterHeads,
     ) -> None:
         self._backend = backend
         self._forward = forward
         self._head = head
         self._adapters = adapters
+        self._adapter_heads = adapter_heads
 
     def __call__(self, chunks: Sequence[Chunk]) -> StepResult:
         results = []
@@ -74,17 +82,33 @@ class Pooler:
         if unfinished:
             outputs = np.array([result.pooled for *_, result in unfinished])
             if self._head:
-                slots = self._slots(batch, [rows.start for _, _, rows, _ in unfinished])
-                outputs = self._backend.to_host(self._head(self._backend.from_host(outputs), slots))
+                places = [rows.start for _, _, rows, _ in unfinished]
+                adapters = [chunk.adapter for chunk, *_ in unfinished]
+                outputs = self._apply_head(self._backend.from_host(outputs), batch, places, adapters)
             for (_, order, _, result), row in zip(unfinished, outputs, strict=True):
                 result.pooled = _finish(row, order.rule)
 
     def _pool_tokens(self, hidden: Array, parts: Sequence[_Part], batch: Batch) -> None:
         first, stop = parts[0][2].start, parts[-1][2].stop
         x = self._backend.slice_rows(hidden, first, stop)
-        outputs = self._backend.to_host(self._head(x, self._slots(batch, range(first, stop))) if self._head else x)
+        adapters: list[Adapter | None] = [None] * (stop - first)
+        for chunk, _, rows, _ in parts:
+            adapters[rows.start - first : rows.stop - first] = [chunk.adapter] * len(rows)
+        outputs = self._apply_head(x, batch, range(first, stop), adapters) if self._head else self._backend.to_host(x)
         for _, order, rows, result in parts:
             result.pooled = np.array([_finish(outputs[row - first], order.rule) for row in rows])
+
+    def _apply_head(self, x: Array, batch: Batch, places: Sequence[int], adapters: Sequence[Adapter | None]) -> Floats:
+        """Each row of `x` has a place among the batch's outputs, and an adapter that may bring a head of its own."""
+        assert self._head is not None
+        outputs = self._backend.to_host(self._head(x, self._slots(batch, places)))
+        if heads := {adapter.digest: adapter.head for adapter in adapters if adapter and adapter.head}:
+            outputs, inputs = outputs.copy(), self._backend.to_host(x).copy()
+            for digest, tensors in heads.items():
+                rows = [row for row, adapter in enumerate(adapters) if adapter and adapter.digest == digest]
+                slots = self._slots(batch, [places[row] for row in rows])
+                outputs[rows] = self._adapter_heads(inputs[rows], slots, tensors)
+        return outputs
 
     def _slots(self, batch: Batch, outputs: Sequence[int]) -> Array | None:
         if (slots := batch.adapter_slots) is None:

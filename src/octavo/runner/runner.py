@@ -33,6 +33,7 @@ from octavo.models.eagle3 import Eagle3
 from octavo.models.layers.decoder import DenseModel
 from octavo.models.layers.heads import PoolingModel
 from octavo.models.ops import Ops
+from octavo.runner.adapter_heads import AdapterHeads
 from octavo.runner.adapter_slots import AdapterSlots
 from octavo.runner.batching import build_batch, fill_in
 from octavo.runner.device_sampler import DeviceSampler, QueuedStep
@@ -277,7 +278,8 @@ class Runner:
             tower = cast(DenseModel[Any], model).tower if self._rank.stage == 0 else None
             self._pictures = Pictures(backend, vision, tower, Ops(backend, self._rank, self._collectives))
         if isinstance(model, PoolingModel):
-            self._pooler = Pooler(backend, forward, self._stage.logits if model.head else None, self._adapters)
+            head = self._stage.logits if model.head else None
+            self._pooler = Pooler(backend, forward, head, self._adapters, AdapterHeads(backend, ops, model.head))
 
     def _make_drafter(self, model: Model, cache: Cache, limits: StepLimits) -> Drafter | None:
         """None on a rank that has no part in drafting. Drafts are made without adapters."""

@@ -8,7 +8,7 @@ among the last used.
 import io
 import pickle
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
@@ -71,6 +71,10 @@ class PoolStandIn:
     """Becomes the engine's `GrammarPool` on the way."""
 
 
+_AdapterContent: TypeAlias = tuple[Mapping[str, WeightUpdate], Mapping[str, Any]]
+"""Its `updates` and its `head`."""
+
+
 class _RecentAdapters(dict[str, Adapter | None]):
     """By digest, the least recently used first. Both sides note the same uses in the same order."""
 
@@ -103,9 +107,9 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Adapter):
-            updates = None if value.digest in self.adapters else value.updates
+            content = None if value.digest in self.adapters else (value.updates, value.head)
             self.adapters.note_use(value.digest)
-            return _by_name, ("find_adapter", value.name, value.digest, updates)
+            return _by_name, ("find_adapter", value.name, value.digest, content)
         if isinstance(value, Grammar):
             return _by_name, ("find_grammar", value.recipe)
         if isinstance(value, PoolStandIn):
@@ -133,10 +137,14 @@ class Unpacker:
         unpickler.unpacker = self
         return unpickler.load()
 
-    def find_adapter(self, name: str, digest: str, updates: Mapping[str, WeightUpdate] | None) -> Adapter:
+    def find_adapter(self, name: str, digest: str, content: _AdapterContent | None) -> Adapter:
         """However often it has travelled, the sequences that wait for an adapter share one copy."""
-        known = self._in_use[digest] if updates is None or digest in self._in_use else Adapter(name, digest, updates)
-        self._in_use[digest] = adapter = Adapter(name, digest, known.updates) if known.name != name else known
+        if content is None or digest in self._in_use:
+            known = self._in_use[digest]
+        else:
+            updates, head = content
+            known = Adapter(name, digest, updates, head=head)
+        self._in_use[digest] = adapter = replace(known, name=name) if known.name != name else known
         self._recent.note_use(digest, adapter)
         return adapter
 

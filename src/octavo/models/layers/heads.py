@@ -23,6 +23,8 @@ class Dense:
         activation: Activation | None = None,
     ) -> None:
         """It meets one row a text, so quantising it would cost accuracy and save nothing."""
+        self.module = module
+        self.activation = activation
         self.matrix = build.matrix({module: outputs}, inputs, split=WHOLE, bias=bias, plain=True, activation=activation)
 
     def __call__(self, ops: Ops, x: Rows) -> Rows:
@@ -33,6 +35,7 @@ class Norm:
     """A LayerNorm that stays in float32."""
 
     def __init__(self, build: Builder, module: str, size: int, eps: float, *, bias: bool = True) -> None:
+        self.module = module
         self.weight = build.named_vector(f"{module}.weight", (size,), split=WHOLE)
         self.bias = build.named_vector(f"{module}.bias", (size,), split=WHOLE) if bias else None
         self.eps = eps
