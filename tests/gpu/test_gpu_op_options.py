@@ -57,3 +57,9 @@ def test_encoder_attention_with_the_same_bits_alone_and_in_a_batch(shape):
     np.testing.assert_allclose(together, expected, rtol=0, atol=5e-5)
     np.testing.assert_array_equal(np.concatenate([encoded(backend, shape, [n]) for n in shape.lengths]), together)
     np.testing.assert_allclose(encoded(GpuBackend(make_gpu(NARROW)), shape), expected, rtol=0, atol=0.05)
+
+
+def test_a_range_of_queries_keeps_its_bits():
+    backend, shape = GpuBackend(make_gpu()), EncoderShape(1, 1, 22, (5, 140), rope_and_norms=True)
+    parts = [encoded(backend, shape, queries=range(*ends)) for ends in [(0, 2), (2, 77), (77, 145)]]
+    np.testing.assert_array_equal(np.concatenate(parts), encoded(backend, shape))

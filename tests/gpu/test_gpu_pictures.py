@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore::UserWarning"
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4_small"])
 def test_a_picture_and_the_tokens_after_it(name, tmp_path, unprofiled, monkeypatch):
     if not ON_CARD:
-        monkeypatch.setattr("octavo.runner.runner.profiling_tiles", lambda vision, max_context: ())
+        monkeypatch.setattr("octavo.runner.runner.profiling_tiles", lambda *arguments: ())
     with closing(start(write_vision_model(tmp_path, name), backend="gpu", max_num_batched_tokens=8)) as engine:
         prompt = make_prompt(engine.info.model.vision, 3, (2, 3, 0), 1)
         [answer] = run(engine, prompt.request(max_tokens=3, scored=True))

@@ -120,3 +120,11 @@ def test_encoder_attention_with_the_same_bits_alone_and_in_a_batch(make_backend,
     assert errors.max() < (2**-8 if in_bfloat16 else 5e-6)
     alone = [encoded(make_backend(exact, threads=1), shape, [length]) for length in shape.lengths]
     np.testing.assert_array_equal(np.concatenate(alone), together)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_range_of_queries_keeps_its_bits(make_backend, exact, threads):
+    backend, shape = make_backend(exact, threads=threads), EncoderShape(2, 1, 22, (5, 900, 40), None, True, True)
+    parts = [encoded(backend, shape, queries=range(*ends)) for ends in [(0, 2), (2, 77), (77, 78), (78, 945)]]
+    np.testing.assert_array_equal(np.concatenate(parts), encoded(backend, shape))

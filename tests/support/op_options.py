@@ -113,9 +113,10 @@ class EncoderShape:
     bias: bool = False
 
 
-def encoded(backend, shape, lengths=None):
+def encoded(backend, shape, lengths=None, queries=None):
     """A sequence's input follows from its length, so `lengths` may pick some of the shape's."""
     layer = EncoderAttention(shape.heads, shape.kv_heads, shape.dim, 1.5 * shape.dim**-0.5, reach=shape.reach)
+    layer = replace(layer, queries=queries)
     if shape.rope_and_norms:
         rope = backend.load_rope(np.linspace(1, 0, shape.dim // 2, dtype=np.float32), 1.1)
         query_norm, key_norm = map(backend.load_vector, 1 + normal(0, 2, shape.dim) / 4)

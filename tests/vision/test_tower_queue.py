@@ -7,7 +7,7 @@ import pytest
 
 from octavo.core import pictures
 from octavo.core.errors import ValidationError
-from octavo.models.towers import blocks
+from octavo.models.towers.pieces import Pieces
 from octavo.runner.pictures import Pictures
 from tests.support.tiny_vision import make_prompt, run, two_pictures
 
@@ -17,10 +17,10 @@ def readings(monkeypatch):
     """The tiles that the tower has begun, and the runners' ends."""
     tiles, runners, read = [], set(), Pictures._read
 
-    def noting(self, tower, key, tile):
+    def noting(self, tower, key, tile, piece_flops):
         tiles.append(tile)
         runners.add(self)
-        return read(self, tower, key, tile)
+        return read(self, tower, key, tile, piece_flops)
 
     monkeypatch.setattr(Pictures, "_read", noting)
     return tiles, runners
@@ -63,16 +63,6 @@ def test_pictures_that_overfill_the_cache_hold_up_no_small_one_and_no_second_que
     requests = [make_prompt(vision, *one).request(number) for number, one in enumerate(parts)]
     first, second, small, known = steps_until_first_tokens(engine, requests)
     assert max(small, known) <= 4 < 20 <= first <= second - 20
-
-
-def test_attention_in_pieces_changes_no_bit(engine_of, monkeypatch):
-    def answer():
-        engine = engine_of("qwen2_5_vl", max_num_batched_tokens=5)
-        return run(engine, two_pictures(engine.info.model.vision).request())
-
-    expected = answer()
-    monkeypatch.setattr(blocks, "_SCORES_PER_PIECE", 1)
-    assert answer() == expected
 
 
 def test_a_tile_is_read_once_for_each_salt_until_the_cache_is_reset(engine_of, readings):
@@ -137,7 +127,7 @@ def test_a_step_that_fails_in_the_tower_is_made_again(engine_of, monkeypatch):
     engine.add(request)
     engine.step()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(blocks, "attend", lambda *_: 1 / 0)
+        patch.setattr(Pieces, "attend", lambda *_: 1 / 0)
         while True:
             engine.step()
     token_ids = []

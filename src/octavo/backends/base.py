@@ -238,6 +238,11 @@ class EncoderAttention:
     key_norm: Vector | None = None
     norm_eps: float = 0.0
     relative_bias: RelativeBias | None = None
+    queries: range | None = None
+    """Only these rows of the batch attend. The result has just theirs, with the same bits, and `qkv` is kept.
+
+    It needs a layer with no `reach`, and a pass that is not captured.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -538,6 +543,12 @@ class Backend(Protocol):
     def to_host(self, x: Array) -> Floats: ...
 
     def slice_rows(self, x: Array, start: int, stop: int) -> Array: ...
+
+    def pad_rows(self, x: Array, count: int) -> Array:
+        """A new array of `count` rows, which begins with x. The rest is undefined."""
+
+    def put_rows(self, x: Array, start: int, part: Array) -> Array:
+        """x with `part` as its rows from `start` on; `x` is used up."""
 
     def copy(self, x: Array) -> Array: ...
 

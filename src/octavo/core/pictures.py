@@ -8,6 +8,8 @@ from hashlib import sha256
 from typing import Literal, NamedTuple
 
 TowerKind = Literal["idefics3", "qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4"]
+_TOWER_SHARE = 0.25
+PIECE_FLOPS = 30e9
 _CACHE_TOKENS = 32768
 _CACHE_BYTES = 512 << 20
 
@@ -104,3 +106,13 @@ class VisionInfo:
 
     def span(self, start: int, tile: Tile) -> TileSpan:
         return TileSpan(start, tile.height // self.token_size, tile.width // self.token_size, tile)
+
+
+def tower_step_flops(token_budget: int, num_active_parameters: int) -> float:
+    """What the tower may do beside a step's tokens: a share of the arithmetic that a full budget of them takes."""
+    return _TOWER_SHARE * 2 * token_budget * num_active_parameters
+
+
+def tower_piece_flops(step_flops: float) -> float:
+    """The most that the tower does between two pauses. A fast device has a large share, and needs large pieces."""
+    return max(PIECE_FLOPS, step_flops / 2)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from octavo.core.adapter import Adapter
-from octavo.core.pictures import Tile
+from octavo.core.pictures import PIECE_FLOPS, Tile
 from octavo.core.pooling import Pooled, PoolingOrder
 
 
@@ -110,6 +110,8 @@ class TowerOrder:
     clears: bool = False
     dropped: list[bytes] = field(default_factory=list)
     runs: list[TowerRun] = field(default_factory=list)
+    piece_flops: float = PIECE_FLOPS
+    """The most arithmetic between two pauses, for the tiles that begin here."""
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ from octavo.core.engine_args import EngineArgs
 from octavo.core.engine_info import EngineInfo, ModelInfo
 from octavo.core.errors import StartupError
 from octavo.core.memory import MAX_COUNT, MemorySizes, format_bytes, size_memory
+from octavo.core.pictures import tower_step_flops
 from octavo.core.slot_budget import USUAL_SEATS
 from octavo.core.speculation import warn_of_ignored_keys
 from octavo.engine.cache_manager import CacheManager
@@ -22,7 +23,7 @@ from octavo.engine.snapshots import SnapshottingCacheManager
 from octavo.engine.speculation.costs import Costs
 from octavo.engine.speculation.speculator import Speculator
 from octavo.engine.tiers import Tiers
-from octavo.engine.tower_queue import TOWER_SHARE, TowerQueue
+from octavo.engine.tower_queue import TowerQueue
 from octavo.executor.base import Executor, Remote
 
 logger = logging.getLogger(__name__)
@@ -151,8 +152,8 @@ def build_scheduler(args: EngineArgs, sizes: MemorySizes, info: EngineInfo) -> S
         sizes.layout, max_chunk=max_chunk, prefix_caching=info.enable_prefix_caching, key_lookahead=lookahead
     )
     kind = OverlappingScheduler if info.overlaps_planning else Scheduler
-    step_flops = 2 * budget * info.model.num_active_parameters
-    tower = TowerQueue(info.model.vision, TOWER_SHARE * step_flops) if info.model.vision else None
+    tower_flops = tower_step_flops(budget, info.model.num_active_parameters)
+    tower = TowerQueue(info.model.vision, tower_flops) if info.model.vision else None
     if speculation is None:
         return (EncoderScheduler if info.model.is_encoder else kind)(config, cache, None, tower)
     drafter = info.model.drafter

@@ -20,15 +20,13 @@ from hashlib import sha256
 from itertools import accumulate
 
 from octavo.core.errors import ValidationError
-from octavo.core.pictures import Tile, VisionInfo
+from octavo.core.pictures import Tile, VisionInfo, tower_piece_flops
 from octavo.core.plan import Chunk, ChunkPictures, PlacedTile, StepPlan, TowerOrder, TowerRun
 from octavo.core.sequence import SequenceRequest
 from octavo.engine.sequence_state import SequenceState
 
-TOWER_SHARE = 0.25
-"""Beside a step's tokens, the tower may do this share of the arithmetic that a full budget of them takes."""
 _PIECES_PER_LAYER = 16
-"""A tower stops no more often than this, so a smaller order would only make empty steps."""
+"""A tower stops no more often than this, unless its pieces are at their limit. Less would only make empty steps."""
 _PASSING_SHARE = 0.25
 
 
@@ -74,6 +72,7 @@ class TowerQueue:
     def __init__(self, vision: VisionInfo, flops_per_step: float) -> None:
         self._vision = vision
         self._flops_per_step = flops_per_step
+        self._piece_flops = tower_piece_flops(flops_per_step)
         self._prompts: dict[SequenceState, _Prompt] = {}
         self._claims: dict[SequenceState, dict[bytes, _Output]] = {}
         self._outputs: dict[bytes, _Output] = {}
@@ -124,6 +123,7 @@ class TowerQueue:
             return
         self._spend_share()
         if self._order.runs or (plan.chunks and (self._order.dropped or self._order.clears)):
+            self._order.piece_flops = self._piece_flops
             plan.tower, self._order = self._order, TowerOrder()
         for sequence, chunk in zip(sequences, plan.chunks, strict=True):
             if prompt := self._prompts.get(sequence):
@@ -212,7 +212,7 @@ class TowerQueue:
         share, least = self._flops_per_step, 1 / (_PIECES_PER_LAYER * self._vision.num_layers)
         for key, output in (item for one in line for item in self._claims[one].items()):
             if output.progress < 1:
-                advance = max(share / output.flops, least)
+                advance = max(share / output.flops, min(least, self._piece_flops / output.flops))
                 share -= min(output.flops_left, share)
                 output.progress = min(output.progress + advance, 1.0)
                 self._order.runs.append(TowerRun(key, output.tile, output.progress))

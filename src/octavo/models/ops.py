@@ -107,6 +107,18 @@ class Ops:
         """Likewise."""
         return self._backend.upload(batch)
 
+    def slice_rows(self, x: Rows, start: int, stop: int) -> Rows:
+        """Likewise."""
+        return Rows(self._backend.slice_rows(self.values(x), start, stop))
+
+    def pad_rows(self, x: Rows, count: int) -> Rows:
+        """Likewise."""
+        return Rows(self._backend.pad_rows(self.values(x), count))
+
+    def put_rows(self, x: Rows, start: int, part: Rows) -> Rows:
+        """Likewise."""
+        return Rows(self._backend.put_rows(self.values(x), start, self.values(part)))
+
     def place_pictures(self, x: Rows, batch: DeviceBatch, first_column: int = 0, *, add: bool = False) -> Rows:
         return Rows(self._backend.place_pictures(self.values(x), batch, first_column, add=add), x.slots)
 

@@ -34,7 +34,9 @@ class Pictures:
             self._outputs.pop(key, None)
             self._readings.pop(key, None)
         for key, tile, until in order.runs:
-            reading, progress = self._readings.pop(key) if tile is None else (self._read(self._tower, key, tile), 0.0)
+            if tile is not None:
+                self._readings[key] = self._read(self._tower, key, tile, order.piece_flops), 0.0
+            reading, progress = self._readings.pop(key)
             while progress < until < 1:
                 progress = next(reading, 1.0)
             if until < 1:
@@ -75,8 +77,16 @@ class Pictures:
         token_ids[all_rows] = self._tower.stand_in_token_id
         return replace(batch, token_ids=token_ids, picture_rows=PictureRows(all_rows, np.concatenate(embeddings)))
 
-    def _read(self, tower: Tower, key: bytes, tile: Tile) -> Iterator[float]:
-        embeddings = yield from tower.read(self._ops, tile)
+    def _read(self, tower: Tower, key: bytes, tile: Tile, piece_flops: float) -> Iterator[float]:
+        """Yields the share of the arithmetic that is done."""
+        reading = tower.read(self._ops, tile, piece_flops)
+        done, total = 0.0, self._vision.flops(self._vision.span(0, tile).num_tokens)
+        try:
+            while True:
+                done += next(reading)
+                yield done / total
+        except StopIteration as end:
+            embeddings = end.value
         self._outputs[key] = self._backend.to_host(self._ops.values(embeddings))
 
 

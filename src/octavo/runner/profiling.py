@@ -39,13 +39,13 @@ def profiling_steps(layout: CacheLayout, limits: StepLimits) -> Iterator[StepPla
         yield StepPlan([replace(chunk(0, 1, rule), num_prompt_tokens=0) for _ in range(limits.max_sequences)])
 
 
-def profiling_tiles(vision: VisionInfo, max_context: int) -> Iterator[StepPlan]:
+def profiling_tiles(vision: VisionInfo, max_context: int, piece_flops: float) -> Iterator[StepPlan]:
     """The largest tile, and where sizes vary, ever smaller ones. No output is kept."""
     num_tokens = min(vision.max_tile_tokens, max_context)
     while num_tokens:
         height = vision.tile_size or vision.token_size
         width = vision.tile_size or vision.token_size * num_tokens
         tile = Tile(b"", bytes(3 * height * width), height, width, Normalisation())
-        yield StepPlan([], tower=TowerOrder(runs=[TowerRun(b"", tile, 1.0)]))
+        yield StepPlan([], tower=TowerOrder(runs=[TowerRun(b"", tile, 1.0)], piece_flops=piece_flops))
         num_tokens = 0 if vision.tile_size else num_tokens // 2
     yield StepPlan([], tower=TowerOrder(clears=True))

@@ -22,6 +22,7 @@ from octavo.core.cache_layout import CacheLayout
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import StartupError
 from octavo.core.parallelism import SOLE_RANK, Rank
+from octavo.core.pictures import tower_piece_flops, tower_step_flops
 from octavo.core.plan import Chunk, StepPlan, StepResult
 from octavo.core.transfers import Answer, Load, TransferOrder
 from octavo.loading.draft_specs import MtpSpec, open_spec
@@ -141,7 +142,9 @@ class Runner:
             for plan in pooling_profile(plans, self.model_info.pooling) if self.model_info.pooling else plans:
                 self.execute(plan)
             if self.model_info.vision:
-                for plan in profiling_tiles(self.model_info.vision, limits["max_context"]):
+                step_flops = tower_step_flops(limits["max_tokens"], self.model_info.num_active_parameters)
+                piece_flops = tower_piece_flops(step_flops)
+                for plan in profiling_tiles(self.model_info.vision, limits["max_context"], piece_flops):
                     self.execute(plan)
         return loaded_bytes + self._accelerator.working_bytes()
 

@@ -218,7 +218,7 @@ class EncoderAttentionArguments(Structure):
     _fields_ = (
         fields(Rows, "qkv cos_sin out")
         + fields(c_void_p, "batch query_norm key_norm bias_table buckets")
-        + fields(c_int32, "heads kv_heads head_dim reach bias_reach bias_stride exact")
+        + fields(c_int32, "heads kv_heads head_dim reach bias_reach bias_stride exact first_query_row query_rows")
         + fields(c_float, "scale norm_eps")
     )
 

@@ -155,6 +155,13 @@ class CpuBackend:
     def slice_rows(self, x: Activations, start: int, stop: int) -> Activations:
         return x.slice(start, stop)
 
+    def pad_rows(self, x: Activations, count: int) -> Activations:
+        return self.put_rows(self._dispatch.new(count, x.width, c_int32(count)), 0, x)
+
+    def put_rows(self, x: Activations, start: int, part: Activations) -> Activations:
+        x.values[start : start + part.count.value] = part.values
+        return x
+
     def copy(self, x: Activations) -> Activations:
         return self.from_host(x.values)
 
@@ -338,7 +345,12 @@ class CpuBackend:
     def encoder_attention(self, qkv: Activations, layer: EncoderAttention, batch: NativeBatch) -> Activations:
         assert qkv.width == (layer.num_heads + 2 * layer.num_kv_heads) * layer.head_dim
         cos_sin = self._cos_sin(layer, batch)
-        out = self._dispatch.new_like(qkv, layer.num_heads * layer.head_dim)
+        width, queries = layer.num_heads * layer.head_dim, layer.queries
+        if queries is None:
+            out = self._dispatch.new_like(qkv, width)
+        else:
+            assert layer.reach is None and 0 <= queries.start < queries.stop <= qkv.count.value
+            out = self._dispatch.new(len(queries), width, c_int32(len(queries)))
         arguments = abi.EncoderAttentionArguments(
             *ops.natives(qkv, cos_sin, out),
             batch=batch.address,
@@ -349,6 +361,8 @@ class CpuBackend:
             head_dim=layer.head_dim,
             reach=abi.NO_WINDOW if layer.reach is None else min(layer.reach, abi.NO_WINDOW),
             exact=not self._packer.integer_products,
+            first_query_row=queries.start if queries else 0,
+            query_rows=len(queries or ()),
             scale=layer.scale,
             norm_eps=layer.norm_eps,
         )

@@ -233,6 +233,13 @@ class GpuBackend:
     def slice_rows(self, x: torch.Tensor, start: int, stop: int) -> torch.Tensor:
         return x[start:stop]
 
+    def pad_rows(self, x: torch.Tensor, count: int) -> torch.Tensor:
+        return self.put_rows(x.new_empty((count, x.shape[1])), 0, x)
+
+    def put_rows(self, x: torch.Tensor, start: int, part: torch.Tensor) -> torch.Tensor:
+        x[start : start + len(part)] = part
+        return x
+
     def copy(self, x: torch.Tensor) -> torch.Tensor:
         return x.clone()
 

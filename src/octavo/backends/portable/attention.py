@@ -136,13 +136,16 @@ def encoder_attention(library: ArrayLibrary, qkv: Array, layer: EncoderAttention
         x = heads[row, part, :] if norm is None else rms_norm(xp, heads[row, part, :], norm, layer.norm_eps)
         return _rotate(library, x, layer.rope, batch, row, adjacent=False)
 
-    result = xp.empty((qkv.shape[0], layer.num_heads * layer.head_dim), dtype=xp.float32)
+    wanted = layer.queries or range(qkv.shape[0])
+    result = xp.empty((len(wanted), layer.num_heads * layer.head_dim), dtype=xp.float32)
     for first, end in itertools.pairwise(np.unique(batch.row_starts).tolist()):
+        if not (rows := range(max(first, wanted.start), min(end, wanted.stop))):
+            continue
         keys = xp.stack(
             [prepare(row, slice(layer.num_heads, first_value), layer.key_norm) for row in range(first, end)]
         )
         reach = end - first if layer.reach is None else layer.reach
-        for row in range(first, end):
+        for row in rows:
             start, stop = max(first, row - reach), min(end, row + reach + 1)
             queries = prepare(row, slice(layer.num_heads), layer.query_norm)
             scores = _scores(xp, queries, keys[start - first : stop - first, ...]) * layer.scale
@@ -152,7 +155,10 @@ def encoder_attention(library: ArrayLibrary, qkv: Array, layer: EncoderAttention
                 buckets = xp.astype(xp.take(bias.buckets, library.indices(furthest + distances)), xp.int64)
                 added = xp.take(xp.reshape(bias.table, (-1, bias.total_heads)), buckets, axis=0)
                 scores += xp.reshape(added[:, bias.first_head : bias.first_head + layer.num_heads], scores.shape)
-            result[row, :] = _weigh(xp, scores, heads[start:stop, first_value:, :], None)
+            # The order of a sum follows the array's shape, and a tower may bring any number of its heads.
+            values, each = heads[start:stop, first_value:, :], [slice(i, i + 1) for i in range(layer.num_kv_heads)]
+            weighed = [_weigh(xp, scores[:, head, ...], values[:, head, :], None) for head in each]
+            result[row - wanted.start, :] = xp.concat(weighed)
     return result
 
 

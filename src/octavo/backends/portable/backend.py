@@ -144,6 +144,13 @@ class PortableBackend:
     def slice_rows(self, x: Array, start: int, stop: int) -> Array:
         return x[start:stop, :]
 
+    def pad_rows(self, x: Array, count: int) -> Array:
+        return self.put_rows(self._xp.empty((count, x.shape[1]), dtype=x.dtype), 0, x)
+
+    def put_rows(self, x: Array, start: int, part: Array) -> Array:
+        x[start : start + part.shape[0], :] = part
+        return x
+
     def copy(self, x: Array) -> Array:
         return self._xp.asarray(x, copy=True)
 

@@ -1,1 +1,1 @@
-"""Vision towers: one file a kind, built from `blocks.py` and `patches.py`."""
+"""Vision towers: one file a kind, built from `blocks.py`, `patches.py` and `pieces.py`."""

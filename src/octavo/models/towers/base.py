@@ -10,7 +10,7 @@ from octavo.models.base import Builder
 from octavo.models.ops import Ops, Rows
 
 Pausing: TypeAlias = Generator[float, None, Rows]
-"""Work that can wait wherever it yields the share that is done. Every tensor rank yields at the same places."""
+"""Work that can wait wherever it yields its FLOPs since the last pause. For a tile they sum to `VisionInfo.flops`."""
 
 
 class Tower(Protocol):
@@ -18,7 +18,7 @@ class Tower(Protocol):
     def stand_in_token_id(self) -> int:
         """What the text model embeds in a picture's rows, before the tower's embeddings take their place."""
 
-    def read(self, ops: Ops, tile: Tile) -> Pausing:
+    def read(self, ops: Ops, tile: Tile, piece_flops: float) -> Pausing:
         """[tokens, hidden], row by row. Beside them lies what deepstack adds after each of the first text layers."""
 
 

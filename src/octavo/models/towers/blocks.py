@@ -1,10 +1,10 @@
-"""The vision transformer that the towers vary: its shape, its pre-norm block, and attention that can pause."""
+"""The vision transformer that the towers vary: its shape and its pre-norm block."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from typing import TypeAlias
 
-from octavo.backends.base import Activation, DeviceBatch, EncoderAttention, Rope
+from octavo.backends.base import Activation, EncoderAttention, Rope
 from octavo.core.model_config import ModelConfig
 from octavo.core.pictures import TowerKind, VisionInfo
 from octavo.models.base import Builder
@@ -13,11 +13,10 @@ from octavo.models.ops import Ops, Rows
 from octavo.models.settings import Settings
 from octavo.models.splits import ByInputs, ByOutputs, Heads, Width
 from octavo.models.towers.base import Pausing
+from octavo.models.towers.pieces import Pieces, Run, Sight
 
 Normaliser: TypeAlias = Callable[[Ops, Rows], Rows]
 
-_SCORES_PER_PIECE = 1 << 27
-"""Attention pauses after about this many scores, or after each head if one has more."""
 _LIVE_ROWS = 3
 """A layer's buffers, in rows of the MLP's input and its inner values together."""
 
@@ -33,6 +32,7 @@ class VitShape:
     patch_size: int
     activation: Activation
     norm_eps: float
+    is_gated: bool = field(default=False, kw_only=True)
 
     @property
     def heads(self) -> Heads:
@@ -41,6 +41,21 @@ class VitShape:
     @property
     def patch_values(self) -> int:
         return 3 * self.patch_size**2
+
+    @property
+    def qkv_flops(self) -> int:
+        """Of one patch in one layer."""
+        return 2 * self.hidden * 3 * self.heads.total
+
+    @property
+    def output_flops(self) -> int:
+        """Likewise, for the products after attention."""
+        return 2 * self.hidden * (self.heads.total + (2 + self.is_gated) * self.width)
+
+    @property
+    def pair_flops(self) -> int:
+        """Of one query and one key, in all heads."""
+        return 4 * self.heads.total
 
     def describe(
         self,
@@ -51,13 +66,15 @@ class VitShape:
         *,
         max_tile_tokens: int,
         tile_size: int | None = None,
-        gated: bool = False,
+        other_flops: int = 0,
         num_full_layers: int | None = None,
         num_deepstack: int = 0,
     ) -> VisionInfo:
-        """`num_full_layers` are those that attend to the whole tile, if not all do."""
+        """`num_full_layers` are those that attend to the whole tile, if not all do.
+
+        `other_flops` are what a token takes beyond those layers' attention and all layers' products.
+        """
         patches = merge_size**2
-        weights = self.hidden * (4 * self.heads.total + (2 + gated) * self.width)
         full_layers = self.num_layers if num_full_layers is None else num_full_layers
         return VisionInfo(
             *(kind, image_token_id, self.patch_size, merge_size, tile_size, max_tile_tokens),
@@ -65,8 +82,8 @@ class VitShape:
             attends_both_ways=text.both_ways is not None,
             embedding_width=text.hidden_size * (1 + num_deepstack),
             num_layers=self.num_layers,
-            token_flops=2 * patches * self.num_layers * weights,
-            pair_flops=4 * patches**2 * full_layers * self.heads.total,
+            token_flops=patches * self.num_layers * (self.qkv_flops + self.output_flops) + other_flops,
+            pair_flops=patches**2 * full_layers * self.pair_flops,
             token_activation_bytes=4 * _LIVE_ROWS * patches * (self.hidden + self.width),
         )
 
@@ -83,42 +100,6 @@ def read_axial_theta(settings: Settings, default: float) -> float:
     if rope.text("rope_type", "axial") not in ("axial", "default"):
         raise rope.invalid("rope_type", "axial, for a tower")
     return rope.number("rope_theta", settings.number("rope_theta", default, above=1), above=1)
-
-
-class Sight(NamedTuple):
-    """What attention looks at."""
-
-    batch: DeviceBatch
-    num_scores: int
-    """For one head, roughly."""
-
-
-def attend(ops: Ops, qkv: Rows, layer: EncoderAttention, sight: Sight) -> Pausing:
-    """A large picture spends most of its time here, so it takes a few heads at a time."""
-    heads, dim = layer.num_heads, layer.head_dim
-    if (at_once := max(_SCORES_PER_PIECE // sight.num_scores, 1)) >= heads:
-        return ops.encoder_attention(qkv, layer, sight.batch)
-    results = []
-    for first in range(0, heads, at_once):
-        yield first / heads
-        count = min(at_once, heads - first)
-        starts = [(part * heads + first) * dim for part in range(3)]
-        some = ops.join_columns([ops.slice_columns(qkv, start, start + count * dim) for start in starts])
-        results.append(ops.encoder_attention(some, replace(layer, num_heads=count, num_kv_heads=count), sight.batch))
-    return ops.join_columns(results)
-
-
-def within(work: Pausing, start: float, stop: float) -> Pausing:
-    """The work as the part of a larger one from `start` to `stop`, with a pause at its end."""
-    while True:
-        try:
-            share = next(work)
-        except StopIteration as end:
-            result: Rows = end.value
-            break
-        yield start + share * (stop - start)
-    yield stop
-    return result
 
 
 class Mlp:
@@ -146,19 +127,23 @@ class SelfAttention:
 
 @dataclass(frozen=True)
 class Block:
+    shape: VitShape
     norm1: Normaliser
     attention: SelfAttention
     norm2: Normaliser
     mlp: FeedForward
 
-    def __call__(self, ops: Ops, x: Rows, sight: Sight) -> Pausing:
-        attention = self.attention
-        qkv = ops.linear(self.norm1(ops, x), attention.qkv)
-        heads = yield from within(attend(ops, qkv, attention.layer, sight), 0, 0.5)
+    def __call__(self, pieces: Pieces, x: Rows, sight: Sight) -> Pausing:
+        ops, shape, attention = pieces.ops, self.shape, self.attention
+
+        def project(run: Run) -> Rows:
+            return ops.linear(self.norm1(ops, run.of(ops, x)), attention.qkv)
+
+        def finish(run: Run) -> Rows:
+            attended = ops.linear(run.of(ops, heads), attention.output, residual=run.of(ops, x))
+            return self.mlp(ops, self.norm2(ops, attended), residual=attended)
+
+        qkv = yield from pieces.by_rows(sight.num_rows, shape.qkv_flops, project)
+        heads: Rows = yield from pieces.attend(qkv, attention.layer, sight, shape.pair_flops)
         del qkv  # A paused reading keeps its variables.
-        x = ops.linear(heads, attention.output, residual=x)
-        return self.mlp(ops, self.norm2(ops, x), residual=x)
-
-
-def as_layer(work: Pausing, index: int, num_layers: int) -> Pausing:
-    return within(work, index / num_layers, (index + 1) / num_layers)
+        return (yield from pieces.by_rows(sight.num_rows, shape.output_flops, finish))

@@ -3,8 +3,9 @@
 Some models were trained with the inputs and outputs of each product clipped, and keep the bounds.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -19,8 +20,9 @@ from octavo.models.ops import Ops, Rows
 from octavo.models.settings import Settings
 from octavo.models.splits import WHOLE, ByInputs, ByOutputs, Split, Width
 from octavo.models.towers.base import Pausing, TowerSpec
-from octavo.models.towers.blocks import Sight, VitShape, as_layer, attend, read_axial_theta, within
+from octavo.models.towers.blocks import VitShape, read_axial_theta
 from octavo.models.towers.patches import Patches, numbered
+from octavo.models.towers.pieces import Pieces, Run, Sight
 
 MAX_TILE_TOKENS = 1120
 """The largest of the budgets that the model was trained for."""
@@ -53,6 +55,7 @@ class Layer:
     def __init__(self, build: Builder, name: str, shape: Gemma4Shape, rope: Rope) -> None:
         hidden, heads, width, dim = shape.hidden, shape.heads, Width(shape.width), shape.head_dim
         linear = partial(Linear, build, clipped=shape.is_clipped)
+        self.shape = shape
         self.eps = shape.norm_eps
         self.activation = shape.activation
         norms = ("input", "post_attention", "pre_feedforward", "post_feedforward")
@@ -67,10 +70,22 @@ class Layer:
         self.up_proj = linear(f"{name}.mlp.up_proj", shape.width, hidden, ByOutputs(width))
         self.down_proj = linear(f"{name}.mlp.down_proj", hidden, shape.width, ByInputs(width))
 
-    def __call__(self, ops: Ops, x: Rows, sight: Sight, axes: list[DeviceBatch]) -> Pausing:
-        before_attention, after_attention, before_mlp, after_mlp = self.norms
-        work = attend(ops, self._qkv(ops, ops.rms_norm(x, before_attention, self.eps), axes), self.attention, sight)
-        heads = yield from within(work, 0, 0.5)
+    def __call__(self, pieces: Pieces, x: Rows, sight: Sight, axes: Callable[[Run], list[DeviceBatch]]) -> Pausing:
+        ops, shape = pieces.ops, self.shape
+
+        def project(run: Run) -> Rows:
+            return self._qkv(ops, ops.rms_norm(run.of(ops, x), self.norms[0], self.eps), axes(run))
+
+        def finish(run: Run) -> Rows:
+            return self._finish(ops, run.of(ops, x), run.of(ops, heads))
+
+        qkv = yield from pieces.by_rows(sight.num_rows, shape.qkv_flops, project)
+        heads: Rows = yield from pieces.attend(qkv, self.attention, sight, shape.pair_flops)
+        del qkv  # A paused reading keeps its variables.
+        return (yield from pieces.by_rows(sight.num_rows, shape.output_flops, finish))
+
+    def _finish(self, ops: Ops, x: Rows, heads: Rows) -> Rows:
+        _, after_attention, before_mlp, after_mlp = self.norms
         x = ops.rms_norm(self.o_proj(ops, heads), after_attention, self.eps, residual=x)
         normed = ops.rms_norm(x, before_mlp, self.eps)
         inner = ops.multiply(ops.activate(self.gate_proj(ops, normed), self.activation), self.up_proj(ops, normed))
@@ -105,15 +120,20 @@ class Gemma4Tower:
         outputs = {"embed_vision.embedding_projection": vision.embedding_width}
         self.projection = build.matrix(outputs, hidden, split=WHOLE)
 
-    def read(self, ops: Ops, tile: Tile) -> Pausing:
+    def read(self, ops: Ops, tile: Tile, piece_flops: float) -> Pausing:
         patches = Patches(tile, self.vision)
-        axes = [numbered(ops, patches.columns), numbered(ops, patches.rows)]
+
+        @cache
+        def axes_of(run: Run) -> list[DeviceBatch]:
+            return [numbered(ops, patches.columns[run.rows]), numbered(ops, patches.rows[run.rows])]
+
+        axes = axes_of(Run(0, patches.count, patches.count))
         x = ops.linear(ops.from_host(2 * patches.values(channels_first=False) - 1), self.input_proj)
         for axis, positions in enumerate(axes):
             x = ops.add_embedding(x, self.table, positions, "positions", axis * self.shape.num_positions)
-        sight = Sight(axes[0], patches.count**2)
-        for index, layer in enumerate(self.layers):
-            x = yield from as_layer(layer(ops, x, sight, axes), index, len(self.layers))
+        pieces, sight = Pieces(ops, piece_flops), Sight(axes[0], patches.count, patches.count)
+        for layer in self.layers:
+            x = yield from layer(pieces, x, sight, axes_of)
         x = ops.scale(patches.pooled(ops, x), self.shape.hidden**0.5)
         if self.standardisation:
             bias, scale = self.standardisation
@@ -140,6 +160,7 @@ def read_gemma4(settings: Settings, text: ModelConfig) -> TowerSpec:
         patch_size=own.size("patch_size", 16),
         activation=read_activation(own, "hidden_activation", "gelu_pytorch_tanh"),
         norm_eps=own.number("rms_norm_eps", 1e-6),
+        is_gated=True,
         rope_theta=read_axial_theta(own, 100),
         num_positions=own.size("position_embedding_size", 10240, minimum=merge),
         is_clipped=own.flag("use_clipped_linears"),
@@ -150,5 +171,5 @@ def read_gemma4(settings: Settings, text: ModelConfig) -> TowerSpec:
         text = replace(text, both_ways="windows")
     token_id = settings.size("image_token_id", 258880, minimum=0)
     most = min(MAX_TILE_TOKENS, shape.num_positions // merge)
-    vision = shape.describe("gemma4", text, token_id, merge, max_tile_tokens=most, gated=True)
+    vision = shape.describe("gemma4", text, token_id, merge, max_tile_tokens=most)
     return TowerSpec(vision, text, partial(Gemma4Tower, shape, vision), ("vision_tower.", "embed_vision."))

@@ -10,6 +10,8 @@ from octavo.backends.base import ROPE_AXES, Batch, DeviceBatch, Floats, Ints
 from octavo.core.pictures import Tile, VisionInfo
 from octavo.models.ops import Ops, Rows
 
+_ALL = slice(None)
+
 
 class Patches:
     def __init__(self, tile: Tile, vision: VisionInfo, window: int | None = None) -> None:
@@ -29,19 +31,19 @@ class Patches:
         self.rows: Ints = (token_rows[self.token_order, None] * merge + inner_rows).ravel()
         self.columns: Ints = (token_columns[self.token_order, None] * merge + inner_columns).ravel()
 
-    def values(self, *, channels_first: bool = True, frames: int = 1) -> Floats:
+    def values(self, rows: slice = _ALL, *, channels_first: bool = True, frames: int = 1) -> Floats:
         """Normalised, each as [3, frames, size, size] or else as [size, size, 3]. Every frame is the picture."""
         tile, size = self._tile, self._size
         mean, std, rescale = tile.normalisation
         pixels = np.frombuffer(tile.pixels, np.uint8).reshape(tile.height, tile.width, 3)
         pixels = pixels[: self.height * size, : self.width * size].reshape(self.height, size, self.width, size, 3)
-        patches = pixels[self.rows, :, self.columns].reshape(self.count, size * size, 3)
-        values = np.empty((self.count, 3, frames, size * size) if channels_first else patches.shape, np.float32)
+        patches = pixels[self.rows[rows], :, self.columns[rows]].reshape(-1, size * size, 3)
+        values = np.empty((len(patches), 3, frames, size * size) if channels_first else patches.shape, np.float32)
         for channel in range(3):
             out = values[:, channel] if channels_first else values[:, None, :, channel]
             np.multiply(patches[:, None, :, channel], np.float32(rescale / std[channel]), out=out)
             out -= np.float32(mean[channel] / std[channel])
-        return values.reshape(self.count, -1)
+        return values.reshape(len(patches), -1)
 
     def grid(self, ops: Ops, *, in_windows: bool = False) -> DeviceBatch:
         """For attention, with each patch's row and column on rope's first two axes."""
@@ -49,14 +51,14 @@ class Patches:
         offsets[:, 0], offsets[:, 1] = self.rows, self.columns
         return _upload(ops, np.zeros(self.count, np.int32), self.window_starts if in_windows else None, offsets)
 
-    def of_each_token(self, ops: Ops, x: Rows) -> list[Rows]:
+    def of_each_token(self, ops: Ops, x: Rows, tokens: slice = _ALL) -> list[Rows]:
         """Each token's first patch, then each one's second, and so on. The tokens are row by row again."""
-        firsts = np.argsort(self.token_order) * self.per_token
+        firsts = np.argsort(self.token_order)[tokens] * self.per_token
         return [ops.select_outputs(x, numbered(ops, firsts + index)) for index in range(self.per_token)]
 
-    def merged(self, ops: Ops, x: Rows) -> Rows:
+    def merged(self, ops: Ops, x: Rows, tokens: slice = _ALL) -> Rows:
         """Each token's patches side by side."""
-        return ops.join_columns(self.of_each_token(ops, x))
+        return ops.join_columns(self.of_each_token(ops, x, tokens))
 
     def pooled(self, ops: Ops, x: Rows) -> Rows:
         """The mean of each token's patches."""

@@ -5,7 +5,7 @@ picture, and Qwen3-VL also hands the outputs of some inner blocks to the first t
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -22,18 +22,9 @@ from octavo.models.ops import Ops, Rows
 from octavo.models.settings import Settings
 from octavo.models.splits import WHOLE
 from octavo.models.towers.base import Pausing, TowerSpec
-from octavo.models.towers.blocks import (
-    Block,
-    Mlp,
-    Normaliser,
-    SelfAttention,
-    Sight,
-    VitShape,
-    as_layer,
-    read_axial_theta,
-    read_head_dim,
-)
+from octavo.models.towers.blocks import Block, Mlp, Normaliser, SelfAttention, VitShape, read_axial_theta, read_head_dim
 from octavo.models.towers.patches import Patches, numbered
+from octavo.models.towers.pieces import Pieces, Run, Sight
 
 MAX_TILE_TOKENS = 16384
 """What the published preprocessors allow."""
@@ -54,6 +45,8 @@ class _QwenTower:
         self.vision = vision
         self.shape = shape
         self.stand_in_token_id = vision.image_token_id
+        self.embedding_flops = _embedding_flops(shape, settings)
+        self.merger_flops = _merger_flops(shape, settings)
         self.frames = settings.size("temporal_patch_size")
         inputs = self.frames * shape.patch_values
         self.patch_embed = build.matrix({"visual.patch_embed.proj": shape.hidden}, inputs, split=WHOLE, bias=bias)
@@ -63,8 +56,12 @@ class _QwenTower:
     def build_attention(self, build: Builder, block: str) -> SelfAttention:
         return SelfAttention(build, [f"{block}.attn.qkv"], f"{block}.attn.proj", self.shape, self.rope)
 
-    def embed(self, ops: Ops, patches: Patches) -> Rows:
-        return ops.linear(ops.from_host(patches.values(frames=self.frames)), self.patch_embed)
+    def embed(self, ops: Ops, patches: Patches, run: Run) -> Rows:
+        return ops.linear(ops.from_host(patches.values(run.rows, frames=self.frames)), self.patch_embed)
+
+    def merge(self, pieces: Pieces, patches: Patches, x: Rows, merger: Callable[[Ops, Rows], Rows]) -> Pausing:
+        ops, num_tokens = pieces.ops, len(patches.token_order)
+        return pieces.by_rows(num_tokens, self.merger_flops, lambda run: merger(ops, patches.merged(ops, x, run.rows)))
 
 
 class Qwen25Tower(_QwenTower):
@@ -79,19 +76,19 @@ class Qwen25Tower(_QwenTower):
         merged = shape.hidden * vision.merge_size**2
         self.merger = Merger(build, "visual.merger.mlp.0", "visual.merger.mlp.2", merged, vision.embedding_width)
 
-    def read(self, ops: Ops, tile: Tile) -> Pausing:
-        patches = Patches(tile, self.vision, self.window)
-        whole = Sight(patches.grid(ops), patches.count**2)
-        windows = Sight(patches.grid(ops, in_windows=True), patches.count * self.window**2 * patches.per_token)
-        x = self.embed(ops, patches)
+    def read(self, ops: Ops, tile: Tile, piece_flops: float) -> Pausing:
+        pieces, patches = Pieces(ops, piece_flops), Patches(tile, self.vision, self.window)
+        whole = Sight(patches.grid(ops), patches.count, patches.count)
+        windows = Sight(patches.grid(ops, in_windows=True), patches.count, self.window**2 * patches.per_token)
+        x = yield from pieces.by_rows(patches.count, self.embedding_flops, partial(self.embed, ops, patches))
         for index, block in enumerate(self.blocks):
-            sight = whole if index in self.full_blocks else windows
-            x = yield from as_layer(block(ops, x, sight), index, len(self.blocks))
-        return self.merger(ops, patches.merged(ops, self.ln_q(ops, x)))
+            x = yield from block(pieces, x, whole if index in self.full_blocks else windows)
+        return (yield from self.merge(pieces, patches, self.ln_q(ops, x), self.merger))
 
     def _build_block(self, build: Builder, name: str) -> Block:
         shape, modules = self.shape, MlpNames().under(f"{name}.mlp")
         return Block(
+            self.shape,
             self._build_norm(build, f"{name}.norm1"),
             self.build_attention(build, name),
             self._build_norm(build, f"{name}.norm2"),
@@ -123,28 +120,33 @@ class Qwen3Tower(_QwenTower):
             block: merger(f"visual.deepstack_merger_list.{place}", merged) for place, block in enumerate(deepstack)
         }
 
-    def read(self, ops: Ops, tile: Tile) -> Pausing:
-        patches = Patches(tile, self.vision)
-        sight = Sight(patches.grid(ops), patches.count**2)
-        x = self._add_positions(ops, self.embed(ops, patches), patches)
+    def read(self, ops: Ops, tile: Tile, piece_flops: float) -> Pausing:
+        pieces, patches = Pieces(ops, piece_flops), Patches(tile, self.vision)
+        sight = Sight(patches.grid(ops), patches.count, patches.count)
+        x = yield from pieces.by_rows(patches.count, self.embedding_flops, partial(self._embed_placed, ops, patches))
         inner = []
         for index, block in enumerate(self.blocks):
-            x = yield from as_layer(block(ops, x, sight), index, len(self.blocks))
+            x = yield from block(pieces, x, sight)
             if index in self.deepstack:
-                norm, merger = self.deepstack[index]
-                inner.append(merger(ops, norm(ops, patches.merged(ops, x))))
-        return ops.join_columns([self.merger(ops, patches.merged(ops, self.norm(ops, x))), *inner])
+                inner.append((yield from self.merge(pieces, patches, x, partial(self._merge_inner, index))))
+        last = yield from self.merge(pieces, patches, self.norm(ops, x), self.merger)
+        return ops.join_columns([last, *inner])
 
-    def _add_positions(self, ops: Ops, x: Rows, patches: Patches) -> Rows:
-        side = self.table_side
-        for rows, row_weights in _bilinear(patches.rows, patches.height, side):
-            for columns, column_weights in _bilinear(patches.columns, patches.width, side):
+    def _merge_inner(self, block: int, ops: Ops, x: Rows) -> Rows:
+        norm, merger = self.deepstack[block]
+        return merger(ops, norm(ops, x))
+
+    def _embed_placed(self, ops: Ops, patches: Patches, run: Run) -> Rows:
+        x, side = self.embed(ops, patches, run), self.table_side
+        for rows, row_weights in _bilinear(patches.rows[run.rows], patches.height, side):
+            for columns, column_weights in _bilinear(patches.columns[run.rows], patches.width, side):
                 corner = ops.embed(self.pos_embed, numbered(ops, rows * side + columns))
                 x = ops.scale(ops.multiply(corner, ops.from_host((row_weights * column_weights)[:, None])), 1, x)
         return x
 
     def _build_block(self, build: Builder, name: str) -> Block:
         return Block(
+            self.shape,
             Norm(build, f"{name}.norm1", self.shape.hidden, _NORM_EPS),
             self.build_attention(build, name),
             Norm(build, f"{name}.norm2", self.shape.hidden, _NORM_EPS),
@@ -160,6 +162,17 @@ def _bilinear(indices: Ints, count: int, side: int) -> list[tuple[Ints, Floats]]
     return [(before, 1 - beyond), (np.minimum(before + 1, side - 1), beyond)]
 
 
+def _embedding_flops(shape: VitShape, own: Settings) -> int:
+    """Of one patch."""
+    return 2 * own.size("temporal_patch_size") * shape.patch_values * shape.hidden
+
+
+def _merger_flops(shape: VitShape, own: Settings) -> int:
+    """Of one token in one merger."""
+    merged = shape.hidden * own.size("spatial_merge_size") ** 2
+    return 2 * merged * (merged + own.size("out_hidden_size"))
+
+
 def read_qwen2_5_vl(settings: Settings, text: ModelConfig) -> TowerSpec:
     defaults = {"depth": 32, "hidden_size": 3584, "intermediate_size": 3420, "patch_size": 14, "window_size": 112}
     own, shape = _read_shape(settings, text, **defaults, hidden_act="silu", fullatt_block_indexes=[7, 15, 23, 31])
@@ -168,13 +181,16 @@ def read_qwen2_5_vl(settings: Settings, text: ModelConfig) -> TowerSpec:
     if len(axes) != (pairs := len(inverse_frequencies(text.rope, text.head_dim))):
         raise settings.section("rope_parameters").invalid("mrope_section", f"counts that add up to {pairs}")
     text = replace(text, rope=replace(text.rope, axes=tuple(axes)))
+    shape, merge = replace(shape, is_gated=True), own.size("spatial_merge_size")
+    token_size = shape.patch_size * merge
+    window_keys = (own.size("window_size", minimum=token_size) // token_size * merge) ** 2
+    window_flops = len(set(range(shape.num_layers)) - full_blocks) * window_keys * shape.pair_flops
     vision = shape.describe(
-        *("qwen2_5_vl", text, settings.size("image_token_id", 151655, minimum=0), own.size("spatial_merge_size")),
+        *("qwen2_5_vl", text, settings.size("image_token_id", 151655, minimum=0), merge),
         max_tile_tokens=MAX_TILE_TOKENS,
-        gated=True,
-        num_full_layers=len(full_blocks),
+        other_flops=merge**2 * (_embedding_flops(shape, own) + window_flops) + _merger_flops(shape, own),
+        num_full_layers=len(full_blocks & set(range(shape.num_layers))),
     )
-    own.size("window_size", minimum=vision.token_size)
     return TowerSpec(vision, text, partial(Qwen25Tower, shape, vision, own, full_blocks), ("visual.",))
 
 
@@ -198,8 +214,10 @@ def _read_qwen3(
     counts = _sections(settings, sections)
     pairs = range(len(inverse_frequencies(text.rope, text.head_dim)))
     text = replace(text, rope=replace(text.rope, axes=tuple(i % 3 * (i < 3 * counts[i % 3]) for i in pairs)))
+    merge = own.size("spatial_merge_size")
     vision = shape.describe(
-        *("qwen3_vl", text, settings.size("image_token_id", token_id, minimum=0), own.size("spatial_merge_size")),
+        *("qwen3_vl", text, settings.size("image_token_id", token_id, minimum=0), merge),
+        other_flops=merge**2 * _embedding_flops(shape, own) + (1 + len(deepstack)) * _merger_flops(shape, own),
         max_tile_tokens=MAX_TILE_TOKENS,
         num_deepstack=len(deepstack),
     )

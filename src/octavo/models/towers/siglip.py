@@ -16,8 +16,9 @@ from octavo.models.ops import Ops
 from octavo.models.settings import Settings
 from octavo.models.splits import WHOLE
 from octavo.models.towers.base import Pausing, TowerSpec
-from octavo.models.towers.blocks import Block, Mlp, SelfAttention, Sight, VitShape, as_layer, read_head_dim
+from octavo.models.towers.blocks import Block, Mlp, SelfAttention, VitShape, read_head_dim
 from octavo.models.towers.patches import Patches, numbered
+from octavo.models.towers.pieces import Pieces, Sight
 
 _DEFAULTS = {"intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224}
 
@@ -35,18 +36,20 @@ class Siglip:
         self.layers = [_build_layer(build, f"{name}.encoder.layers.{i}", shape) for i in range(shape.num_layers)]
         self.post_layernorm = Norm(build, f"{name}.post_layernorm", hidden, shape.norm_eps)
 
-    def __call__(self, ops: Ops, patches: Patches) -> Pausing:
+    def __call__(self, pieces: Pieces, patches: Patches) -> Pausing:
+        ops = pieces.ops
         batch = numbered(ops, patches.rows * patches.width + patches.columns)
         x = ops.linear(ops.from_host(patches.values()), self.patch_embedding)
         x = ops.add_embedding(x, self.position_embedding, batch, "positions")
-        for index, layer in enumerate(self.layers):
-            x = yield from as_layer(layer(ops, x, Sight(batch, patches.count**2)), index, len(self.layers))
+        for layer in self.layers:
+            x = yield from layer(pieces, x, Sight(batch, patches.count, patches.count))
         return self.post_layernorm(ops, x)
 
 
 def _build_layer(build: Builder, name: str, shape: VitShape) -> Block:
     qkv = [f"{name}.self_attn.{part}_proj" for part in "qkv"]
     return Block(
+        shape,
         Norm(build, f"{name}.layer_norm1", shape.hidden, shape.norm_eps),
         SelfAttention(build, qkv, f"{name}.self_attn.out_proj", shape, None),
         Norm(build, f"{name}.layer_norm2", shape.hidden, shape.norm_eps),
@@ -62,9 +65,9 @@ class Idefics3Tower:
         outputs = {"connector.modality_projection.proj": vision.embedding_width}
         self.projection = build.matrix(outputs, shape.hidden * vision.merge_size**2, split=WHOLE)
 
-    def read(self, ops: Ops, tile: Tile) -> Pausing:
+    def read(self, ops: Ops, tile: Tile, piece_flops: float) -> Pausing:
         patches = Patches(tile, self.vision)
-        x = yield from self.vision_model(ops, patches)
+        x = yield from self.vision_model(Pieces(ops, piece_flops), patches)
         return ops.linear(patches.merged(ops, x), self.projection)
 
 
@@ -78,9 +81,9 @@ class Gemma3Tower:
         outputs = {"multi_modal_projector.mm_input_projection": vision.embedding_width}
         self.projection = build.matrix(outputs, shape.hidden, split=WHOLE)
 
-    def read(self, ops: Ops, tile: Tile) -> Pausing:
+    def read(self, ops: Ops, tile: Tile, piece_flops: float) -> Pausing:
         patches = Patches(tile, self.vision)
-        x = yield from self.vision_tower(ops, patches)
+        x = yield from self.vision_tower(Pieces(ops, piece_flops), patches)
         return ops.linear(ops.rms_norm(patches.pooled(ops, x), self.norm, self.eps), self.projection)
 
 

@@ -2,13 +2,14 @@
 //
 // Everything is transposed, so that a vector's lanes are queries: scores [keys][queries] = keys @ queries.T, and
 // results [head_dim][queries] = values.T @ weights. A softmax then needs no sum across lanes. Every cut is made from a
-// sequence's own start, so its bits do not depend on the batch.
+// sequence's own start, so its bits do not depend on the batch. With no reach, they do not depend on the cuts of the
+// queries at all.
 #include "amx.h"
 #include "encoder_attention.h"
 #include "pool.h"
 #include "rows.h"
 
-// The queries of an item, which share one copy of the keys and values that they see.
+// The most queries of an item, which share one copy of the keys and values that they see.
 enum { CHUNK = 384 };
 // Shorter sequences would gain little, and have few weights over which the rounding can average.
 enum { SHORTEST_FOR_AMX = 33 };
@@ -16,7 +17,7 @@ _Static_assert(CHUNK % TILE_QUERIES == 0, "a chunk has whole tiles");
 
 typedef struct {
   int first_row, length;  // of its sequence
-  int first_query;
+  int first_query, queries;
 } Chunk;
 
 typedef struct {
@@ -28,6 +29,10 @@ typedef struct {
 } Work;
 
 _Static_assert(sizeof(QueryTile) <= WORKER_SCRATCH_BYTES, "a tile must fit");
+
+INLINE float *result_at(const EncoderAttentionArguments *attention, int row) {
+  return row_at(&attention->out, row - attention->first_query_row);
+}
 
 // Copies one head of a row, padded with zeros. Queries and keys are `positioned`: normalised and rotated.
 INLINE void copy_head(const EncoderAttentionArguments *attention, int row, int head, const bool positioned,
@@ -70,7 +75,7 @@ static void store_results(const EncoderAttentionArguments *attention, int row, i
       Floats block[LANES];
       UNROLL for (int d = 0; d < LANES; d++) block[d] = v_load(&tile->results[i + d][first]) * inverse;
       v_transpose(block);
-      float *out = row_at(&attention->out, row + first) + head * dim + i;
+      float *out = result_at(attention, row + first) + head * dim + i;
       if (count - first >= LANES && dim - i >= LANES)  // The usual case stays in registers.
         UNROLL for (int q = 0; q < LANES; q++) v_store(out + q * stride, block[q]);
       else
@@ -186,11 +191,11 @@ static Upcoming find_upcoming(const Work *work, int item) {
   const float *qkv = row_at(&attention->qkv, row);
   const float *key = qkv + (attention->heads + head / (attention->heads / attention->kv_heads)) * dim;
   return (Upcoming){.parts = {qkv + head * dim, key, key + attention->kv_heads * dim},
-                    .results = row_at(&attention->out, row) + head * dim,
+                    .results = result_at(attention, row) + head * dim,
                     .stride = attention->qkv.stride,
                     .result_stride = attention->out.stride,
                     .dim = dim,
-                    .rows = MIN(CHUNK, chunk->length - chunk->first_query)};
+                    .rows = chunk->queries};
 }
 
 static void attend_chunk(const void *job, int item, const Worker *worker) {
@@ -199,7 +204,7 @@ static void attend_chunk(const void *job, int item, const Worker *worker) {
   const Chunk chunk = work->chunks[item / attention->heads];
   int head = item % attention->heads, kv_head = head / (attention->heads / attention->kv_heads);
   int width = padded_dim(attention->head_dim), reach = MIN(attention->reach, chunk.length);
-  int queries = MIN(CHUNK, chunk.length - chunk.first_query);
+  int queries = chunk.queries;
   int before = MIN(chunk.first_query, reach);  // keys, ahead of the chunk's first query
   int count = before + MIN(queries + reach, chunk.length - chunk.first_query);
   int query_row = chunk.first_row + chunk.first_query;
@@ -225,6 +230,13 @@ static void attend_chunk(const void *job, int item, const Worker *worker) {
   }
 }
 
+// A range of queries makes only a few chunks, so they shrink until all threads have as many.
+static int chunk_size(const EncoderAttentionArguments *attention, int threads) {
+  if (!attention->query_rows) return CHUNK;
+  int queries = attention->query_rows * attention->heads, chunks = threads * CEIL_DIV(queries, threads * CHUNK);
+  return ROUND_UP(CEIL_DIV(queries, chunks), TILE_QUERIES);
+}
+
 // qkv [tokens][heads + 2 kv_heads][head_dim] and cos_sin [tokens][2 pairs] to out [tokens][heads][head_dim].
 int octavo_encoder_attention(Pool *pool, const void *arguments) {
   const EncoderAttentionArguments *attention = arguments;
@@ -235,14 +247,16 @@ int octavo_encoder_attention(Pool *pool, const void *arguments) {
   size_t copy_floats = 2 * copied_floats(longest, padded_dim(attention->head_dim)) + longest + CHUNK;
   Work work = {attention, .copy_floats = ROUND_UP(copy_floats, 16)};
   size_t all_floats = pool_threads(pool) * work.copy_floats;
-  size_t max_chunks = batch->tokens / CHUNK + batch->sequences;
+  int size = chunk_size(attention, pool_threads(pool));
+  size_t max_chunks = batch->tokens / size + batch->sequences;
   work.copies = pool_scratch(pool, all_floats * sizeof(float) + max_chunks * sizeof(Chunk));
   if (!work.copies) return ENOMEM;
   Chunk *chunks = (Chunk *)(work.copies + all_floats);
-  int count = 0;
+  int count = 0, end_row = attention->query_rows ? attention->first_query_row + attention->query_rows : batch->tokens;
   for (int s = 0; s < batch->sequences; s++) {
-    int length = batch->row_starts[s + 1] - batch->row_starts[s];
-    for (int first = 0; first < length; first += CHUNK) chunks[count++] = (Chunk){batch->row_starts[s], length, first};
+    int row = batch->row_starts[s], length = batch->row_starts[s + 1] - row, end = MIN(length, end_row - row);
+    for (int first = MAX(attention->first_query_row - row, 0); first < end; first += size)
+      chunks[count++] = (Chunk){row, length, first, MIN(size, end - first)};
   }
   work.chunks = chunks;
   work.items = count * attention->heads;

@@ -235,6 +235,8 @@ typedef struct {
   const float *bias_table, *buckets;   // the table from this rank's first head on, or NULL
   int32_t heads, kv_heads, head_dim, reach, bias_reach, bias_stride;
   int32_t exact;  // whether the products have to be float32
+  // If `query_rows` is not 0, only so many rows attend, and `out` has only theirs.
+  int32_t first_query_row, query_rows;
   float scale, norm_eps;
 } EncoderAttentionArguments;
 

@@ -39,7 +39,8 @@ def encoder_attention(gpu: Gpu, qkv: torch.Tensor, layer: EncoderAttention, batc
             **sizes,
             ROWS=_ROWS,
         )
-    out = gpu.empty(len(qkv), layer.num_heads * layer.head_dim)
+    wanted = layer.queries or range(len(qkv))
+    out = gpu.empty(len(wanted), layer.num_heads * layer.head_dim)
     tile, stages = _choose_tile(gpu, sizes["DIM"] * out.element_size())
     num_sequences = len(batch.row_starts) - 1
     reach = _ANY_REACH if layer.reach is None else min(layer.reach, _ANY_REACH)
@@ -48,6 +49,7 @@ def encoder_attention(gpu: Gpu, qkv: torch.Tensor, layer: EncoderAttention, batc
         _attend_both_ways,
         (len(qkv) // tile + num_sequences, layer.num_heads),
         *(qk, qkv[:, first_value:], out, batch.row_starts, qk.stride(0), qkv.stride(0)),
+        *(wanted.start, wanted.stop),
         *(num_sequences, layer.num_heads // layer.num_kv_heads, reach, layer.scale * math.log2(math.e)),
         *(
             (bias.table, bias.buckets, len(bias.buckets) // 2, bias.first_head, bias.total_heads)
@@ -106,7 +108,7 @@ def _prepare_heads(
     tl.store(out + (rows * tl.num_programs(1) + head) * HEAD_DIM + dims, own * cos + other * sin, mask=inside)
 
 
-@triton.jit(do_not_specialize=["num_sequences", "queries_per_kv", "reach"])
+@triton.jit(do_not_specialize=["first_wanted", "end_wanted", "num_sequences", "queries_per_kv", "reach"])
 def _attend_both_ways(
     qk: tl.tensor,
     all_values: tl.tensor,
@@ -114,6 +116,8 @@ def _attend_both_ways(
     row_starts: tl.tensor,
     qk_stride: tl.tensor,
     value_stride: tl.tensor,
+    first_wanted: tl.tensor,
+    end_wanted: tl.tensor,
     num_sequences: tl.tensor,
     queries_per_kv: tl.tensor,
     reach: tl.tensor,
@@ -129,11 +133,12 @@ def _attend_both_ways(
 ) -> None:
     """qk [rows, heads + kv_heads, HEAD_DIM] and all_values [rows, kv_heads, HEAD_DIM] to out [rows, heads, HEAD_DIM].
 
-    Grid: (tiles, heads).
+    `out` has only the rows from `first_wanted` to `end_wanted`. Grid: (tiles, heads).
     """
     head, num_heads = tl.program_id(1), tl.num_programs(1)
     first_row, first_query, length = _find_tile(row_starts, num_sequences, TILE)
-    if first_query >= length:
+    tile_row = first_row + first_query
+    if (first_query >= length) | (tile_row >= end_wanted) | (tile_row + TILE <= first_wanted):
         return
     operand = out.dtype.element_ty
     dims = tl.arange(0, DIM)[None, :]
@@ -162,7 +167,8 @@ def _attend_both_ways(
         exp_sum = exp_sum * decay + tl.sum(weights, 1)
         values = tl.load(all_values + key_rows * value_stride + columns, mask=is_key, other=0)
         acc = tl.dot(weights.to(operand), values.to(operand), acc * decay[:, None], input_precision="ieee")
-    tl.store(out + (rows * num_heads + head) * HEAD_DIM + dims, acc / exp_sum[:, None], mask=inside)
+    is_wanted = inside & (rows >= first_wanted) & (rows < end_wanted)
+    tl.store(out + ((rows - first_wanted) * num_heads + head) * HEAD_DIM + dims, acc / exp_sum[:, None], mask=is_wanted)
 
 
 @triton.jit
