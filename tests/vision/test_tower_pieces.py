@@ -106,3 +106,14 @@ def test_a_step_of_a_large_tile_takes_at_most_its_share_and_a_piece(engine_of, w
     engine = engine_of("qwen3_vl", backend="cpu")
     run(engine, make_prompt(engine.info.model.vision, (7, 8, 0), 2).request())
     assert len(steps) > 200 and max(steps) <= 3 * PIECE_FLOPS
+
+
+@pytest.mark.full
+def test_tensor_ranks_cut_alike(engine_of, monkeypatch):
+    def answer():
+        engine = engine_of("qwen3_vl", tensor_parallel_size=2, max_num_batched_tokens=16)
+        return run(engine, make_prompt(engine.info.model.vision, (3, 5, 0), 2).request())
+
+    expected = answer()
+    monkeypatch.setattr(tower_queue, "tower_piece_flops", lambda step_flops: PIECE_FLOPS)
+    assert answer() == expected
