@@ -30,7 +30,7 @@ from octavo.loading.model_spec import ModelSpec
 from octavo.models.ops import Ops
 from octavo.runner.stage import Stage
 
-CHUNK, BLOCK, MAX_TOKENS = 256, 32, 4096
+CHUNK, BLOCK = 256, 32
 Logits = NDArray[np.float32]
 
 
@@ -91,12 +91,13 @@ def main() -> None:
     parser.add_argument("--octavo", action="append", default=[], metavar="FLAGS")
     parser.add_argument("--llama", action="append", default=[], metavar="FILE")
     parser.add_argument("--text", type=Path, metavar="FILE")
+    parser.add_argument("--tokens", type=int, default=4096, help="the most to read")
     parser.add_argument("--reference", type=Path, metavar="FILE")
     args = parser.parse_args()
 
     tokenizer = Tokenizer.from_file(str(ModelSource(args.model).metadata_folder() / "tokenizer.json"))
     text = args.text.read_text(encoding="utf-8") if args.text else "\n".join(topics.values())
-    tokens = tokenizer.encode(text).ids[:MAX_TOKENS]
+    tokens = tokenizer.encode(text).ids[: args.tokens]
     if args.reference and args.reference.exists():
         reference = np.load(args.reference, mmap_mode="r")
     else:

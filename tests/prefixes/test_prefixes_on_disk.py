@@ -29,6 +29,7 @@ from tests.support.tiny_adapters import random_adapter
 PROMPT = random_tokens(75, 211)
 PARAMS = SamplingParams(temperature=0, max_tokens=6, logprobs=3, ignore_eos=True)
 BASE = {"skip_tokenizer_init": True, "block_size": 8, "max_model_len": 320}
+GPU_SETTINGS = {"backend": "gpu", "dtype": "float32", "max_num_batched_tokens": 64, "max_num_seqs": 2}
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +63,7 @@ def files_in(folder):
         ("deepseek_v4", {}),
         ("qwen3_5_text", {}),
         ("nemotron_h", {"backend": "portable"}),
-        pytest.param("llama", {"backend": "gpu", "dtype": "float32"}, marks=pytest.mark.full),
+        pytest.param("llama", GPU_SETTINGS, marks=pytest.mark.full),
     ],
 )
 def test_every_kind_of_cache_comes_back_with_the_same_bits(tmp_path, name, settings):
