@@ -45,11 +45,11 @@ ARM = (*_ARM_MATRICES, _ARM_DOT, Variant("neon", (), False, 4e10))
 APPLE = (_ARM_DOT, *_ARM_MATRICES)
 X86 = (
     Variant("avx512-amx", (*_AVX512, "-mavx512vnni", "-DWANTS_AMX"), True, 4e11),
-    Variant("avx512-zen", (*_AVX512, "-mavx512vnni", "-DFOLDS=true"), True, 2e11),
+    Variant("avx512-zen", (*_AVX512, "-mavx512vnni", "-DFOLDS=true", "-DTUNED_FOR_AMD=true"), True, 2e11),
     Variant("avx512-vnni", (*_AVX512, "-mavx512vnni"), True, 2e11),
     Variant("avx512", _AVX512, True, 1.2e11),
     Variant("avx2-vnni", (*_AVX2, "-DWANTS_AVX_VNNI"), True, 1.5e11),
-    Variant("avx2", _AVX2, True, 1.2e11),
+    Variant("avx2", (*_AVX2, "-DTUNED_FOR_AMD=true"), True, 1.2e11),
 )
 
 

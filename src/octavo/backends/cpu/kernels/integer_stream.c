@@ -19,6 +19,14 @@ INLINE void add_stride(const Format format, const int tile_m, const uint8_t *cod
   }
 }
 
+INLINE void prefetch_stream(const Format format, const uint8_t *reading, const int bytes) {
+  enum { SHORT_LEAD_BYTES = 1280 };
+  if (TUNED_FOR_AMD && format != INT8)
+    prefetch_in_order(reading + SHORT_LEAD_BYTES, bytes);
+  else
+    prefetch_across_pages(reading + PREFETCH_BYTES, bytes);
+}
+
 // `form` is a constant with the same layout as `matrix`.
 INLINE void stream(const Matrix *form, const int tile_m, const Matrix *matrix, const uint8_t *group, const Operand *x,
                    int slot, float (*out)[PANEL]) {
@@ -33,7 +41,7 @@ INLINE void stream(const Matrix *form, const int tile_m, const Matrix *matrix, c
     const uint8_t *offset_bases = group + runs_bytes(form, &form->scales, inputs);
     const RunReader scales = run_reader(form, &form->scales, group, inputs);
     const RunReader offsets = has_offsets ? run_reader(form, &form->offsets, offset_bases, inputs) : scales;
-    const uint8_t *codes = group + scales_bytes(form, inputs), *prefetch = group + PREFETCH_BYTES;
+    const uint8_t *codes = group + scales_bytes(form, inputs), *prefetch = group;
 
     Floats totals[STREAM_ROWS][VECTORS], factors[VECTORS];
     EACH_STREAM_SUM totals[r][v] = (Floats){0};
@@ -41,7 +49,7 @@ INLINE void stream(const Matrix *form, const int tile_m, const Matrix *matrix, c
       Ints sums[STREAM_ROWS][VECTORS];
       EACH_STREAM_SUM sums[r][v] = begin_run(&rows[r].runs[run], false, NULL);
       for (int i = 0; i < (length == GROUP ? inputs : length); i += unrolled, prefetch += prefetch_step) {
-        prefetch_across_pages(prefetch, prefetch_step);
+        prefetch_stream(format, prefetch, prefetch_step);
         UNROLL for (int k = 0; k < unrolled; k += STRIDE, codes += value_bits(format) * LINE)
           add_stride(format, tile_m, codes, &levels, rows, run * length + i + k, sums);
       }

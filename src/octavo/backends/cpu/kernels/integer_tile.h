@@ -80,7 +80,7 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
       do {
         // Among many tiles one line is enough, and Intel's cores have no slots to spare for the rest.
         if (tile_m <= 3 || __builtin_expect(prefetch_step > LINE, false))
-          prefetch_across_pages(prefetch, weight_lines * LINE);
+          prefetch_beside_arithmetic(prefetch, weight_lines * LINE);
         else
           __builtin_prefetch(prefetch);
         UNROLL for (int line = 0; line < row_lines; line++, next_rows += LINE) __builtin_prefetch(next_rows);

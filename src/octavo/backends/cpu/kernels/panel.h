@@ -18,6 +18,21 @@ INLINE void prefetch_across_pages(const uint8_t *ahead, const int bytes) {
   }
 }
 
+INLINE void prefetch_in_order(const uint8_t *ahead, const int bytes) {
+  UNROLL for (int i = 0; i < bytes; i += LINE) __builtin_prefetch(ahead + i);
+}
+
+// On AMD's cores, going across pages pays only in loops that do little else.
+#ifndef TUNED_FOR_AMD
+#define TUNED_FOR_AMD false
+#endif
+INLINE void prefetch_beside_arithmetic(const uint8_t *ahead, const int bytes) {
+  if (TUNED_FOR_AMD)
+    prefetch_in_order(ahead, bytes);
+  else
+    prefetch_across_pages(ahead, bytes);
+}
+
 // What goes with a row's group of integer activations.
 typedef struct {
   float scale;

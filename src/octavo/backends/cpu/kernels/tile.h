@@ -135,7 +135,7 @@ INLINE void fixed_tile(const Tile *tile, const Format format, const int tile_m, 
     const uint8_t *next_rows = (const uint8_t *)tile->activations + tile_m * GROUP * 2;
     const int16_t *x = tile->activations;
     for (int q = 0; q < quads; q++, quad += quad_bytes(format), x += QUAD, prefetch += prefetch_step) {
-      prefetch_across_pages(prefetch, quad_bytes(format));
+      prefetch_beside_arithmetic(prefetch, quad_bytes(format));
       if (tile_m > 3) {
         __builtin_prefetch(next_rows);
         if (tile_m > 8) __builtin_prefetch(next_rows + LINE);
