@@ -53,19 +53,33 @@ const uint8_t *unpack_codes(const Matrix *matrix, const uint8_t *codes, int inpu
 
 NOINLINE void run_nibble_tile(const ByteTile *tile, int tile_m) { WITH_BYTE_M(tile, INT4, INT4, tile_m) }
 NOINLINE void run_unpacked_nibble_tile(const ByteTile *tile, int tile_m) { WITH_BYTE_M(tile, INT4, INT8, tile_m) }
+NOINLINE void run_six_bit_tile(const ByteTile *tile, int tile_m) { WITH_BYTE_M(tile, INT6, INT8, tile_m) }
 NOINLINE void run_byte_tile(const ByteTile *tile, int tile_m) { WITH_BYTE_M(tile, INT8, INT8, tile_m) }
 
-static void add_offsets(const ByteTile *tile, int tile_m) {
-  for (int row = 0; row < tile_m; row++) {
-    Floats sums[PANEL / LANES];
-    memcpy(sums, tile->sums[row], sizeof sums);
-    for (int run = 0, i = 0; i < tile->inputs; run++, i += tile->run_inputs) {
-      const float *offsets = tile->unpacked->factors.offsets[run];
-      Floats sum = v_splat(tile->rows[row].runs[run].sum);
-      UNROLL for (int v = 0; v < PANEL / LANES; v++) sums[v] = v_fma(v_load(offsets + v * LANES), sum, sums[v]);
-    }
-    memcpy(tile->sums[row], sums, sizeof sums);
+// Two rows at once share their loads, and have enough sums to hide the latency of a multiply-add.
+INLINE void add_offsets_to(const ByteTile *tile, int first, const int count) {
+  Floats sums[2][PANEL / LANES];
+#define EACH_OFFSET_SUM UNROLL for (int r = 0; r < count; r++) EACH_COLUMN_VECTOR
+  EACH_OFFSET_SUM sums[r][v] = v_load(tile->sums[first + r] + v * LANES);
+  for (int run = 0, i = 0; i < tile->inputs; run++, i += tile->run_inputs) {
+    const float *offsets = tile->unpacked->factors.offsets[run];
+    const ByteRow *rows = tile->rows + first;
+    EACH_OFFSET_SUM sums[r][v] = v_fma(v_load(offsets + v * LANES), v_splat(rows[r].runs[run].sum), sums[r][v]);
   }
+  EACH_OFFSET_SUM v_store(tile->sums[first + r] + v * LANES, sums[r][v]);
+#undef EACH_OFFSET_SUM
+}
+
+static void add_offsets(const ByteTile *tile, int tile_m) {
+  for (int row = 0; row + 1 < tile_m; row += 2) add_offsets_to(tile, row, 2);
+  if (tile_m % 2) add_offsets_to(tile, tile_m - 1, 1);
+}
+
+typedef void TileKernel(const ByteTile *tile, int tile_m);
+
+static TileKernel *choose_tile(Format format, bool direct) {
+  if (format == INT4) return direct ? run_nibble_tile : run_unpacked_nibble_tile;
+  return DOTS_BY_PAIRS && !fills_bytes(format) ? run_six_bit_tile : run_byte_tile;
 }
 
 void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],
@@ -76,8 +90,7 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
   int shortest = rows / tiles;
   int taller = rows % tiles;
   bool direct = matrix->format == INT4 && tiles == 1;
-  void (*run_tile)(const ByteTile *, int) =
-      direct ? run_nibble_tile : matrix->format == INT4 ? run_unpacked_nibble_tile : run_byte_tile;
+  TileKernel *run_tile = choose_tile(matrix->format, direct);
   // The tiles share the prefetching of as many bytes as the group has, a group ahead if the first reads it all at once.
   int whole_bytes = group_bytes(matrix, GROUP);
   int step = CEIL_DIV(whole_bytes, tiles * BYTE_SLICES * GROUP / STRIDE);

@@ -49,6 +49,12 @@ INLINE Ints add_quad(const Format format, Ints sum, Words codes, Words x) {
   return sums_in_pairs(format) ? (Ints)v_dot_byte_pairs((Words)sum, codes, x) : v_dot_codes(sum, codes, x);
 }
 
+// With codes of up to 6 bits, two quads' sums of pairs fit int16 together, so they take the second step as one.
+INLINE Ints add_two_quads(Ints sum, Words codes, Words x, Words more_codes, Words more_x) {
+  Words pairs = v_dot_byte_pairs(v_multiply_bytes(codes, x), more_codes, more_x);
+  return v_dot_pairs(sum, pairs, (Words){0} + 0x00010001);
+}
+
 // A run's sum times the scale of its activations, in the ways that ByteRun describes.
 INLINE Floats end_run(const ByteRun *run, const Format format, Ints sum) {
   if (sums_in_pairs(format))
@@ -59,6 +65,7 @@ INLINE Floats end_run(const ByteRun *run, const Format format, Ints sum) {
 // `format` is the matrix's, and `layout` that of the tile's codes: the same, or INT8 once they are unpacked.
 INLINE void byte_tile(const ByteTile *tile, const Format format, const Format layout, const int tile_m) {
   const bool folds = folds_codes(format) && layout == INT8;
+  const bool joins_quads = DOTS_BY_PAIRS && format == INT6;
   const int inputs = tile->inputs;
   const int strides = tile->run_inputs / STRIDE;
   const int prefetch_step = tile->prefetch_step;
@@ -91,8 +98,10 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
           EACH_BYTE_SUM {
             Words x = v_splat_word(rows[r].values + i + quad * QUAD);
             Words partner = v_splat_word(rows[r].values + i + (quad ^ 1) * QUAD);
-            if (!(folds && folds_byte_row(r)))
+            if (!joins_quads && !(folds && folds_byte_row(r)))
               sums[r][h] = add_quad(format, sums[r][h], weights[h], x);
+            else if (quad % 2 == 0 && joins_quads)
+              sums[r][h] = add_two_quads(sums[r][h], weights[h], x, partners[h], partner);
             else if (quad % 2 == 0)
               sums[r][h] = v_dot_quads(sums[r][h], v_add_quads(weights[h], partner), v_add_quads(partners[h], x));
           }
