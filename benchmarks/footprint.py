@@ -9,10 +9,11 @@ import time
 import urllib.request
 from pathlib import Path
 
+import psutil
 from servers import running
 
 LAUNCHES = 5
-IDLE_S = 5
+SETTLING_S, IDLE_S = 4, 5
 
 
 def first_token(port: int) -> None:
@@ -28,7 +29,9 @@ def peak_resident_mb(pid: int) -> int:
 
 
 def cpu_ms(pid: int) -> float:
-    return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e6
+    """In steps of 10 ms. It includes threads that have ended."""
+    times = psutil.Process(pid).cpu_times()
+    return float(times.user + times.system) * 1e3
 
 
 def main(command: str) -> None:
@@ -39,7 +42,7 @@ def main(command: str) -> None:
             first_token(port)
             seconds.append(round(time.perf_counter() - start, 2))
             if launch == LAUNCHES - 1:
-                time.sleep(1)
+                time.sleep(SETTLING_S)
                 before = cpu_ms(pid)
                 time.sleep(IDLE_S)
                 figures = {"peak_resident_mb": peak_resident_mb(pid), "idle_cpu_ms": round(cpu_ms(pid) - before, 2)}
