@@ -17,6 +17,8 @@ from octavo.core.parallelism import Parallelism, Rank
 from octavo.models.ops import ExpertsShard, InputsShard, Ops, OutputsShard, Rows
 
 OPS = {name: op for name, op in vars(Ops).items() if inspect.isfunction(op) and not name.startswith("_")}
+TOWER_OPS = ("from_host", "slice_rows", "pad_rows", "put_rows")
+"""A tower's rows belong to no adapter."""
 WEIGHTS = {"matrix": [InputsShard("m"), OutputsShard("m", 0, 8)], "down": [ExpertsShard("s", 0, 4)]}
 
 
@@ -70,7 +72,7 @@ def test_a_product_passes_its_slots_on(name):
 def test_results_keep_their_slots_and_terms_are_summed_before_they_are_read(name):
     result, calls = call(name, partial=True)
     if isinstance(result, Rows):
-        assert (result.slots is None) == (name == "from_host")  # A tower's pixels belong to no adapter.
+        assert (result.slots is None) == (name in TOWER_OPS)
         if result.is_partial:  # A linear op may leave the sum to a later one.
             return
     assert [one for one in calls if "'term'" in repr(one) and one[0] != "ranks.sum"] == []
