@@ -27,6 +27,8 @@ from octavo.text.grammar.messages import COMMAND, END, FORK, HEADER, Vocabulary,
 
 SLICE_SECONDS = 0.025
 _NUM_STARTING = 2
+_SLIGHT_BYTES = 4 << 20
+"""Ending a smaller worker frees little. On a busy machine it may be a cheap grammar, which must not count as heavy."""
 
 
 @dataclass(frozen=True)
@@ -245,7 +247,7 @@ class Supervisor:
         slow = sorted((worker for worker in light if worker.num_slices > 1), key=lambda worker: worker.num_slices)
         surplus = slow[budget.slow_workers :]
         for worker in sorted(light, key=lambda worker: worker.num_bytes, reverse=True):
-            if total > budget.total_bytes or worker in surplus:
+            if (total > budget.total_bytes and worker.num_bytes > _SLIGHT_BYTES) or worker in surplus:
                 worker.tenant.is_heavy = True
                 total -= self._evict(worker)
 
