@@ -36,14 +36,15 @@ from octavo.backends.gpu.kernels.encoder_attention import encoder_attention
 from octavo.backends.gpu.kernels.hyper_connections import GpuHyperConnections
 from octavo.backends.gpu.kernels.inputs import hadamard
 from octavo.backends.gpu.kernels.latent import GpuLatent
-from octavo.backends.gpu.kernels.matmul import Lora, multiply
+from octavo.backends.gpu.kernels.lora import Adapters, Lora
+from octavo.backends.gpu.kernels.matmul import multiply
 from octavo.backends.gpu.kernels.moe import GpuRouting, add_routes, sort_by_expert
 from octavo.backends.gpu.kernels.pairs import Pairs
 from octavo.backends.gpu.kernels.penalties import GpuTokenCounts
 from octavo.backends.gpu.kernels.pooling import mean_rows
 from octavo.backends.gpu.kernels.recurrent import GpuRecurrent
 from octavo.backends.gpu.kernels.rows import GpuRope
-from octavo.backends.gpu.kernels.weights import Adapters, Weights
+from octavo.backends.gpu.kernels.weights import Weights
 from octavo.backends.gpu.runtime.batch import Download, GpuBatch, send, send_batch
 from octavo.backends.gpu.runtime.device import Gpu
 from octavo.backends.gpu.runtime.graphs import CapturedStep, Forward

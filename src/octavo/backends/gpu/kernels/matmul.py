@@ -1,8 +1,7 @@
 """The product with weights, dense, grouped or routed: out[M, N] = epilogue(x[M, K] @ W[N, K].T).
 
 `multiply` runs, in order: LoRA's shrink; what `inputs.py` does to x; torch's product, plain or scaled, or `_matmul`;
-and the epilogue, which adds LoRA's expand and the bias, and applies the activation and the residual. `weights.py` says
-how W is stored and dequantised.
+and the epilogue, with LoRA's expand. `weights.py` says how W is stored and dequantised.
 
 W may be a stack of matrices, called members: a layer's experts, heads or groups. Each of the M rows of the result is a
 pair of a token's row and a member. A tile takes BLOCK_M pairs that share a member, so one kernel serves all products.
@@ -20,33 +19,17 @@ import triton
 import triton.language as tl
 
 from octavo.backends.gpu.kernels import int4
-from octavo.backends.gpu.kernels.activations import activate, activation_arguments, gate
+from octavo.backends.gpu.kernels.epilogue import apply_epilogue, epilogue_arguments, run_epilogue
 from octavo.backends.gpu.kernels.inputs import hadamard, reorder, to_fp8
+from octavo.backends.gpu.kernels.lora import Lora, run_shrink
 from octavo.backends.gpu.kernels.pairs import PAIR_NUMBERS, SMALL_BLOCK_M, Pairs, find_tile, or_placeholder
 from octavo.backends.gpu.kernels.primitives import load_columns
-from octavo.backends.gpu.kernels.weights import (
-    FP8_GROUP,
-    LORA_BLOCK,
-    NARROWING,
-    WHOLE_ROW,
-    Adapters,
-    Weights,
-    dequantise_tile,
-    group_values,
-)
+from octavo.backends.gpu.kernels.weights import FP8_GROUP, NARROWING, WHOLE_ROW, Weights, dequantise_tile, group_values
 from octavo.backends.gpu.runtime.cards import KIB, Target
 from octavo.backends.gpu.runtime.device import Gpu
 
 _GROUP_M = tl.constexpr(8)
 """Programs that run together cover this many tiles along M, so that both operands stay in the L2 cache."""
-
-
-@dataclass(frozen=True)
-class Lora:
-    """A product's adapters, and the [rows, 1] slots of its rows."""
-
-    adapters: Adapters
-    slots: torch.Tensor
 
 
 def multiply(
@@ -64,8 +47,8 @@ def multiply(
     if not len(pairs):
         return out
     x = x.contiguous() if is_float32 else x.to(gpu.dtype).contiguous()
-    epilogue = _epilogue_arguments(gpu, weights, out, residual)
-    expansion = _run_shrink(gpu, x, pairs, lora)
+    epilogue = epilogue_arguments(gpu, weights, out, residual)
+    expansion = run_shrink(gpu, x, pairs, lora)
     is_bare = lora is None and weights.activation is None and "bias" not in weights.planes
     if _is_for_scaled_product(gpu, weights, pairs):
         x, row_scales = to_fp8(gpu, x, weights.K)
@@ -73,7 +56,7 @@ def multiply(
         product = torch._scaled_mm(x, codes.T, row_scales, scales, out_dtype=gpu.dtype)
         if is_bare and residual is None:
             return product
-        _run_epilogue(gpu, product[None], pairs, epilogue, expansion)
+        run_epilogue(gpu, product[None], pairs, epilogue, expansion)
         return out
     if _is_for_torch(gpu, weights, pairs) and weights.format.kind == "plain":
         x = x.to(dtype)
@@ -81,7 +64,7 @@ def multiply(
             return torch.mm(x, weights.codes.T, out=out)
         if is_bare and residual is not None and residual.dtype == dtype:
             return torch.addmm(residual, x, weights.codes.T, out=out)
-        _run_epilogue(gpu, torch.mm(x, weights.codes.T)[None], pairs, epilogue, expansion)
+        run_epilogue(gpu, torch.mm(x, weights.codes.T)[None], pairs, epilogue, expansion)
         return out
 
     if weights.input_order is not None:
@@ -96,9 +79,9 @@ def multiply(
         _run_matmul(gpu, x, x_scales, weights, pairs, tile, epilogue, None)
     else:
         sums = gpu.empty(split_k, len(pairs), weights.N, dtype=torch.float32)
-        unused = _epilogue_arguments(gpu, weights, gpu.empty(1), None)
+        unused = epilogue_arguments(gpu, weights, gpu.empty(1), None)
         _run_matmul(gpu, x, x_scales, weights, pairs, tile, unused, sums)
-        _run_epilogue(gpu, sums, pairs, epilogue, expansion)
+        run_epilogue(gpu, sums, pairs, epilogue, expansion)
     return out
 
 
@@ -308,7 +291,7 @@ def _matmul(
         places = (split.to(tl.int64) * num_rows * per_row + pairs)[None, :] * N + columns[:, None]
         tl.store(sums + places, acc, mask=(pairs >= 0)[None, :] & is_row[:, None])
     else:
-        _apply_epilogue(
+        apply_epilogue(
             tl.trans(acc), member, pairs, n_tile,
             out, N, out_width, bias, has_bias, residual, has_residual,
             is_gated, function, alpha, limit, up_offset, BLOCK_M, BLOCK_N,
@@ -397,240 +380,3 @@ def _in_grouped_order(program: tl.tensor, m_tiles: tl.tensor, n_tiles: tl.tensor
     place = program % (_GROUP_M * n_tiles)
     group_m = tl.minimum(m_tiles - first_tile, _GROUP_M)
     return first_tile + place % group_m, place // group_m
-
-
-# The epilogue. `_matmul` fuses it, except for split-K, torch's sums and LoRA, which take a kernel of their own.
-
-_EPILOGUE_BLOCK_N = 128
-
-
-def _epilogue_arguments(gpu: Gpu, weights: Weights, out: torch.Tensor, residual: torch.Tensor | None) -> dict[str, Any]:
-    """The keywords for `_apply_epilogue`. Flags are not constants, so one binary serves all products."""
-    return {
-        "out": out,
-        "N": weights.N,
-        "out_width": weights.N // (1 + weights.is_gated),
-        "bias": or_placeholder(gpu, weights.planes.get("bias"), torch.float32),
-        "has_bias": "bias" in weights.planes,
-        "residual": out if residual is None else residual.contiguous(),
-        "has_residual": residual is not None,
-        "is_gated": weights.is_gated,
-    } | activation_arguments(weights.activation)
-
-
-def _run_epilogue(
-    gpu: Gpu, sums: torch.Tensor, pairs: Pairs, epilogue: dict[str, Any], expansion: dict[str, Any]
-) -> None:
-    grid = pairs.num_tiles(SMALL_BLOCK_M), triton.cdiv(sums.shape[2], _EPILOGUE_BLOCK_N)
-    keywords = pairs.arguments(gpu) | epilogue | expansion | {"BLOCK_M": SMALL_BLOCK_M, "BLOCK_N": _EPILOGUE_BLOCK_N}
-    gpu.launch(_epilogue, grid, sums, len(sums), **keywords, num_stages=1)
-
-
-@triton.jit(do_not_specialize=["split_k", "num_slots", "shrunk_splits", "function", *PAIR_NUMBERS])
-def _epilogue(
-    sums: tl.tensor,
-    split_k: tl.tensor,
-    order: tl.tensor,
-    tile_members: tl.tensor,
-    is_sorted: tl.tensor,
-    num_rows: tl.tensor,
-    per_row: tl.tensor,
-    sorted_block_m: tl.tensor,
-    out: tl.tensor,
-    N: tl.tensor,
-    out_width: tl.tensor,
-    bias: tl.tensor,
-    has_bias: tl.tensor,
-    residual: tl.tensor,
-    has_residual: tl.tensor,
-    is_gated: tl.tensor,
-    function: tl.tensor,
-    alpha: tl.tensor,
-    limit: tl.tensor,
-    up_offset: tl.tensor,
-    slots: tl.tensor,
-    lora_ranks: tl.tensor,
-    shrunk: tl.tensor,
-    lora_b: tl.tensor,
-    num_slots: tl.tensor,
-    lora_capacity: tl.tensor,
-    shrunk_splits: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    """Sums [split_k, M, N], added in order, to out [M, out_width]. Grid: (M tiles, N tiles)."""
-    member, pairs = find_tile(
-        tl.program_id(0), order, tile_members, is_sorted, num_rows, per_row, sorted_block_m, BLOCK_M
-    )
-    if member < 0:
-        return
-    n_tile = tl.program_id(1)
-    M = num_rows.to(tl.int64) * per_row
-    columns = n_tile * BLOCK_N + tl.arange(0, BLOCK_N)
-    mask = (pairs >= 0)[:, None] & (columns < N)[None, :]
-    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for split in range(split_k):
-        places = (split * M + pairs)[:, None] * N + columns[None, :]
-        acc += tl.load(sums + places, mask=mask, other=0).to(tl.float32)
-    if slots is not None:
-        acc = _expand(
-            acc, member, pairs, _slots_of(pairs, slots, per_row), columns, M, N,
-            lora_ranks, shrunk, lora_b, num_slots, lora_capacity, shrunk_splits,
-        )  # fmt: skip
-    _apply_epilogue(
-        acc, member, pairs, n_tile,
-        out, N, out_width, bias, has_bias, residual, has_residual,
-        is_gated, function, alpha, limit, up_offset, BLOCK_M, BLOCK_N,
-    )  # fmt: skip
-
-
-@triton.jit
-def _apply_epilogue(
-    acc: tl.tensor,
-    member: tl.tensor,
-    pairs: tl.tensor,
-    n_tile: tl.tensor,
-    out: tl.tensor,
-    N: tl.tensor,
-    out_width: tl.tensor,
-    bias: tl.tensor,
-    has_bias: tl.tensor,
-    residual: tl.tensor,
-    has_residual: tl.tensor,
-    is_gated: tl.tensor,
-    function: tl.tensor,
-    alpha: tl.tensor,
-    limit: tl.tensor,
-    up_offset: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-) -> None:
-    """Adds bias [members, N] to a [BLOCK_M, BLOCK_N] tile, activates it, adds residual [M, N], and stores it."""
-    rows = pairs.to(tl.int64)[:, None]
-    columns = (n_tile * BLOCK_N + tl.arange(0, BLOCK_N))[None, :]
-    acc += tl.load(bias + member * N + columns, mask=has_bias & (columns < N), other=0)
-    if is_gated:
-        gates, ups = tl.split(tl.reshape(acc, BLOCK_M, BLOCK_N // 2, 2))
-        halves = (n_tile * (BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2))[None, :]
-        gated = gate(gates, ups, function, alpha, limit, up_offset)
-        tl.store(out + rows * out_width + halves, gated, mask=(rows >= 0) & (halves < out_width))
-    else:
-        places = rows * N + columns
-        mask = (rows >= 0) & (columns < N)
-        added = tl.load(residual + places, mask=has_residual & mask, other=0).to(tl.float32)
-        tl.store(out + places, activate(acc, function, alpha) + added, mask=mask)
-
-
-# LoRA. Rows are not sorted by adapter. A tile visits each slot that occurs in it, and keeps that slot's rows with a
-# select, not with a factor of 0, so that a NaN in one adapter cannot reach another's rows.
-
-_SHRINK_BLOCK_K = 128
-_SHRINK_K_PER_SPLIT = 1024
-_SHRINK_MAX_SPLIT_K = 8
-
-
-def _run_shrink(gpu: Gpu, x: torch.Tensor, pairs: Pairs, lora: Lora | None) -> dict[str, Any]:
-    """Multiplies each pair by its adapter's A. Returns the keywords for `_expand`."""
-    if lora is None:
-        return dict.fromkeys(("slots", "lora_ranks", "shrunk", "lora_b", "num_slots", "lora_capacity", "shrunk_splits"))
-    adapters = lora.adapters
-    _, num_slots, lora_capacity, K = adapters.lora_a.shape
-    # A low LoRA rank gives few programs, so K is split too: by its size alone, and never by the batch.
-    split_k = min(triton.cdiv(K, _SHRINK_K_PER_SPLIT), _SHRINK_MAX_SPLIT_K)
-    shared = {
-        "slots": lora.slots.contiguous(),
-        "lora_ranks": adapters.lora_ranks,
-        "shrunk": gpu.empty(split_k, len(pairs), lora_capacity, dtype=torch.float32),
-        "num_slots": num_slots,
-        "lora_capacity": lora_capacity,
-    }
-    grid = pairs.num_tiles(SMALL_BLOCK_M), num_slots * lora_capacity // LORA_BLOCK.value, split_k
-    keywords = shared | pairs.arguments(gpu) | {"BLOCK_M": SMALL_BLOCK_M, "BLOCK_K": _SHRINK_BLOCK_K}
-    gpu.launch(_shrink, grid, x, adapters.lora_a, K, len(pairs) // len(x), **keywords)
-    return shared | {"lora_b": adapters.lora_b, "shrunk_splits": split_k}
-
-
-@triton.jit(do_not_specialize=["pairs_per_x", "num_slots", *PAIR_NUMBERS])
-def _shrink(
-    x: tl.tensor,
-    lora_a: tl.tensor,
-    K: tl.tensor,
-    pairs_per_x: tl.tensor,
-    slots: tl.tensor,
-    lora_ranks: tl.tensor,
-    shrunk: tl.tensor,
-    num_slots: tl.tensor,
-    lora_capacity: tl.tensor,
-    order: tl.tensor,
-    tile_members: tl.tensor,
-    is_sorted: tl.tensor,
-    num_rows: tl.tensor,
-    per_row: tl.tensor,
-    sorted_block_m: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-) -> None:
-    """x [M / pairs_per_x, K] and lora_a [members, slots, lora_capacity, K] to shrunk [split_k, M, lora_capacity].
-
-    Grid: (M tiles, slots * lora_capacity / LORA_BLOCK, split_k).
-    """
-    member, pairs = find_tile(
-        tl.program_id(0), order, tile_members, is_sorted, num_rows, per_row, sorted_block_m, BLOCK_M
-    )
-    if member < 0:
-        return
-    index = tl.program_id(1) % num_slots
-    first_column = tl.program_id(1) // num_slots * LORA_BLOCK
-    is_mine = _slots_of(pairs, slots, per_row) == index + 1
-    if tl.max(is_mine.to(tl.int32)) == 0:
-        return
-    adapter = member.to(tl.int64) * num_slots + index
-    if first_column >= tl.load(lora_ranks + adapter):
-        return
-
-    split = tl.program_id(2)
-    columns = first_column + tl.arange(0, LORA_BLOCK)
-    k_tiles = (K + (BLOCK_K - 1)) // BLOCK_K
-    x_rows = (pairs // pairs_per_x).to(tl.int64)
-    acc = tl.zeros([BLOCK_M, LORA_BLOCK], tl.float32)
-    for k_tile in range(split, k_tiles, tl.num_programs(2)):
-        factors = load_columns(lora_a, adapter * lora_capacity + columns, columns < lora_capacity, K, k_tile, BLOCK_K)
-        values = load_columns(x, x_rows, is_mine, K, k_tile, BLOCK_K).to(factors.dtype)
-        acc = tl.dot(values, tl.trans(factors), acc, input_precision="ieee")
-    places = split.to(tl.int64) * num_rows * per_row + pairs
-    tl.store(shrunk + places[:, None] * lora_capacity + columns[None, :], acc, mask=is_mine[:, None])
-
-
-@triton.jit
-def _expand(
-    acc: tl.tensor,
-    member: tl.tensor,
-    pairs: tl.tensor,
-    pair_slots: tl.tensor,
-    columns: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-    lora_ranks: tl.tensor,
-    shrunk: tl.tensor,
-    lora_b: tl.tensor,
-    num_slots: tl.tensor,
-    lora_capacity: tl.tensor,
-    shrunk_splits: tl.tensor,
-) -> tl.tensor:
-    """Adds to a [BLOCK_M, BLOCK_N] tile each pair's row of `shrunk` times lora_b [members, slots, N, lora_capacity]."""
-    for index in range(tl.max(pair_slots)):
-        is_mine = pair_slots == index + 1
-        adapter = member.to(tl.int64) * num_slots + index
-        for step in range(tl.load(lora_ranks + adapter) // LORA_BLOCK * tl.max(is_mine.to(tl.int32))):
-            low = tl.zeros([pairs.shape[0], LORA_BLOCK], tl.float32)
-            for split in range(shrunk_splits):
-                low += load_columns(shrunk, split * M + pairs, is_mine, lora_capacity, step, LORA_BLOCK)
-            factors = load_columns(lora_b, adapter * N + columns, columns < N, lora_capacity, step, LORA_BLOCK)
-            added = tl.dot(low.to(factors.dtype), tl.trans(factors), acc, input_precision="ieee")
-            acc = tl.where(is_mine[:, None], added, acc)
-    return acc
-
-
-@triton.jit
-def _slots_of(pairs: tl.tensor, slots: tl.tensor, per_row: tl.tensor) -> tl.tensor:
-    return tl.load(slots + pairs // per_row, mask=pairs >= 0, other=0).to(tl.int32)

@@ -15,6 +15,26 @@ def load_columns(
 
 
 @triton.jit
+def load_joined(
+    first: tl.tensor,
+    second: tl.tensor,
+    row_indices: tl.tensor,
+    is_row: tl.tensor,
+    columns: tl.tensor,
+    FIRST_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """In float32, from one or two arrays that have WIDTH columns between them, and then zeros."""
+    in_first = is_row & (columns < FIRST_WIDTH)
+    values = tl.load(first + row_indices * FIRST_WIDTH + columns, mask=in_first, other=0).to(tl.float32)
+    if second is not None:
+        places = row_indices * (WIDTH - FIRST_WIDTH) + columns - FIRST_WIDTH
+        mask = (columns >= FIRST_WIDTH) & (columns < WIDTH)
+        values = tl.where(mask, tl.load(second + places, mask=is_row & mask, other=0).to(tl.float32), values)
+    return values
+
+
+@triton.jit
 def power_of_two(exponents: tl.tensor) -> tl.tensor:
     """Byte b stands for 2 ** (b - 127)."""
     return (exponents.to(tl.int32) << 23).to(tl.float32, bitcast=True)

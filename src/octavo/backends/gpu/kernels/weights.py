@@ -1,4 +1,4 @@
-"""Matrices on the device, [N, K] each: how they are stored, how a kernel dequantises them, and their adapters.
+"""Matrices on the device, [N, K] each: how they are stored, and how a kernel dequantises them.
 
 Quantised ones stay packed. A stack's members follow each other as the rows of one matrix. A gated matrix's rows
 alternate, the gate's first, so that one tile of sums holds both halves of its outputs.
@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-from octavo.backends.base import Activation, HostMatrix, HostTensor, IntegerTensor, LowRank, QuantisedTensor
+from octavo.backends.base import Activation, HostMatrix, HostTensor, IntegerTensor, QuantisedTensor
 from octavo.backends.gpu.kernels import int4
 from octavo.backends.gpu.kernels.primitives import decode, load_columns, power_of_two
 from octavo.backends.gpu.runtime.device import Gpu
@@ -402,50 +402,3 @@ def _embed(
     )  # fmt: skip
     columns = (k_tile * BLOCK_K + tl.arange(0, BLOCK_K))[None, :]
     tl.store(out + tokens[:, None] * K + columns, values, mask=(tokens < num_tokens)[:, None] & (columns < K))
-
-
-# Adapters
-
-LORA_BLOCK = tl.constexpr(16)
-
-
-class Adapters:
-    """LoRA's A and B for every slot of every member, at fixed addresses: a captured step sees adapters set later.
-
-    The parts of a fused matrix each bring their own factors, so their LoRA ranks add up.
-    """
-
-    def __init__(self, gpu: Gpu, weights: Weights, num_parts: int) -> None:
-        assert gpu.max_adapters > 0, "the device was opened with no room for adapters"
-        assert not (gpu.is_card and torch.cuda.is_current_stream_capturing()), "a replay would clear the slots"
-        self._gpu = gpu
-        self._is_gated = weights.is_gated
-        lora_capacity = _whole_blocks(num_parts * gpu.max_lora_rank)
-        self.lora_ranks = gpu.zeros(weights.members, gpu.max_adapters, dtype=torch.int32)
-        """Rounded up to multiples of LORA_BLOCK. Nothing past them is read."""
-        self.lora_a = gpu.empty(weights.members, gpu.max_adapters, lora_capacity, weights.K)
-        self.lora_b = gpu.empty(weights.members, gpu.max_adapters, weights.N, lora_capacity)
-
-    def set(self, member: int, slot: int, parts: Sequence[LowRank]) -> None:
-        """The copies join the stream, so steps that are already queued still see the old adapter."""
-        _, num_slots, N, lora_capacity = self.lora_b.shape
-        lora_rank = _whole_blocks(sum(len(part.a) for part in parts))
-        place = (member, slot - 1)
-        assert 1 <= slot <= num_slots and lora_rank <= lora_capacity
-        self.lora_ranks[place].fill_(lora_rank)
-        if not parts:
-            return
-        a = np.zeros((lora_rank, self.lora_a.shape[3]), np.float32)
-        b = np.zeros((N, lora_rank), np.float32)
-        first = 0
-        for part in parts:
-            a[first : first + len(part.a)] = part.a
-            b[part.first_output : part.first_output + len(part.b), first : first + len(part.a)] = part.b
-            first += len(part.a)
-        self.lora_a[place][:lora_rank] = self._gpu.tensor(a)
-        uploaded = self._gpu.tensor(b)
-        self.lora_b[place][:, :lora_rank] = alternate_halves(uploaded) if self._is_gated else uploaded
-
-
-def _whole_blocks(lora_rank: int) -> int:
-    return int(lora_rank + -lora_rank % LORA_BLOCK.value)
