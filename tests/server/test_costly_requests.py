@@ -2,16 +2,19 @@
 
 import asyncio
 import gc
+import hashlib
 import json
 import random
 import sys
 import threading
+import tracemalloc
 import weakref
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
+import tokenizers
 
 from octavo import AsyncLLM, EngineArgs, SamplingParams
 from octavo.api.constraints import Constraints
@@ -199,6 +202,29 @@ def test_a_reply_in_pieces_is_the_reply_at_once(serve, monkeypatch, path, stream
     asyncio.run(post(path, fields, pieces.append))
     assert b"".join(pieces) == expected
     assert len(pieces) > len(expected) // 700 and max(map(len, pieces)) < 1000
+
+
+@pytest.mark.parametrize("path", ["/tokenize", "/detokenize"])
+def test_a_long_list_or_text_of_tokens_is_made_as_it_is_sent(serve, tiny_model, path):
+    _, post = serve()
+    library = tokenizers.Tokenizer.from_file(str(tiny_model("qwen3") / "tokenizer.json"))
+    if path == "/tokenize":
+        fields = {"prompt": "\U000e0041" * 100_000, "return_token_strs": True}
+        whole = library.encode(fields["prompt"])
+        expected = {"count": len(whole), "max_model_len": CONTEXT, "tokens": whole.ids, "token_strs": whole.tokens}
+    else:
+        fields = {"tokens": library.encode(f'{"#" * 800}🦩"\n').ids * 10_000}
+        expected = {"prompt": library.decode(fields["tokens"])}
+    expected, digest = json.dumps(expected, separators=(",", ":")).encode(), hashlib.sha256()
+    asyncio.run(post("/tokenize", {"prompt": "\U000e0041" * 50_000}))  # What is worked out once is not counted.
+    tracemalloc.start()
+    try:
+        asyncio.run(post(path, fields, digest.update))
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert digest.digest() == hashlib.sha256(expected).digest()
+    assert peak_bytes < 12 << 20
 
 
 @pytest.mark.parametrize("kind", [RequestOutputKind.DELTA, RequestOutputKind.FINAL_ONLY])

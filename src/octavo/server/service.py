@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# Tokenising takes hundreds of bytes of memory for each token, so text needs a tighter limit than a body's.
+# A text that cannot be cut takes hundreds of bytes a token to tokenise, so it needs a tighter limit than a body's.
 MIN_TEXT_LIMIT = 1 << 20
 CHARACTERS_PER_TOKEN = 8
 
@@ -160,12 +160,12 @@ class Service:
 
     async def encode(
         self, text: str, param: str, *, add_special_tokens: bool, pictures: Sequence[Picture] = ()
-    ) -> list[int]:
+    ) -> Sequence[int]:
         """For the routes that only count or list tokens, where the context does not bound the text."""
         if len(text) > self.max_text_length:
             raise wrong(param, f"at most {self.max_text_length} characters long", len(text))
         if not pictures:
-            return await offload(text_size(text), self.llm.get_tokenizer().encode, text, add_special_tokens)
+            return await offload(text_size(text), self.llm.get_tokenizer().encode_compactly, text, add_special_tokens)
         if (count := sum(picture.num_tokens for picture in pictures)) > self.max_text_length:
             raise wrong(param, f"a chat whose pictures have at most {self.max_text_length} tokens", count)
         tokenise = partial(self.llm.pictures.tokenise, add_special_tokens=add_special_tokens)

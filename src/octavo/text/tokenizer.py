@@ -2,11 +2,14 @@
 
 import operator
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, get_args
+
+import tokenizers
 
 from octavo.checkpoint.locate import Metadata
 from octavo.core.checks import check_unicode, wrong
@@ -25,14 +28,16 @@ from octavo.text.parsing.choice import Parsers, choose_parsers, taught_parsers
 from octavo.text.parsing.reasoning import REASONING_FORMATS
 from octavo.text.parsing.tool_formats import TOOL_FORMATS, ToolFormat
 from octavo.text.picture_marks import PictureMarks
+from octavo.text.piecewise import PIECE_CHARACTERS, SHORT_CHARACTERS, PieceEncoder
 from octavo.text.tokenizer_files import read_tokenizer_folder
 from octavo.text.word_cache import WordCache, splits_at_spaces
 
-# Longer texts go through the library's batch call, which releases the GIL but wakes a pool of threads.
-_SHORT_CHARACTERS = 2048
-# Texts up to this length are always encoded whole, in about a tenth of a second.
+_PIECE_TOKENS = 1 << 12
+# Texts up to this length are always encoded to their ends, in about a tenth of a second.
 _WINDOW_CHARACTERS = 1 << 18
-# Tokens this near to a cut may differ from those of the whole text.
+# A text of more windows than this is never encoded whole for want of a safe cut.
+_MAX_UNCUT_WINDOWS = 4
+# Tokens this near to any other cut are dropped, as they may differ from those of the whole text.
 _CUT_MARGIN_TOKENS = 1024
 # Harmony's tags also part one speaker from the next, so no answer may hold them.
 _ANSWER_MARKUP = "\n".join(
@@ -49,6 +54,7 @@ class Tokenizer:
         parts = read_tokenizer_folder(metadata) if isinstance(metadata, Path) else read_gguf_tokenizer(metadata)
         self._backend, self.special_tokens_map, templates, implied = parts
         self.pieces = TokenBytes(self._backend)
+        self._encoder = PieceEncoder(self._backend)
         self._built_in = DeepSeekChat(mode) if mode in FORMATS else implied
         self._templates = ChatTemplates(templates, self.special_tokens_map, self._built_in)
 
@@ -96,41 +102,47 @@ class Tokenizer:
         return str(self._backend.to_str())
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if not isinstance(text, str):
-            raise wrong("prompt", "a string", text)
-        check_unicode("prompt", text)
-        backend = self._backend
-        if isinstance(text, ChatPrompt):
-            backend, text = self._control_tokens.encoder_for(text)
-        if len(text) <= _SHORT_CHARACTERS:
-            encoding = backend.encode(text, add_special_tokens=add_special_tokens)
-        else:
-            (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        token_ids: list[int] = encoding.ids
-        return token_ids
+        first, *others = self._encoder.encode(*self._reader_for(text), add_special_tokens)
+        for token_ids in others:
+            first += token_ids
+        return first
+
+    def encode_compactly(self, text: str, add_special_tokens: bool) -> "array[int]":
+        """The same ids in 4 bytes each, where a list takes up to 40."""
+        compact = array("I")
+        for token_ids in self._encoder.encode(*self._reader_for(text), add_special_tokens):
+            compact.fromlist(token_ids)
+        return compact
 
     def encode_enough(
         self, text: str, count: int, *, from_end: bool, add_special_tokens: bool
     ) -> tuple[list[int], bool]:
         """Encode all of `text`, or enough at one end to give over `count` tokens; also say whether it was all.
 
-        Time and memory thus follow `count`, however enormous the text.
+        Time and memory thus follow `count`, however enormous the text. The ids are those of the whole, unless three
+        windows in a row have no safe cut. The text is then cut anyway, far from the tokens that are kept.
         """
-        size = max(_WINDOW_CHARACTERS, 6 * count)
+
+        def end_of(size: int) -> str:
+            return window(text, len(text) - size, len(text)) if from_end else window(text, 0, size)
+
+        size = least = max(_WINDOW_CHARACTERS, 6 * count)
         while size < len(text):
-            start = len(text) - size if from_end else 0
-            token_ids = self.encode(window(text, start, start + size), add_special_tokens)
-            if len(token_ids) > count + _CUT_MARGIN_TOKENS:
-                return token_ids[_CUT_MARGIN_TOKENS:] if from_end else token_ids[:-_CUT_MARGIN_TOKENS], False
+            token_ids = self._encoder.encode_end(*self._reader_for(end_of(size)), add_special_tokens, from_end)
+            if len(token_ids) <= count and size >= _MAX_UNCUT_WINDOWS * least:
+                token_ids = self.encode(end_of(size // _MAX_UNCUT_WINDOWS), add_special_tokens)
+                token_ids = token_ids[_CUT_MARGIN_TOKENS:] if from_end else token_ids[:-_CUT_MARGIN_TOKENS]
+            if len(token_ids) > count:
+                return token_ids, False
             size *= 2
         return self.encode(text, add_special_tokens), True
 
     def encode_each_enough(self, texts: Sequence[str], count: int, *, from_end: bool) -> list[tuple[list[int], bool]]:
         """`encode_enough` for checked texts, without special tokens, by the quickest way that gives the same ids."""
         longest = max([sys.maxsize if isinstance(text, ChatPrompt) else len(text) for text in texts])
-        if longest <= _SHORT_CHARACTERS and (words := self._word_cache):
+        if longest <= SHORT_CHARACTERS and (words := self._word_cache):
             return [(words.encode(text), True) for text in texts]
-        if longest <= _WINDOW_CHARACTERS and len(texts) > 1:
+        if longest <= PIECE_CHARACTERS and len(texts) > 1:
             return [(one.ids, True) for one in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
         return [self.encode_enough(text, count, from_end=from_end, add_special_tokens=False) for text in texts]
 
@@ -142,6 +154,13 @@ class Tokenizer:
         detokenizer = self.detokenizer(skip_special_tokens=skip_special_tokens)
         ids = token_ids if isinstance(token_ids, Iterable) else [token_ids]
         return "".join(map(detokenizer.add, map(operator.index, ids))) + detokenizer.finish()
+
+    def decode_in_pieces(self, token_ids: Sequence[int]) -> Iterator[str]:
+        """The text of `decode`, which for a million long tokens is too much to hold."""
+        detokenizer = self.detokenizer(skip_special_tokens=False)
+        for start in range(0, len(token_ids), _PIECE_TOKENS):
+            yield "".join(map(detokenizer.add, token_ids[start : start + _PIECE_TOKENS]))
+        yield detokenizer.finish()
 
     def detokenizer(
         self,
@@ -250,6 +269,12 @@ class Tokenizer:
             fits=False,
         )
         return self.encode(text, add_special_tokens=False) if tokenize else text
+
+    def _reader_for(self, text: str) -> tuple[tokenizers.Tokenizer, str]:
+        if not isinstance(text, str):
+            raise wrong("prompt", "a string", text)
+        check_unicode("prompt", text)
+        return self._control_tokens.encoder_for(text) if isinstance(text, ChatPrompt) else (self._backend, text)
 
     @cached_property
     def _word_cache(self) -> WordCache | None:

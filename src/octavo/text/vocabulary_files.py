@@ -16,11 +16,10 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from octavo.checkpoint.json_file import read_json_object
 from octavo.core.errors import StartupError
 from octavo.text.chat_template import ChatRenderer
-from octavo.text.detokenizer import BYTE_OF_CHARACTER
+from octavo.text.detokenizer import CHARACTER_OF_BYTE
 from octavo.text.gguf_splitters import SPLITTERS
 from octavo.text.mistral_chat import MistralChat
 
-_CHARACTER_OF_BYTE = {byte: character for character, byte in BYTE_OF_CHARACTER.items()}
 _NUM_KIMI_RESERVED = 256
 _OLD_TEKKEN_SPECIALS = (
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]"),
@@ -174,7 +173,7 @@ def _role(config: Mapping[str, Any], name: str, default: str) -> str:
 
 def _spelled(encoded: str) -> str:
     """A token's bytes, given in base64, in the characters of a byte-level vocabulary."""
-    return base64.b64decode(encoded, validate=True).decode("latin-1").translate(_CHARACTER_OF_BYTE)
+    return base64.b64decode(encoded, validate=True).decode("latin-1").translate(CHARACTER_OF_BYTE)
 
 
 def _lines(path: Path) -> Sequence[str]:

@@ -1,6 +1,6 @@
 """A chat as every protocol hands it over, and its way to a job."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -66,7 +66,9 @@ class Conversation:
         # A request's own template may take any time, so it waits with the largest bodies.
         return await offload(MAX_BODY_BYTES if self.template else offload_size(self.num_bytes), render)
 
-    async def encode(self, service: Service, options: PictureOptions, *, add_special_tokens: bool = False) -> list[int]:
+    async def encode(
+        self, service: Service, options: PictureOptions, *, add_special_tokens: bool = False
+    ) -> Sequence[int]:
         """The prompt's tokens, for the routes that only count or list them."""
         prompt = await self.render(service)
         options = replace(options, only_counts=True)

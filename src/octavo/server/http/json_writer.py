@@ -1,11 +1,11 @@
 """Writing JSON, whole or in pieces, so that a large reply is never all in memory and never holds the GIL for long.
 
 A value may hold iterators, for arrays whose items are made as they are written, and functions of no arguments, for
-values that are known only once all before them is written.
+values that are known only once all before them is written. `write_json` also takes a long string or array in parts.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,18 @@ Json = dict[str, Any]
 
 PIECE_CHARACTERS = 1 << 18
 _SLICE_ITEMS = 1 << 14
+
+
+@dataclass(frozen=True)
+class LongString:
+    parts: Iterator[str]
+
+
+@dataclass(frozen=True)
+class LongArray:
+    source: Sequence[Any]
+    convert: Callable[[Sequence[Any]], list[Any]] = list
+    """Makes the items for a slice of the source."""
 
 
 def _evaluate(value: Any) -> Any:
@@ -30,9 +42,16 @@ def write_json(value: Any) -> Iterator[str]:
     if (text := _write_short(value)) is not None:
         yield text
     elif _is_long(value):
-        for start in range(0, len(value), _SLICE_ITEMS):
-            yield f"{',' if start else '['}{to_json(value[start : start + _SLICE_ITEMS])[1:-1]}"
+        yield from write_json(LongArray(value))
+    elif isinstance(value, LongArray):
+        yield "["
+        for start in range(0, len(value.source), _SLICE_ITEMS):
+            yield f"{',' if start else ''}{to_json(value.convert(value.source[start : start + _SLICE_ITEMS]))[1:-1]}"
         yield "]"
+    elif isinstance(value, LongString):
+        yield '"'
+        yield from (to_json(part)[1:-1] for part in value.parts)
+        yield '"'
     elif callable(value):
         yield from write_json(value())
     elif isinstance(value, dict):
@@ -54,7 +73,7 @@ def _write_short(value: Any) -> str | None:
         return None
     try:
         return _plain_to_json(value)
-    except TypeError:  # It holds an iterator or a function, which the encoder has left untouched.
+    except TypeError:  # It holds something that is made as it is written, which the encoder has left untouched.
         return None
 
 

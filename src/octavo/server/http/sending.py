@@ -45,9 +45,26 @@ def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | 
     return Response(to_json(content), status, headers, "application/json")
 
 
-def long_json_response(content: Any) -> Response:
-    """For a worker thread, which lets others have the GIL between the slices of long lists."""
-    return Response("".join(write_json(content)), media_type="application/json")
+async def long_json_response(content: Any, size: int) -> Response:
+    """For an answer that no job makes. `size` is that of writing it, for `offload`."""
+    body = Pieces(write_json(content), size)
+    first = await offload(size, body.take)
+    return Response(first, media_type="application/json") if len(first) < PIECE_CHARACTERS else _LongJson(first, body)
+
+
+class _LongJson(Response):
+    """The rest is made as fast as the client reads, and only while it stays."""
+
+    def __init__(self, first: bytes, rest: Pieces) -> None:
+        super().__init__()
+        self._first, self._rest = first, rest
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+        work = asyncio.create_task(_send_long_body(send, self._first, self._rest))
+        await race_departure(work, receive)
+        if work.done():
+            work.result()
 
 
 class QueuedResponse(Response, ABC):
@@ -72,9 +89,7 @@ class QueuedResponse(Response, ABC):
         if len(first) < PIECE_CHARACTERS:
             return Response(first, media_type="application/json")
         await self.start(send, _JSON_HEADERS)
-        await send({"type": "http.response.body", "body": first, "more_body": True})
-        await _send_pieces(send, body)
-        await send({"type": "http.response.body", "body": b""})
+        await _send_long_body(send, first, body)
         return None
 
     async def start(self, send: Send, headers: Sequence[tuple[bytes, bytes]]) -> None:
@@ -128,6 +143,12 @@ class JobResponse(QueuedResponse):
             by_index = {index: output async for index, output in outputs}
         body = self._reply.whole([by_index[index] for index in sorted(by_index)])
         return await self.send_json(send, body) if isinstance(body, Pieces) else json_response(body)
+
+
+async def _send_long_body(send: Send, first: bytes, rest: Pieces) -> None:
+    await send({"type": "http.response.body", "body": first, "more_body": True})
+    await _send_pieces(send, rest)
+    await send({"type": "http.response.body", "body": b""})
 
 
 async def _send_pieces(send: Send, pieces: Pieces) -> None:

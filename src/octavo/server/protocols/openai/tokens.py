@@ -9,6 +9,7 @@ from octavo.api.sampling_rule import check_in_vocabulary
 from octavo.core.checks import check_integer, check_list
 from octavo.core.errors import ValidationError
 from octavo.server.http.body import Body
+from octavo.server.http.json_writer import LongArray, LongString
 from octavo.server.http.sending import json_response, long_json_response
 from octavo.server.protocols.generation import ModelChoice
 from octavo.server.protocols.openai.chat import ChatInput, Messages
@@ -44,13 +45,9 @@ async def tokenize(service: Service, request: Request, body: Body[TokenizeReques
         token_ids = await conversation.encode(service, options, add_special_tokens=add_special_tokens)
     else:
         token_ids = await service.encode(fields.prompt, "prompt", add_special_tokens=add_special_tokens)
-
-    def answer() -> Response:
-        texts = tokenizer.convert_ids_to_tokens(token_ids) if fields.return_token_strs else None
-        content = {"count": len(token_ids), "max_model_len": service.llm.info.max_model_len}
-        return long_json_response({**content, "tokens": token_ids, "token_strs": texts})
-
-    return await body.offload(answer)
+    texts = LongArray(token_ids, tokenizer.convert_ids_to_tokens) if fields.return_token_strs else None
+    content = {"count": len(token_ids), "max_model_len": service.llm.info.max_model_len}
+    return await long_json_response({**content, "tokens": LongArray(token_ids), "token_strs": texts}, len(token_ids))
 
 
 async def tokenizer_info(service: Service, request: Request) -> Response:
@@ -67,9 +64,10 @@ async def detokenize(service: Service, request: Request, body: Body[DetokenizeRe
     tokenizer = service.llm.get_tokenizer()
     given = body.fields.tokens
 
-    def answer() -> Response:
+    def check() -> list[int]:
         token_ids = [check_integer("tokens", one) for one in check_list("tokens", given, service.max_text_length)]
         check_in_vocabulary("tokens", token_ids, max(len(tokenizer), service.llm.info.model.vocab_size))
-        return json_response({"prompt": tokenizer.decode(token_ids)})
+        return token_ids
 
-    return await body.offload(answer)
+    token_ids = await body.offload(check)
+    return await long_json_response({"prompt": LongString(tokenizer.decode_in_pieces(token_ids))}, len(token_ids))
