@@ -45,12 +45,20 @@ def run_kernel_tests(python, name, library, selection="", **variables):
 
 @on_x86
 @pytest.mark.parametrize(
-    ("processor", "variant"), [("Nehalem", "baseline"), ("IvyBridge", "baseline"), ("Haswell", "avx2")]
+    ("processor", "variant"),
+    [("Nehalem", "baseline"), ("IvyBridge", "baseline"), ("Haswell", "avx2"), ("EPYC-Rome", "avx2-zen2")],
 )
 def test_an_older_processor_gets_kernels_that_it_can_run(processor, variant):
     build.ensure_library(next(each for each in build.variants() if each.name == variant))
     command = ["qemu-x86_64", "-cpu", processor, sys.executable, "-c", REPORT_CHOICE]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.startswith(f"{variant}, ")
+
+
+@on_x86
+def test_the_kernels_for_zen_2():
+    """Any processor with AVX2 can run them."""
+    variant = next(each for each in build.variants() if each.name == "avx2-zen2")
+    run_kernel_tests([sys.executable], variant.name, build.ensure_library(variant))
 
 
 @on_x86

@@ -29,6 +29,7 @@ KINDS = {
     "rotated": {"bits": 4, "zero": 8, "run": 128, "rotation": 4},
     "int4": {"bits": 4, "zero": 8, "run": 64, "rotation": 64, "dtype": BF16},
     "int8": {"bits": 8, "zero": 128, "run": 256, "rotation": 64, "dtype": BF16},
+    "w8": {"bits": 8, "zero": 128, "run": None, "dtype": BF16},
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -131,6 +132,40 @@ def test_the_largest_codes_and_activations_overflow_nothing(make_backend, bits):
         for rows in (x, x[:4]):
             expected = rows.astype(float) @ (codes.astype(float) - zero).T
             np.testing.assert_allclose(linear(backend, rows, matrix), expected, rtol=1e-6)
+
+
+def rotated(values):
+    signs = np.array([[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)])
+    return (values.reshape(-1, 64) @ signs / 8).reshape(values.shape)
+
+
+def rotated_int8(codes):
+    return IntegerTensor(8, codes.astype(np.uint8), 128, 256, RunValues(np.ones((len(codes), 1), BF16)), rotation=64)
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_the_largest_rotated_codes_and_activations_overflow_nothing(make_backend, rows):
+    """Every pattern of a quad, so each half of an int16 sum meets its extremes. A run of 64 may be 16 * 15 off."""
+    patterns = np.tile(np.arange(16)[:, None] >> np.arange(4) & 1, 64)
+    backend, signs = make_backend(False), 2.0 * patterns - 1
+    matrix, x = backend.load_matrix([rotated_int8(patterns * 255)]), rotated(signs).astype(np.float32)
+    actual = np.vstack([linear(backend, x[first : first + rows], matrix) for first in range(0, 16, rows)])
+    np.testing.assert_allclose(actual, signs @ (patterns * 255 - 128).T, atol=4 * 16 * 15 / 63)
+
+
+def test_rotated_sums_lose_far_less_than_rounding_the_weights_did_and_have_no_bias(make_backend):
+    """The activations are whole numbers that round to themselves, so only AVX2's shifts are left."""
+    rng, backend = np.random.default_rng(0), make_backend(False)
+    x = np.clip(np.rint(rng.normal(0, 30, (64, 256))), -63, 63)
+    x[:, ::64], x[:, 1::64] = 126, 0
+    if backend.library.variant.name not in ("avx2", "avx2-zen2", "avx512"):  # These bound pairs, to 126.
+        x[:, ::64] = 127
+    codes = np.clip(np.rint(rng.normal(128, 40, (64, 256))), 0, 255)
+    codes[0] = 128
+    actual = linear(backend, rotated(x).astype(np.float32), backend.load_matrix([rotated_int8(codes)]))
+    errors, of_rounding_weights = actual - x @ (codes - 128).T, np.sqrt((x * x).sum(1).mean() / 12)
+    assert errors.std() < 0.4 * of_rounding_weights and abs(errors.mean()) < 0.02 * of_rounding_weights
+    assert not actual[:, 0].any()
 
 
 @pytest.mark.parametrize("kind", ["q4_0", "q8_0"])

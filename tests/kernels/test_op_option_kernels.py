@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from octavo.backends.base import Activation
+from octavo.backends.base import Activation, EncoderAttention
 from octavo.backends.cache_formats import INT8
 from octavo.backends.portable.backend import PortableBackend
 from tests.support.attention_rig import Shape
@@ -19,6 +19,7 @@ from tests.support.op_options import (
     activated,
     encoded,
     normal,
+    packed,
     row_ops,
 )
 
@@ -109,17 +110,59 @@ ENCODERS = [
 portable_encoded = functools.cache(functools.partial(encoded, PORTABLE))
 
 
+def rounding_bound(backend):
+    """AMX rounds weights and values to bfloat16's 8 bits. As int16, values have 13 bits and a sign."""
+    return 2**-8 if "amx" in backend.library.variant.name else 2**-10
+
+
+def attended(backend, qkv):
+    layer, batch = EncoderAttention(1, 1, qkv.shape[2], qkv.shape[2] ** -0.5), backend.upload(packed([len(qkv)]))
+    return backend.to_host(backend.encoder_attention(backend.from_host(qkv.reshape(len(qkv), -1)), layer, batch))
+
+
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize("shape", ENCODERS)
 def test_encoder_attention_with_the_same_bits_alone_and_in_a_batch(make_backend, shape, exact):
     backend, expected = make_backend(exact), portable_encoded(shape)
     together = encoded(backend, shape)
-    # On AMX a weight and a value are each rounded to bfloat16, by 2^-8 at the most.
-    in_bfloat16 = "amx" in backend.library.variant.name and not exact
     errors = np.linalg.norm(together - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert errors.max() < (2**-8 if in_bfloat16 else 5e-6)
+    assert errors.max() < (5e-6 if exact else rounding_bound(backend))
     alone = [encoded(make_backend(exact, threads=1), shape, [length]) for length in shape.lengths]
     np.testing.assert_array_equal(np.concatenate(alone), together)
+
+
+@pytest.mark.parametrize("case", ["largest", "outlier columns", "tiny", "zeros"])
+def test_an_encoders_rounding_overflows_nothing(make_backend, case):
+    backend, qkv = make_backend(False), normal(0, 700, 3, 32)
+    queries, keys, values = qkv.transpose(1, 0, 2)
+    values += 3
+    if case == "largest":
+        queries[:] = keys[:] = values[:] = 1
+    elif case == "outlier columns":
+        qkv[:, :, 7] *= [1e-4, 1e4, 1e6]
+    else:
+        qkv *= np.array([[1e-12], [1e12], [1e-12]] if case == "tiny" else [[0], [0], [1]], np.float32)
+    weights = np.exp(queries.astype(float) @ keys.T / 32**0.5)
+    expected = weights / weights.sum(1, keepdims=True) @ values
+    errors = np.linalg.norm(attended(backend, qkv) - expected, axis=0) / np.linalg.norm(expected, axis=0)
+    assert errors.max() < rounding_bound(backend)
+
+
+def test_many_small_weights_keep_their_share_beside_a_peak(make_backend):
+    """Each is below half of int16's step at the peak's scale. Only those in the peak's block of 64 may be lost."""
+    qkv = np.ones((2000, 3, 32), np.float32)
+    qkv[:, 1], qkv[5, 1], qkv[5, 2] = 0, 2, 0
+    small = np.exp(-2 * 32**0.5)
+    actual = attended(make_backend(False), qkv)
+    np.testing.assert_allclose(actual, 1999 * small / (1 + 1999 * small), atol=64 * small)
+
+
+@pytest.mark.parametrize("part", range(3))
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_an_encoders_rounding_hides_no_value_that_is_not_finite(make_backend, part, value):
+    qkv = np.abs(normal(0, 50, 3, 32))
+    qkv[9, part, 4] = value
+    assert not np.isfinite(attended(make_backend(False), qkv)[9, 4])
 
 
 @pytest.mark.parametrize("threads", [1, 3])

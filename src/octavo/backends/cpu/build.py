@@ -49,6 +49,7 @@ X86 = (
     Variant("avx512-vnni", (*_AVX512, "-mavx512vnni"), True, 2e11),
     Variant("avx512", _AVX512, True, 1.2e11),
     Variant("avx2-vnni", (*_AVX2, "-DWANTS_AVX_VNNI"), True, 1.5e11),
+    Variant("avx2-zen2", (*_AVX2, "-DFOLDS=true", "-DTUNED_FOR_AMD=true"), True, 1e11),
     Variant("avx2", (*_AVX2, "-DTUNED_FOR_AMD=true"), True, 1.2e11),
 )
 

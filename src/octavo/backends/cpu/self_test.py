@@ -41,7 +41,7 @@ def self_test(library: Library, *, exact: bool, cache_dtype: CacheDtype | None =
     backend = CpuBackend(exact=exact, library=library, cache_dtype=cache_dtype)
     cache_tolerance = COARSE_TOLERANCE if backend.cache_dtype.itemsize == 1 else TOLERANCE
     tolerances = {
-        **dict.fromkeys((_products, _integer_products, _norm), TOLERANCE),
+        **dict.fromkeys((_products, _integer_products, _rotated_products, _norm), TOLERANCE),
         **dict.fromkeys((_attention, _latent_attention), cache_tolerance),
         _encoder_attention: COARSE_TOLERANCE if library.has_tiles else TOLERANCE,
         **dict.fromkeys((_recurrent, _sampling), TOLERANCE),
@@ -85,6 +85,16 @@ def _integer_products(backend: CpuBackend) -> Iterator[Comparison]:
         expected = np.einsum("ri,oi->ro", x, weight.dequantise())
         for rows in (1, len(x)):
             yield f"int{bits} products", backend.linear(backend.from_host(x[:rows]), matrix).values, expected[:rows]
+
+
+def _rotated_products(backend: CpuBackend) -> Iterator[Comparison]:
+    x = np.zeros((29, 320), np.float32)
+    x[:, 21::64] = np.sign(_values(29, 5))  # Each run's one input rotates into 64 of one magnitude.
+    codes = (_values(38, 320) ** 2 * 15.9).astype(np.uint8) * 16  # AVX2 drops four bits of a product.
+    weight = IntegerTensor(8, codes, 128, 256, RunValues(_values(38, 2).astype(ml_dtypes.bfloat16)), rotation=64)
+    matrix, expected = backend.load_matrix([weight]), np.einsum("ri,oi->ro", x, weight.dequantise())
+    for rows in (1, len(x)):
+        yield "rotated products", backend.linear(backend.from_host(x[:rows]), matrix).values, expected[:rows]
 
 
 def _norm(backend: CpuBackend) -> Iterator[Comparison]:
@@ -134,7 +144,7 @@ def _latent_attention(backend: CpuBackend) -> Iterator[Comparison]:
 
 
 def _encoder_attention(backend: CpuBackend) -> Iterator[Comparison]:
-    tokens = 37  # AMX leaves shorter texts to the vectors.
+    tokens = 37  # Shorter texts stay in float32.
     dim = 32
     qkv = _values(tokens, 3, dim)
     positions = np.arange(tokens, dtype=np.int32)

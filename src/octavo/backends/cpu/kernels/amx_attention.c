@@ -85,12 +85,6 @@ static void score(const Words *keys, int count, int steps, Scratch *scratch) {
   }
 }
 
-// To 1e-4, which the rounding that follows dwarfs.
-INLINE Floats v_rough_weight(Floats bits) {
-  bits = v_max(v_splat(LEAST_BITS), bits);
-  return v_scale(V_POLYNOMIAL(v_fraction(bits), 0.07706934f, 0.22764249f, 0.69511735f, 1), bits);
-}
-
 // Turns scores into weights, in pairs of keys and padded with zeros. Returns the factor for the earlier keys' sums.
 static Floats weigh(Scratch *scratch, Upcoming *upcoming, const float *biases, int count, Floats *peak, Floats *sum) {
   Floats *scores = scratch->scores, peaks[4] = {*peak, *peak, *peak, *peak}, sums[2] = {0};

@@ -32,9 +32,10 @@ static void read_column(const uint8_t *group, Format format, int column, int cou
 }
 
 // Undoes what arrange_inputs does.
-static void read_integers(const Matrix *table, const uint8_t *decoded, int column, int start, int count, float *out) {
+static void read_integers(const Matrix *table, const uint8_t *group, int column, int start, int count, float *out,
+                          DecodedGroup *decoded) {
   float values[GROUP] = {0};
-  read_column(decoded, FLOAT32, column, count, values);
+  dequantise_column(table, group, count, column, decoded, values);
   if (table->rotation > 1) hadamard(values, count, table->rotation);
   for (int i = 0; i < count; i++) out[table->input_order ? table->input_order[start + i] : start + i] = values[i];
 }
@@ -52,8 +53,7 @@ static void embed_token(const void *job, int row, const Worker *worker) {
     const uint8_t *group = group_at(table, token / PANEL, start / GROUP);
     int count = MIN(GROUP, table->K - start);
     if (is_integer(table->format)) {
-      dequantise_group(table, group, count, worker->scratch);
-      read_integers(table, worker->scratch, token % PANEL, start, count, out);
+      read_integers(table, group, token % PANEL, start, count, out, worker->scratch);
     } else if (table->format == FP8) {
       dequantise_group(table, group, count, worker->scratch);
       read_column(worker->scratch, FLOAT32, token % PANEL, count, out + start);

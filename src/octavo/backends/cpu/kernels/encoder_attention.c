@@ -12,7 +12,7 @@
 // The most queries of an item, which share one copy of the keys and values that they see.
 enum { CHUNK = 384 };
 // Shorter sequences would gain little, and have few weights over which the rounding can average.
-enum { SHORTEST_FOR_AMX = 33 };
+enum { SHORTEST_PACKED = 33 };
 _Static_assert(CHUNK % TILE_QUERIES == 0, "a chunk has whole tiles");
 
 typedef struct {
@@ -167,11 +167,11 @@ NOINLINE void attend_floats(const Context *context, int start, int end, QueryTil
 INLINE size_t copied_floats(size_t keys, int width) { return 2 * ROUND_UP(keys, 32) * width; }
 
 // The keys and values of some rows. They are copied, unless they need no change and will be packed anyway.
-static Context find_context(const EncoderAttentionArguments *attention, int row, int count, int kv_head, bool on_amx,
+static Context find_context(const EncoderAttentionArguments *attention, int row, int count, int kv_head, bool packs,
                             float *copies) {
   int dim = attention->head_dim, width = padded_dim(dim);
   int key_head = attention->heads + kv_head, value_head = key_head + attention->kv_heads;
-  if (on_amx && dim == width && !attention->key_norm && !attention->cos_sin.data) {
+  if (packs && dim == width && !attention->key_norm && !attention->cos_sin.data) {
     const float *heads = row_at(&attention->qkv, row);
     return (Context){heads + key_head * dim, heads + value_head * dim, .dim = dim, .stride = attention->qkv.stride};
   }
@@ -209,11 +209,11 @@ static void attend_chunk(const void *job, int item, const Worker *worker) {
   int count = before + MIN(queries + reach, chunk.length - chunk.first_query);
   int query_row = chunk.first_row + chunk.first_query;
 
-  bool on_amx = HAS_AMX && !attention->exact && chunk.length >= SHORTEST_FOR_AMX;
+  bool packs = !attention->exact && chunk.length >= SHORTEST_PACKED;
   float *copies = work->copies + worker->index * work->copy_floats;
   float *packed = copies + copied_floats(count, width), *biases = packed + copied_floats(count, width);
-  Context context = find_context(attention, query_row - before, count, kv_head, on_amx, copies);
-  if (HAS_AMX && on_amx) pack_for_amx(&context, count, packed);
+  Context context = find_context(attention, query_row - before, count, kv_head, packs, copies);
+  if (packs) (HAS_AMX ? pack_for_amx : pack_as_integers)(&context, count, packed);
   bool biased = attention->bias_table || reach < chunk.length - 1;
   if (biased) list_biases(attention, head, before - count, count + ROUND_UP(queries, LANES), biases);
 
@@ -225,7 +225,10 @@ static void attend_chunk(const void *job, int item, const Worker *worker) {
     load_queries(attention, query_row + first, size, head, tile);
     for (int v = 0; v < VECTORS; v++) tile->peaks[v] = v_splat(-FLT_MAX), tile->sums[v] = v_splat(0);
     int start = MAX(0, before + first - reach), end = MIN(count, before + first + size + reach);
-    (HAS_AMX && on_amx ? attend_on_amx : attend_floats)(&context, start, end, tile, CEIL_DIV(size, LANES));
+    if (packs)
+      (HAS_AMX ? attend_on_amx : attend_on_integers)(&context, start, end, tile, CEIL_DIV(size, LANES));
+    else
+      attend_floats(&context, start, end, tile, CEIL_DIV(size, LANES));
     store_results(attention, query_row + first, size, head, tile);
   }
 }

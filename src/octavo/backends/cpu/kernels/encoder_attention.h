@@ -1,4 +1,4 @@
-// A tile of an encoder's queries, and the keys that it meets: what the vector and the AMX kernels share.
+// A tile of an encoder's queries, and the keys that it meets: what the float, int16 and AMX kernels share.
 #pragma once
 #include <float.h>
 
@@ -28,7 +28,7 @@ INLINE void prefetch_upcoming(Upcoming *next) {
 typedef struct {
   union {
     _Alignas(64) float scores[KEY_BLOCK][TILE_QUERIES];
-    uint8_t spare[60 << 10];  // for AMX
+    uint8_t spare[60 << 10];  // for the kernels that pack
   };
   Floats peaks[VECTORS], sums[VECTORS];
   Upcoming upcoming;
@@ -40,13 +40,16 @@ typedef struct {
   const float *keys, *values;
   const float *biases;  // for key k and the tile's query q, at q - k; or NULL
   int dim, stride;
-  const Words *packed_keys, *packed_values;  // for AMX
+  const Words *packed_keys, *packed_values;
+  const float *key_steps, *value_steps;  // for int16: what a code of 1 stands for, in each column
 } Context;
 
-// Packs `count` keys and values into as much `room` as they would take as floats, with their count rounded up to 32.
+// These pack `count` keys and values into the `room` that they would take as floats, with their count rounded up to 32.
+void pack_as_integers(Context *context, int count, void *room);
 void pack_for_amx(Context *context, int count, void *room);
 
 // The tile's queries over keys [start, end) of a packed context.
+void attend_on_integers(const Context *context, int start, int end, QueryTile *tile, int vectors);
 void attend_on_amx(const Context *context, int start, int end, QueryTile *tile, int vectors);
 
 INLINE int padded_dim(int dim) { return ROUND_UP(dim, 32); }
@@ -54,6 +57,12 @@ INLINE int padded_dim(int dim) { return ROUND_UP(dim, 32); }
 // A masked score thus weighs 2^-50, which changes no sum. Less would make products subnormal, and slow.
 #define LEAST_BITS -50.0f
 INLINE Floats v_weight(Floats bits) { return v_exp2(v_max(v_splat(LEAST_BITS), bits)); }
+
+// To 1e-4, for weights that are then rounded to 16 bits.
+INLINE Floats v_rough_weight(Floats bits) {
+  bits = v_max(v_splat(LEAST_BITS), bits);
+  return v_scale(V_POLYNOMIAL(v_fraction(bits), 0.07706934f, 0.22764249f, 0.69511735f, 1), bits);
+}
 
 // Swaps rows and lanes. Each round rotates the bits of a value's index by one.
 INLINE void v_transpose(Floats block[LANES]) {

@@ -35,6 +35,7 @@ int octavo_supports(const char *variant) {
   bool avx512 = avx2 && HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl");
   bool vnni = avx512 && HAS("avx512vnni");
   if (!strcmp(variant, "avx2")) return avx2;
+  if (!strcmp(variant, "avx2-zen2")) return avx2 && __builtin_cpu_is("amdfam17h");
   if (!strcmp(variant, "avx2-vnni")) return avx2 && has_avx_vnni();
   if (!strcmp(variant, "avx512")) return avx512;
   if (!strcmp(variant, "avx512-vnni")) return vnni;

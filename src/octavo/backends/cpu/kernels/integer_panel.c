@@ -49,12 +49,16 @@ const uint8_t *unpack_codes(const Matrix *matrix, const uint8_t *codes, int inpu
 }
 
 #define WITH_BYTE_M(tile, format, layout, tile_m) \
-  WITH_TILE_M(tile_m, if ((int)TILE_M <= BYTE_TILE_ROWS) byte_tile(tile, format, layout, TILE_M))
+  WITH_TILE_M(tile_m, if ((int)TILE_M <= BYTE_TILE_ROWS) byte_tile(tile, format, layout, false, TILE_M))
 
 NOINLINE void run_nibble_tile(const ByteTile *tile, int tile_m) { WITH_BYTE_M(tile, INT4, INT4, tile_m) }
 NOINLINE void run_unpacked_nibble_tile(const ByteTile *tile, int tile_m) { WITH_BYTE_M(tile, INT4, INT8, tile_m) }
 NOINLINE void run_six_bit_tile(const ByteTile *tile, int tile_m) { WITH_BYTE_M(tile, INT6, INT8, tile_m) }
 NOINLINE void run_byte_tile(const ByteTile *tile, int tile_m) { WITH_BYTE_M(tile, INT8, INT8, tile_m) }
+
+NOINLINE void run_sixteenths_tile(const ByteTile *tile, int tile_m) {
+  WITH_TILE_M(tile_m, if ((int)TILE_M <= BYTE_TILE_ROWS) byte_tile(tile, INT8, INT8, true, TILE_M))
+}
 
 // Two rows at once share their loads, and have enough sums to hide the latency of a multiply-add.
 INLINE void add_offsets_to(const ByteTile *tile, int first, const int count) {
@@ -77,7 +81,9 @@ static void add_offsets(const ByteTile *tile, int tile_m) {
 
 typedef void TileKernel(const ByteTile *tile, int tile_m);
 
-static TileKernel *choose_tile(Format format, bool direct) {
+static TileKernel *choose_tile(const Matrix *matrix, bool direct) {
+  Format format = matrix->format;
+  if (sums_sixteenths(matrix)) return run_sixteenths_tile;
   if (format == INT4) return direct ? run_nibble_tile : run_unpacked_nibble_tile;
   return DOTS_BY_PAIRS && !fills_bytes(format) ? run_six_bit_tile : run_byte_tile;
 }
@@ -90,7 +96,7 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
   int shortest = rows / tiles;
   int taller = rows % tiles;
   bool direct = matrix->format == INT4 && tiles == 1;
-  TileKernel *run_tile = choose_tile(matrix->format, direct);
+  TileKernel *run_tile = choose_tile(matrix, direct);
   // The tiles share the prefetching of as many bytes as the group has, a group ahead if the first reads it all at once.
   int whole_bytes = group_bytes(matrix, GROUP);
   int step = CEIL_DIV(whole_bytes, tiles * BYTE_SLICES * GROUP / STRIDE);
@@ -122,6 +128,10 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
   }
 }
 
+INLINE uint32_t added_to_codes(Format format, int quad) {
+  return code_byte(format, 0) * 0x01010101u | quad_bias(format, quad);
+}
+
 void dequantise_integers(const Matrix *matrix, const uint8_t *group, int inputs, DecodedGroup *decoded) {
   UnpackedGroup unpacked;
   float(*out)[PANEL] = (void *)decoded->bytes;
@@ -130,12 +140,30 @@ void dequantise_integers(const Matrix *matrix, const uint8_t *group, int inputs,
   const uint8_t *bytes = unpack_codes(matrix, group + scales_bytes(matrix, inputs), inputs, &unpacked);
   for (int i = 0; i < inputs; i++) {
     int run = i / run_inputs(matrix, inputs);
-    uint32_t added = code_byte(format, 0) * 0x01010101u | quad_bias(format, i / QUAD);
+    uint32_t added = added_to_codes(format, i / QUAD);
     UNROLL for (int c = 0; c < PANEL; c += LANES) {
       Words codes = (v_load_words(bytes + (i / QUAD * PANEL + c) * QUAD) ^ added) >> i % QUAD * 8 & 0xff;
       Floats values =
           __builtin_convertvector((Ints)codes - matrix->zero, Floats) * v_load(unpacked.factors.scales[run] + c);
       v_store(out[i] + c, matrix->offsets.base_inputs ? values + v_load(unpacked.factors.offsets[run] + c) : values);
     }
+  }
+}
+
+void dequantise_column(const Matrix *matrix, const uint8_t *group, int inputs, int column, DecodedGroup *decoded,
+                       float *out) {
+  UnpackedGroup *unpacked = (UnpackedGroup *)decoded;
+  read_factors(matrix, group, inputs, &unpacked->factors);
+  const uint8_t *bytes = unpack_codes(matrix, group + scales_bytes(matrix, inputs), inputs, unpacked);
+  uint32_t quads[GROUP / QUAD];
+  for (int quad = 0; quad < ROUND_UP(inputs, STRIDE) / QUAD; quad++) {
+    memcpy(&quads[quad], bytes + (quad * PANEL + column) * QUAD, QUAD);
+    quads[quad] ^= added_to_codes(matrix->format, quad) ^ 0x80808080;  // less 128, to load as signed
+  }
+  for (int i = 0, length = run_inputs(matrix, inputs); i < inputs; i += LANES) {
+    Ints codes = v_load_signed_bytes((const uint8_t *)quads + i) + 128;
+    float scale = unpacked->factors.scales[i / length][column];
+    Floats values = __builtin_convertvector(codes - matrix->zero, Floats) * scale;
+    v_store(out + i, matrix->offsets.base_inputs ? values + unpacked->factors.offsets[i / length][column] : values);
   }
 }

@@ -54,12 +54,6 @@ const float *arrange_inputs(const Matrix *matrix, const float *x, int start, int
   return buffer;
 }
 
-INLINE Words v_max_words(Words a, Words b) {
-  Words larger;
-  UNROLL for (int lane = 0; lane < LANES; lane++) larger[lane] = MAX(a[lane], b[lane]);
-  return larger;
-}
-
 // The largest magnitude, among the sums of pairs too if asked, or infinity if any value is not finite.
 INLINE float peak_of(const float *values, int count, bool of_pairs) {
   Words peaks = {0};  // The bits of magnitudes sort as they do, with NaN above infinity.
@@ -117,9 +111,70 @@ INLINE float set_scale(Format format, float share, ByteRun *run) {
   return share;
 }
 
+INLINE bool is_usable(float peak) { return peak > 1e-25f && peak < INFINITY; }
+INLINE float row_scale(float peak, float largest) {
+  return is_usable(peak) ? peak / largest : peak < INFINITY ? 0 : NAN;
+}
+
+// Rounds 4 * LANES values times `factors` to bytes.
+INLINE Words round_vectors(const float *values, Floats factors) {
+  Ints codes[4];
+  UNROLL for (int v = 0; v < 4; v++) codes[v] = (Ints)v_fma(v_load(values + v * LANES), factors, v_splat(ROUNDER));
+  return v_join_low_bytes(codes);
+}
+
+// Each half of a sum starts from its own share of the codes' zero, so that neither ends outside int16.
+static void round_for_sixteenths(const float *values, int count, ByteRow *row, FixedRow *fixed) {
+  enum { RUN = 64, ZERO = 128 };
+  float peaks[GROUP / RUN], peak = 0;
+  for (int run = 0; run < count / RUN; run++) {
+    peaks[run] = peak_of(values + run * RUN, RUN, true);
+    peak = MAX(peak, peaks[run]);
+  }
+  bool usable = is_usable(peak);
+  float scale = row_scale(peak, largest_activation(INT8) * INT16_MAX);
+  Floats signs = v_select((v_lane_indices() & QUAD) != 0, v_splat(-1), v_splat(1));
+  for (int run = 0, i = 0; i < count; run++) {
+    ByteRun *own = &row->runs[run];
+    float step = set_scale(INT4, usable ? peaks[run] / peak : 1, own) * scale;
+    Floats factors = signs * (usable ? 1 / step : 0);
+    Words sums = {0};
+    UNROLL for (int end = i + RUN; i < end; i += 4 * LANES) {
+      Words bytes = round_vectors(values + i, factors);
+      v_store_words(row->values + i, bytes);
+      sums = v_dot_byte_pairs(sums, (Words){0} + 0x01010101, bytes);
+    }
+    UNROLL for (int distance = LANES / 2; distance > 1; distance /= 2)
+      sums = v_add_pairs(sums, v_swap_lanes(sums, distance));
+    int16_t low = (int16_t)(sums[0] - sums[1]), high = (int16_t)((sums[0] >> 16) - (sums[1] >> 16));
+    own->start = (uint16_t)(-ZERO / 16 * low) | (uint32_t)(-ZERO / 16 * high) << 16;
+    own->sum = (float)(low + high) * step;
+  }
+  fixed->scale = 16 * scale;
+}
+
+// The same bytes as below, for INT8 where the whole group is one run. A sum of the codes is all that it needs besides.
+static void round_long_run(const Matrix *matrix, const float *values, int count, ByteRow *row, FixedRow *fixed) {
+  float peak = peak_of(values, count, false), scale = row_scale(peak, largest_activation(INT8));
+  Floats factor = v_splat(is_usable(peak) ? 1 / scale : 0);
+  Ints sums = {0};
+  for (int i = 0; i < count; i += 4 * LANES) {
+    Words bytes = round_vectors(values + i, factor);
+    v_store_words(row->values + i, bytes);
+    sums = v_dot_quads(sums, (Words){0} + 0x01010101, bytes);
+  }
+  int32_t sum = (int32_t)v_sum_lanes(__builtin_convertvector(sums, Floats));
+  int32_t zero = UNSIGNED_DOT ? matrix->zero : matrix->zero - 128;
+  row->runs[0] = (ByteRun){.start = (uint32_t)(-zero * sum), .scale = 1, .sum = (float)sum * scale};
+  fixed->scale = scale;
+}
+
 void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRow *row, FixedRow *fixed,
                     float *remainders) {
+  if (sums_sixteenths(matrix)) return round_for_sixteenths(values, count, row, fixed);
   int length = run_inputs(matrix, count);
+  bool is_long_run = !DOTS_BY_PAIRS && matrix->format == INT8 && length == count && count % (4 * LANES) == 0;
+  if (is_long_run && !remainders) return round_long_run(matrix, values, count, row, fixed);
   float peaks[MAX_RUNS], steps[MAX_RUNS], peak = 0;
   float largest = largest_activation(matrix->format) * (sums_in_pairs(matrix->format) ? INT16_MAX : 1);
   count = ROUND_UP(count, STRIDE);
@@ -127,8 +182,8 @@ void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRo
     peaks[run] = peak_of(values + i, length, bounds_pairs(matrix->format));
     peak = MAX(peak, peaks[run]);
   }
-  bool usable = peak > 1e-25f && peak < INFINITY;
-  fixed->scale = usable ? peak / largest : peak < INFINITY ? 0 : NAN;
+  bool usable = is_usable(peak);
+  fixed->scale = row_scale(peak, largest);
   for (int run = 0, i = 0; i < count; run++) {
     steps[run] = set_scale(matrix->format, usable ? peaks[run] / peak : 1, &row->runs[run]) * fixed->scale;
     Floats factor = v_splat(usable ? 1 / steps[run] : 0);

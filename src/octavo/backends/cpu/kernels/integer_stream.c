@@ -10,12 +10,16 @@ enum { STREAM_ROWS = LANES == 16 ? 4 : 2, VECTORS = PANEL / LANES };
 #define EACH_STREAM_SUM UNROLL for (int r = 0; r < tile_m; r++) EACH_COLUMN_VECTOR
 
 // Adds the products of one stride, whose activations start at `input`.
-INLINE void add_stride(const Format format, const int tile_m, const uint8_t *codes, const Levels *levels,
+INLINE void add_stride(const Matrix *form, const int tile_m, const uint8_t *codes, const Levels *levels,
                        const ByteRow *rows, ptrdiff_t input, Ints sums[][VECTORS]) {
+  const Format format = form->format;
   UNROLL for (int quad = 0; quad < STRIDE / QUAD; quad++) EACH_COLUMN_VECTOR {
     Words weights = load_codes(codes + v % BYTE_SLICES * sizeof(Words), format, quad, v / BYTE_SLICES, levels);
-    UNROLL for (int r = 0; r < tile_m; r++)
-      sums[r][v] = add_quad(format, sums[r][v], weights, v_splat_word(rows[r].values + input + quad * QUAD));
+    UNROLL for (int r = 0; r < tile_m; r++) {
+      Words x = v_splat_word(rows[r].values + input + quad * QUAD);
+      Ints sum = sums[r][v];
+      sums[r][v] = sums_sixteenths(form) ? add_sixteenths(quad, sum, weights, x) : add_quad(format, sum, weights, x);
+    }
   }
 }
 
@@ -30,7 +34,7 @@ INLINE void prefetch_stream(const Format format, const uint8_t *reading, const i
 // `form` is a constant with the same layout as `matrix`.
 INLINE void stream(const Matrix *form, const int tile_m, const Matrix *matrix, const uint8_t *group, const Operand *x,
                    int slot, float (*out)[PANEL]) {
-  const Format format = form->format;
+  const Format format = form->format, ends_as = sums_sixteenths(form) ? INT4 : format;
   const int length = run_inputs(form, GROUP), unrolled = MIN(length, 2 * STRIDE);
   const int prefetch_step = group_bytes(form, GROUP) / (GROUP / unrolled);
   const bool has_offsets = form->offsets.base_inputs;
@@ -51,10 +55,10 @@ INLINE void stream(const Matrix *form, const int tile_m, const Matrix *matrix, c
       for (int i = 0; i < (length == GROUP ? inputs : length); i += unrolled, prefetch += prefetch_step) {
         prefetch_stream(format, prefetch, prefetch_step);
         UNROLL for (int k = 0; k < unrolled; k += STRIDE, codes += value_bits(format) * LINE)
-          add_stride(format, tile_m, codes, &levels, rows, run * length + i + k, sums);
+          add_stride(form, tile_m, codes, &levels, rows, run * length + i + k, sums);
       }
       load_run(&scales, run * length, factors);
-      EACH_STREAM_SUM totals[r][v] = v_fma(end_run(&rows[r].runs[run], format, sums[r][v]), factors[v], totals[r][v]);
+      EACH_STREAM_SUM totals[r][v] = v_fma(end_run(&rows[r].runs[run], ends_as, sums[r][v]), factors[v], totals[r][v]);
     }
 
     const FixedRow *fixed = x->fixed_rows + slot;
@@ -77,7 +81,8 @@ INLINE bool has_form(const Matrix *matrix, const Matrix *form) {
   const int length = run_inputs(form, GROUP);
   return matrix->format == form->format && matrix->scale_inputs == form->scale_inputs &&
          are_alike(&matrix->scales, &form->scales) && are_alike(&matrix->offsets, &form->offsets) &&
-         run_inputs(matrix, GROUP) == length && matrix->K % MIN(length, 64) == 0;
+         run_inputs(matrix, GROUP) == length && matrix->K % MIN(length, 64) == 0 &&
+         sums_sixteenths(matrix) == sums_sixteenths(form);
 }
 
 #define PLAIN(format, inputs) {format, false, inputs}
@@ -95,7 +100,8 @@ INLINE bool has_form(const Matrix *matrix, const Matrix *form) {
   FORM(int4, STREAM_ROWS, INT4, 64, .scales = PLAIN(BFLOAT16, 64))                     \
   FORM(int5, 1, INT5, 64, .scales = PLAIN(BFLOAT16, 64))                               \
   FORM(int6, 1, INT6, 64, .scales = PLAIN(BFLOAT16, 64))                               \
-  FORM(int8, 1, INT8, GROUP, .scales = PLAIN(BFLOAT16, GROUP), .rotation = 64)         \
+  FORM(int8, 1, INT8, GROUP, .scales = PLAIN(BFLOAT16, GROUP), .rotation = 64, .zero = 128) \
+  FORM(w8, 1, INT8, GROUP, .scales = PLAIN(BFLOAT16, GROUP))                           \
   FORM(q8_0, 1, INT8, 32, .scales = PLAIN(FLOAT16, 32))                                \
   FORM(q5_k, 1, INT5, 32, .scales = K_TYPE, .offsets = K_TYPE)                         \
   FORM(q3_k, 1, INT3, 16, .scales = K_TYPE)                                            \

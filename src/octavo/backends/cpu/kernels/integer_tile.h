@@ -1,6 +1,6 @@
 // The microkernel of an int8 product: sums[tile_m][PANEL] += x[tile_m][GROUP] @ W[GROUP][PANEL].
 //
-// A run's sum is an exact integer, whatever the tile. Runs are scaled and added in order, and then groups are.
+// A run's sum is the same integer, whatever the tile. Runs are scaled and added in order, and then groups are.
 #pragma once
 #include "integers.h"
 
@@ -49,6 +49,11 @@ INLINE Ints add_quad(const Format format, Ints sum, Words codes, Words x) {
   return sums_in_pairs(format) ? (Ints)v_dot_byte_pairs((Words)sum, codes, x) : v_dot_codes(sum, codes, x);
 }
 
+// See sums_sixteenths. Their run ends as one of INT4 does.
+INLINE Ints add_sixteenths(const int quad, Ints sum, Words codes, Words x) {
+  return (Ints)v_dot_sixteenths((Words)sum, codes, x, quad % 2);
+}
+
 // With codes of up to 6 bits, two quads' sums of pairs fit int16 together, so they take the second step as one.
 INLINE Ints add_two_quads(Ints sum, Words codes, Words x, Words more_codes, Words more_x) {
   Words pairs = v_dot_byte_pairs(v_multiply_bytes(codes, x), more_codes, more_x);
@@ -63,7 +68,8 @@ INLINE Floats end_run(const ByteRun *run, const Format format, Ints sum) {
 }
 
 // `format` is the matrix's, and `layout` that of the tile's codes: the same, or INT8 once they are unpacked.
-INLINE void byte_tile(const ByteTile *tile, const Format format, const Format layout, const int tile_m) {
+INLINE void byte_tile(const ByteTile *tile, const Format format, const Format layout, const bool sixteenths,
+                      const int tile_m) {
   const bool folds = folds_codes(format) && layout == INT8;
   const bool joins_quads = DOTS_BY_PAIRS && format == INT6;
   const int inputs = tile->inputs;
@@ -98,7 +104,9 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
           EACH_BYTE_SUM {
             Words x = v_splat_word(rows[r].values + i + quad * QUAD);
             Words partner = v_splat_word(rows[r].values + i + (quad ^ 1) * QUAD);
-            if (!joins_quads && !(folds && folds_byte_row(r)))
+            if (sixteenths)
+              sums[r][h] = add_sixteenths(quad, sums[r][h], weights[h], x);
+            else if (!joins_quads && !(folds && folds_byte_row(r)))
               sums[r][h] = add_quad(format, sums[r][h], weights[h], x);
             else if (quad % 2 == 0 && joins_quads)
               sums[r][h] = add_two_quads(sums[r][h], weights[h], x, partners[h], partner);
@@ -111,7 +119,7 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
         i += STRIDE;
       } while (--left);
       EACH_BYTE_SUM {
-        Floats sum = end_run(&rows[r].runs[run], format, sums[r][h]);
+        Floats sum = end_run(&rows[r].runs[run], sixteenths ? INT4 : format, sums[r][h]);
         totals[r][h] = v_fma(sum, v_load(scales + h * HALF_PANEL), totals[r][h]);
       }
     }

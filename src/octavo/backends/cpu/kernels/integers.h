@@ -27,6 +27,14 @@ INLINE bool fills_bytes(Format format) { return format == INT8 || format == LUT4
 // them adds up to at most 128. That costs a third of a bit, where moving signs about would cost a quarter of the speed.
 INLINE bool bounds_pairs(Format format) { return DOTS_BY_PAIRS && fills_bytes(format); }
 
+// Rotated codes and activations are both bell-shaped, so the low four bits of a sum of two products are noise: dropping
+// them adds about 2% to the error of rounding. A run of 64 then sums in pairs too, with a shift for a multiplication.
+// Odd quads' activations are negated and their products subtracted, so that the shifts' biases cancel.
+INLINE bool sums_sixteenths(const Matrix *matrix) {
+  return DOTS_BY_PAIRS && matrix->format == INT8 && matrix->rotation == 64 && matrix->zero == 128 &&
+         matrix->scale_inputs >= 64;
+}
+
 // How many of a group's `count` activations share a scale: a number that leaves no run short. Unless they are rotated,
 // an outlier costs its whole run precision. Short runs also win back what bounding pairs loses.
 INLINE int run_inputs(const Matrix *matrix, int count) {
@@ -38,7 +46,7 @@ INLINE int run_inputs(const Matrix *matrix, int count) {
 
 // A run of activations, rounded to bytes with a scale of their own, which is relative to the FixedRow's. INT4 has few
 // products to a run, so its scales take forms that save an instruction:
-//   - summed in pairs, a whole number, which multiplies the two halves as they are added;
+//   - summed in pairs (as sixteenths are), a whole number, which multiplies the two halves as they are added;
 //   - otherwise a power of two times ROUNDER. A sum starts from that float's bits and grows in its fraction, so that
 //     one subtraction both converts and scales it.
 typedef struct {
@@ -59,7 +67,7 @@ _Static_assert(sizeof(ByteRow) == GROUP * sizeof(int16_t), "an operand's rows ho
 // Folding (see tile.h) adds activations to 4-bit codes, within a byte. Of each two quads, the first gets a bias that
 // keeps its sums unsigned.
 enum { FOLD_BIAS = 0x70 };
-INLINE bool folds_codes(Format format) { return FOLDS && format == INT4; }
+INLINE bool folds_codes(Format format) { return FOLDS && !DOTS_BY_PAIRS && format == INT4; }
 INLINE uint32_t quad_bias(Format format, int quad) {
   return folds_codes(format) && quad % 2 == 0 ? FOLD_BIAS * 0x01010101u : 0;
 }
@@ -179,5 +187,9 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
 bool stream_bytes(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL]);
 
 void dequantise_integers(const Matrix *matrix, const uint8_t *group, int inputs, DecodedGroup *decoded);
+
+// The same values for one column. `decoded` is only room to work in.
+void dequantise_column(const Matrix *matrix, const uint8_t *group, int inputs, int column, DecodedGroup *decoded,
+                       float *out);
 
 void pack_integers(const PackArguments *pack, int panel, int start, int count, uint8_t *out);

@@ -31,13 +31,13 @@ enum { QUAD = 4, STRIDE = 16 };  // the inputs that fill whole lines: in float a
 #define WEIGHT_LENGTH 32750.0f
 #define ACTIVATION_LENGTH 65400.0f
 #define FIXED12_LARGEST (255.0f * 64)
-#define FIXED16_LARGEST 32767.0f
 
-// Folding adds an activation to a FIXED12 weight, within int16. It pays where adders outnumber multipliers.
+// Folding adds an activation to a weight, within int16. It pays where adders outnumber multipliers.
 #ifndef FOLDS
 #define FOLDS false
 #endif
-#define ACTIVATION_LARGEST (FOLDS ? FIXED16_LARGEST - FIXED12_LARGEST : FIXED16_LARGEST)
+#define FIXED16_LARGEST (FOLDS ? FIXED12_LARGEST : INT16_MAX)
+#define ACTIVATION_LARGEST (FOLDS ? INT16_MAX - FIXED12_LARGEST : INT16_MAX)
 
 static const int8_t FIXED12_FACTORS[16] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64, 0};
 
@@ -114,18 +114,31 @@ INLINE Floats load_narrow(const void *from, Format format) {
   return v_low_bfloat(__builtin_convertvector(halves, Words));
 }
 
+// The largest of `count` values times `scale`, and the sum of their squares. Two chains halve the wait.
+INLINE void measure_group(const float *values, int count, float scale, float *peak, float *squares) {
+  Floats peaks[2] = {0}, sums[2] = {0};
+  for (int i = 0; i < count; i += 2 * LANES) {
+    UNROLL for (int v = 0; v < 2; v++) {
+      if (i + v * LANES >= count) break;
+      Floats value = v_load(values + i + v * LANES) * scale;
+      peaks[v] = v_max(v_abs(value), peaks[v]);
+      sums[v] = v_fma(value, value, sums[v]);
+    }
+  }
+  *peak = v_max_lanes(v_max(peaks[0], peaks[1]));
+  *squares = v_sum_lanes(sums[0] + sums[1]);
+}
+
 // The factor that brings a group of `count` values (padded with zeros to whole vectors) to `length`, with none beyond
 // `largest`. It is 0 for a group of zeros, and NaN for one that is not finite.
 INLINE float fixed_point_factor(const float *values, int count, float length, float largest) {
-  Floats peaks = {0}, squares = {0};
-  for (int i = 0; i < count; i += LANES) peaks = v_max(v_abs(v_load(values + i)), peaks);
-  float peak = v_max_lanes(peaks), inverse = peak < 1e-30f ? 0 : 1 / peak;
-  for (int i = 0; i < count; i += LANES) {
-    Floats value = v_load(values + i) * inverse;  // so that the squares neither overflow nor vanish
-    squares = v_fma(value, value, squares);
-  }
-  float by_length = length / sqrtf(v_sum_lanes(squares));
-  return inverse * MIN(largest, by_length);
+  float scale = 1, peak, squares;
+  measure_group(values, count, 1, &peak, &squares);
+  if (peak < 1e-30f) return squares * 0;
+  if (__builtin_expect(peak < 1e-15f || peak > 1e15f, false))  // The squares may have vanished or overflowed.
+    measure_group(values, count, scale = 1 / peak, &peak, &squares);
+  float by_peak = largest / peak, by_length = length / sqrtf(squares);
+  return scale * MIN(by_peak, by_length);
 }
 
 // Rounds values times `factor` to int16, in whole vectors.

@@ -6,9 +6,10 @@
 #include "mmla.h"
 #include "tile.h"
 
-// Of a compressed group's tiles only the first decodes it, and leaves the result for the others. Decoding takes
-// registers, so that tile is shorter.
-enum { FIXED12_M = TILE_ROWS * 2 / 3, SCALED_M = 3 };
+// Of a group's tiles only the leading one decodes it and finds what folding needs, and leaves the results for the
+// others. That takes registers, so it is shorter.
+enum { FIXED_M = TILE_ROWS * 2 / 3, SCALED_M = 3 };
+enum { FOLDING_M = LANES == 16 ? TILE_ROWS : FIXED_M };  // Folding holds two pairs of weights at once.
 
 // A massive activation leaves the rest of its group only small codes. Such a group of a row is multiplied a second
 // time, with what rounding left over: at most half a step each, which this factor keeps within ACTIVATION_LENGTH.
@@ -101,7 +102,7 @@ NOINLINE void run_tile(const Tile *tile, Format format, int tile_m) {
     case BFLOAT16: WITH_TILE_M(tile_m, float_tile(tile, BFLOAT16, TILE_M)) break;
     case FIXED16: WITH_TILE_M(tile_m, fixed_tile(tile, FIXED16, TILE_M, false, false)) break;
     case FIXED12:
-      WITH_TILE_M(tile_m, if ((int)TILE_M <= FIXED12_M)
+      WITH_TILE_M(tile_m, if ((int)TILE_M <= FIXED_M)
                               fixed_tile(tile, FIXED12, TILE_M, false, FOLDS && TILE_M > 4))
       break;
     case FP8: WITH_TILE_M(tile_m, if ((int)TILE_M <= SCALED_M) scaled_tile(tile, TILE_M, false)) break;
@@ -109,22 +110,25 @@ NOINLINE void run_tile(const Tile *tile, Format format, int tile_m) {
   }
 }
 
-NOINLINE void run_dequantising_tile(const Tile *tile, Format format) {
-  if (format == FIXED12) fixed_tile(tile, FIXED12, FIXED12_M, true, FOLDS);
+NOINLINE void run_leading_tile(const Tile *tile, Format format) {
+  if (format == FIXED12) fixed_tile(tile, FIXED12, FIXED_M, true, FOLDS);
+  if (format == FIXED16 && FOLDS) fixed_tile(tile, FIXED16, FIXED_M, true, true);
   if (format == FP8) scaled_tile(tile, SCALED_M, true);
 }
 
 NOINLINE void run_folding_tile(const Tile *tile, int tile_m) {
-  WITH_TILE_M(tile_m, fixed_tile(tile, FIXED16, TILE_M, false, true))
+  WITH_TILE_M(tile_m, if ((int)TILE_M <= FOLDING_M) fixed_tile(tile, FIXED16, TILE_M, false, true))
 }
 
 static Format decoded_format(Format format) {
   return format == FIXED12 ? FIXED16 : format == FP8 ? FLOAT32 : format;
 }
 
+INLINE bool has_leading_tile(Format format) { return format != decoded_format(format) || (FOLDS && format == FIXED16); }
+
 static int first_tile_m(Format format, int rows) {
-  if (format == decoded_format(format)) return CEIL_DIV(rows, CEIL_DIV(rows, TILE_ROWS));
-  return MIN(rows, format == FIXED12 ? FIXED12_M : SCALED_M);
+  if (!has_leading_tile(format)) return CEIL_DIV(rows, CEIL_DIV(rows, TILE_ROWS));
+  return MIN(rows, is_fixed(format) ? FIXED_M : SCALED_M);
 }
 
 static Tile tile_of(const Matrix *matrix, const uint8_t *group, int inputs, DecodedGroup *decoded) {
@@ -137,12 +141,11 @@ static Tile tile_of(const Matrix *matrix, const uint8_t *group, int inputs, Deco
 }
 
 void dequantise_group(const Matrix *matrix, const uint8_t *group, int inputs, DecodedGroup *decoded) {
-  if (is_integer(matrix->format)) return dequantise_integers(matrix, group, inputs, decoded);
   float zeros[SCALED_M][GROUP] = {0}, sums[SCALED_M][PANEL] = {0};
   Tile tile = tile_of(matrix, group, inputs, decoded);
   tile.activations = zeros;
   tile.sums = sums;
-  run_dequantising_tile(&tile, matrix->format);
+  run_leading_tile(&tile, matrix->format);
 }
 
 // Takes a tile with the group's weights, in `format`.
@@ -205,7 +208,7 @@ void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first
   Format format = is_integer(matrix->format) ? FLOAT32 : matrix->format;
   Format later_format = decoded_format(format);
   int first = first_tile_m(format, rows);
-  int later_tiles = CEIL_DIV(rows - first, TILE_ROWS);
+  int later_tiles = CEIL_DIV(rows - first, FOLDS && is_fixed(format) ? FOLDING_M : TILE_ROWS);
   int shortest = later_tiles ? (rows - first) / later_tiles : 0;
   int taller = rows - first - shortest * later_tiles;
   // The first tile reads the whole group, so with others to follow, prefetching runs a group further ahead.
@@ -229,10 +232,10 @@ void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first
       tile.activations = x->data + (slot + row) * operand_row_bytes(x->fixed_rows);
       tile.fixed_rows = x->fixed_rows ? x->fixed_rows + slot + row : NULL;
       tile.sums = sums + row;
-      if (index == 0 && later_tiles && later_format != format) {
-        run_dequantising_tile(&tile, format);
-        tile.weights = decoded->bytes;
-      } else if (FOLDS && index && format == FIXED12) {
+      if (index == 0 && later_tiles && has_leading_tile(format)) {
+        run_leading_tile(&tile, format);
+        if (later_format != format) tile.weights = decoded->bytes;
+      } else if (FOLDS && index && is_fixed(format)) {
         run_folding_tile(&tile, tile_m);
       } else {
         run_tile(&tile, index ? later_format : format, tile_m);

@@ -79,5 +79,5 @@ void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first
 void multiply_and_finish(const Matrix *matrix, int panel, const Operand *x, DecodedGroup *decoded,
                          const Epilogue *epilogue);
 
-// The FLOAT32 form of a group of quantised weights.
+// The FLOAT32 form of a group of FP8 weights.
 void dequantise_group(const Matrix *matrix, const uint8_t *group, int inputs, DecodedGroup *decoded);

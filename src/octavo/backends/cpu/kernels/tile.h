@@ -115,14 +115,20 @@ INLINE void load_fixed_slice(const uint8_t *quad, Format format, int pair, int s
   weights[1] = v_multiply_bytes(magnitudes, factors ^ even_factors);
 }
 
+// Zen and Zen 2, which fold on AVX2, have three adders to one multiplier.
+#define FOLDS_EVERY_ROW (LANES == 8)
+
 // Folding, after Winograd: (w0 + x1)(w1 + x0) = w0 x0 + w1 x1 + w0 w1 + x0 x1. The last two terms belong to the column
 // and to the row alone, so one multiplication and two additions do the work of two multiplications, and in integers the
 // result is the very same. A tile folds as many rows as keeps the adders and the multipliers equally busy.
-INLINE bool folds_row(Format format, int row) { return format == FIXED12 ? row % 2 : row % 4; }
+INLINE bool folds_row(Format format, int row) {
+  return FOLDS_EVERY_ROW || (format == FIXED12 ? row % 2 : row % 3);
+}
 
-// A group's sums are exact integers, and groups are added in order. A tile that decodes and folds finds the columns'
-// cross terms itself, and with `stores` it leaves them for the others.
+// A group's sums are exact integers, and groups are added in order. A group's first tile finds the columns' cross terms,
+// if it folds. With `stores` it leaves them for the others, and so it does the weights that it decodes.
 INLINE void fixed_tile(const Tile *tile, const Format format, const int tile_m, const bool stores, const bool folds) {
+  const bool finds_crosses = stores || format == FIXED12;
   const int slices = slices_at_once(2 * tile_m);
   const int quads = CEIL_DIV(tile->inputs, QUAD);
   DecodedGroup *decoded = tile->decoded;
@@ -145,14 +151,15 @@ INLINE void fixed_tile(const Tile *tile, const Format format, const int tile_m, 
       UNROLL for (int pair = 0; pair < 2; pair++) {
         UNROLL for (int s = 0; s < slices; s++) load_fixed_slice(quad, format, pair, first + s, weights[pair][s]);
         uint8_t *out = decoded->bytes + q * quad_bytes(FIXED16) + 2 * pair * LINE + first * sizeof(Words);
-        if (stores) EACH_VECTOR v_store_words(out + h * LINE + s * sizeof(Words), weights[pair][s][h]);
+        if (stores && format == FIXED12)
+          EACH_VECTOR v_store_words(out + h * LINE + s * sizeof(Words), weights[pair][s][h]);
         EACH_SUM {
           if (folds && folds_row(format, r)) continue;
           sums[r][s][h] = v_dot_pairs(sums[r][s][h], v_splat_word(x + r * GROUP + 2 * pair), weights[pair][s][h]);
         }
       }
       if (!folds) continue;
-      if (format == FIXED12) EACH_VECTOR crosses[s][h] = v_dot_pairs(crosses[s][h], weights[0][s][h], weights[1][s][h]);
+      if (finds_crosses) EACH_VECTOR crosses[s][h] = v_dot_pairs(crosses[s][h], weights[0][s][h], weights[1][s][h]);
       EACH_SUM {
         if (!folds_row(format, r)) continue;
         Words left = v_add_pairs(weights[0][s][h], v_splat_word(x + r * GROUP + 2));
@@ -167,7 +174,7 @@ INLINE void fixed_tile(const Tile *tile, const Format format, const int tile_m, 
     if (folds) EACH_VECTOR {
       uint32_t *kept = &decoded->crosses[h * HALF_PANEL + (first + s) * LANES];
       if (stores) v_store_words(kept, (Words)crosses[s][h]);
-      if (format == FIXED16) crosses[s][h] = (Ints)v_load_words(kept);
+      if (!finds_crosses) crosses[s][h] = (Ints)v_load_words(kept);
     }
     EACH_SUM {
       Words sum = (Words)sums[r][s][h];  // a folded sum may have wrapped around, and wraps back here

@@ -132,12 +132,18 @@ INLINE Words v_byte_field(Words x, const int shift, const uint8_t mask) {
 #endif
 
 // The two steps of v_dot_quads, for where it takes two: to sums in int16, and from those to int32. v_dot_codes
-// takes just those two, for unsigned bytes in `a` and sums of two that are known to fit.
+// takes just those two, for unsigned bytes in `a` and sums of two that are known to fit. v_dot_sixteenths is the first
+// step with each sum of two shifted right by four.
 #ifndef DOTS_BY_PAIRS
 #define DOTS_BY_PAIRS false
 INLINE Words v_dot_byte_pairs(Words sum, Words a, Words b) { return v_add_pairs(sum, v_multiply_bytes(a, b)); }
 INLINE Ints v_multiply_pairs(Words a, Words b) { return v_dot_pairs((Ints){0}, a, b); }
 INLINE Ints v_dot_codes(Ints sum, Words a, Words b) { return v_dot_quads(sum, a, b); }
+INLINE Words v_dot_sixteenths(Words sum, Words a, Words b, const bool subtracts) {
+  typedef int16_t Pairs __attribute__((vector_size(sizeof(Words))));
+  Pairs sixteenths = (Pairs)v_multiply_bytes(a, b) >> 4;
+  return v_add_pairs(sum, (Words)(subtracts ? -sixteenths : sixteenths));
+}
 #endif
 
 // Loads up to `count` floats, and zeros after them.
@@ -156,6 +162,12 @@ INLINE void v_store_some(float *to, Floats value, int count) {
 }
 
 INLINE Floats v_abs(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+INLINE Words v_max_words(Words a, Words b) {
+  Words larger;
+  UNROLL for (int lane = 0; lane < LANES; lane++) larger[lane] = MAX(a[lane], b[lane]);
+  return larger;
+}
 
 // Each word holds two bfloat16 values.
 INLINE Floats v_low_bfloat(Words pairs) { return (Floats)(pairs << 16); }
@@ -195,6 +207,15 @@ INLINE Words v_load_byte_pairs(const void *from) {
   int8_t __attribute__((vector_size(2 * LANES))) bytes;
   memcpy(&bytes, from, sizeof bytes);
   return (Words) __builtin_convertvector(bytes, int16_t __attribute__((vector_size(4 * LANES))));
+}
+#endif
+
+// The low bytes of four vectors' words, in order.
+#ifndef JOINS_BYTES
+INLINE Words v_join_low_bytes(const Ints words[4]) {
+  LaneBytes parts[4];
+  UNROLL for (int v = 0; v < 4; v++) parts[v] = v_low_bytes(words[v]);
+  return v_load_words(parts);
 }
 #endif
 

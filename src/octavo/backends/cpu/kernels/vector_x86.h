@@ -36,6 +36,19 @@ INLINE Floats v_max(Floats a, Floats b) { return X86(max_ps)(a, b); }
 #define CONVERTS_BYTES
 INLINE Ints v_load_signed_bytes(const void *from) { return (Ints)X86(cvtepi8_epi32)(v_load_lane_bytes(from)); }
 
+// Packing works within each 16 bytes, which leaves the quads of the four vectors in turn.
+#define JOINS_BYTES
+INLINE Words v_join_low_bytes(const Ints words[4]) {
+  Register first = X86(packs_epi32)((Register)(words[0] & 0xff), (Register)(words[1] & 0xff));
+  Register second = X86(packs_epi32)((Register)(words[2] & 0xff), (Register)(words[3] & 0xff));
+  Register quads = X86(packus_epi16)(first, second);
+#if LANES == 16
+  return (Words)_mm512_permutexvar_epi32((Register)(Ints){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, quads);
+#else
+  return (Words)_mm256_permutevar8x32_epi32(quads, (Register)(Ints){0, 4, 1, 5, 2, 6, 3, 7});
+#endif
+}
+
 INLINE Words v_load_byte_pairs(const void *from) {
   HalfRegister bytes;
   memcpy(&bytes, from, sizeof bytes);
@@ -88,6 +101,15 @@ INLINE Words v_dot_byte_pairs(Words sum, Words unsigned_bytes, Words signed_byte
   __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
           : "+v"(sum), "=&v"(products)
           : "v"(unsigned_bytes), "v"(signed_bytes));
+  return sum;
+}
+
+INLINE Words v_dot_sixteenths(Words sum, Words unsigned_bytes, Words signed_bytes, const bool subtracts) {
+  Words sixteenths = (Words)X86(srai_epi16)(X86(maddubs_epi16)((Register)unsigned_bytes, (Register)signed_bytes), 4);
+  if (subtracts)
+    __asm__("vpsubw %1, %0, %0" : "+v"(sum) : "v"(sixteenths));
+  else
+    __asm__("vpaddw %1, %0, %0" : "+v"(sum) : "v"(sixteenths));
   return sum;
 }
 
