@@ -153,6 +153,7 @@ COSTLY: dict[str, Costly] = {
     "Anthropic messages": chat(lambda: {"messages": turns(200_001)}, MESSAGES),
     "counting tokens": chat(lambda: {"messages": turns(1, "1" * 16 * MB)}, f"{MESSAGES}/count_tokens"),
     "tokenize": Costly("/tokenize", lambda: {"prompt": "\U000e0041" * MB, "return_token_strs": True}),
+    "tokenize with no cut": Costly("/tokenize", lambda: {"prompt": "\u2003" * MB}),
     "detokenize": Costly("/detokenize", lambda: {"tokens": [LONG_TOKEN] * MB}),
 }
 

@@ -2,9 +2,9 @@
 
     python benchmarks/soak.py [MODEL] [--minutes 10] [--clients 500] [FLAG OF octavo serve ...]
 
-One more client sends costly.py's requests in turn. It exits with 1 unless every good request got the answer that it
-gets alone, every bad one a 4xx, sequences were preempted, memory stayed within costly.py's bound and levelled off, and
-every block of the cache came back. It needs Linux.
+One more client sends costly.py's requests in turn, and another forces preemption. It exits with 1 unless every good
+request got the answer that it gets alone, every bad one a 4xx, many sequences were preempted, memory stayed within
+costly.py's bound and levelled off, and every block of the cache came back. It needs Linux.
 """
 
 import argparse
@@ -27,11 +27,15 @@ import psutil
 from costly import COSTLY, MAX_MEMORY_BYTES
 from servers import running
 
-# The cache holds just one context, so it is soon all touched and stops adding to the memory. That and the urgent
-# requests force preemption.
+# The cache holds just one context, so it is soon all touched and stops adding to the memory.
 SERVER_FLAGS = "--max-model-len 4096 --block-size 16 --num-gpu-blocks-override 256 --scheduling-policy priority"
 SERVER_FLAGS += " --disable-uvicorn-access-log"
 URGENT_SHARE = 0.15
+# The most urgent request, whose prompt needs every block of the cache, so that whatever runs is preempted.
+PREEMPTING = {"prompt": [500] * 4090, "max_tokens": 1, "priority": -2}
+PREEMPTING_PAUSE_S = 15
+"""Longer than it takes to compute the whole cache again, or good requests would starve."""
+MIN_PREEMPTIONS_A_MINUTE = 20
 PATIENCE_S = 300
 COSTLY_STAY_S = 4
 MEMORY_SLACK_MIB = 8
@@ -173,6 +177,16 @@ class Soak:
                         pass
             self.done["send_costly"] += 1
 
+    async def force_preemption(self, deadline: float) -> None:
+        """Leave as soon as the request has taken the others' blocks, as computing its prompt would add nothing."""
+        while time.monotonic() + PREEMPTING_PAUSE_S < deadline:
+            await asyncio.sleep(PREEMPTING_PAUSE_S)
+            before, until = await self.metric("num_preemptions_total"), time.monotonic() + COSTLY_STAY_S
+            async with self.sent(post(COMPLETIONS, PREEMPTING | {"cache_salt": str(until)})):
+                while time.monotonic() < until and await self.metric("num_preemptions_total") == before:
+                    await asyncio.sleep(0.1)
+            self.done["force_preemption"] += 1
+
     async def metric(self, name: str) -> float:
         _, text = await self.exchange(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
         return float(re.search(rf"^vllm:{name}{{.*}} (\S+)$", text.decode(), re.MULTILINE)[1])
@@ -198,7 +212,7 @@ class Soak:
         bodies = {name: costly.body() for name, costly in COSTLY.items()}
         deadline = time.monotonic() + seconds
         usual = (self.client(number, deadline) for number in range(num_clients))
-        clients = asyncio.gather(self.send_costly(bodies, deadline), *usual)
+        clients = asyncio.gather(self.send_costly(bodies, deadline), self.force_preemption(deadline), *usual)
         quarters: list[list[float]] = [[], [], [], []]
         while (left := deadline - time.monotonic()) > 0:
             quarters[int(4 * (1 - left / seconds))].append(self.resident_mib())
@@ -211,8 +225,8 @@ class Soak:
             self.failures["the memory still grows"] += 1
         if max(peaks) * 2**20 > MAX_MEMORY_BYTES:
             self.failures["the memory passed its bound"] += 1
-        if not (preemptions := await self.metric("num_preemptions_total")):
-            self.failures["nothing was preempted"] += 1
+        if (preemptions := await self.metric("num_preemptions_total")) < MIN_PREEMPTIONS_A_MINUTE * seconds / 60:
+            self.failures["too few sequences were preempted"] += 1
         if not self.done["ask"]:
             self.failures["no good request was answered"] += 1
         return {
