@@ -121,14 +121,16 @@ def test_the_halves_of_a_gated_matrix_have_their_own_levels(make_backend, rows):
     assert relative_error(actual, gates * (1 + np.tanh(gates / 2)) / 2 * (x @ up_values.T)) < 1e-5
 
 
+@pytest.mark.parametrize("run", [16, 32, 256])
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
-def test_the_largest_codes_and_activations_overflow_nothing(make_backend, bits):
+def test_the_largest_codes_and_activations_overflow_nothing(make_backend, bits, run):
     """Activations of one magnitude round exactly, so only the last float32 bits may differ."""
-    codes = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], np.uint8).repeat(4, 1)[:, np.arange(256) % 8] * (2**bits - 1)
-    signs = np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]], np.float32).repeat(4, 1)[:, np.arange(256) % 8]
+    pairs = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], np.uint8)
+    ones = np.vstack([pairs[:, np.arange(256) // width % 2] for width in (4, 2)])
+    codes, signs = ones * (2**bits - 1), 1 - 2 * ones.astype(np.float32)
     x, backend = np.vstack([signs, signs * 1e30, signs * 1e-20]), make_backend(False)
     for zero in (0, 2 ** (bits - 1)):
-        matrix = backend.load_matrix([IntegerTensor(bits, codes, zero, 256, RunValues(np.ones((4, 1), F16)))])
+        matrix = backend.load_matrix([IntegerTensor(bits, codes, zero, run, RunValues(np.ones((8, 256 // run), F16)))])
         for rows in (x, x[:4]):
             expected = rows.astype(float) @ (codes.astype(float) - zero).T
             np.testing.assert_allclose(linear(backend, rows, matrix), expected, rtol=1e-6)

@@ -48,17 +48,15 @@ const uint8_t *unpack_codes(const Matrix *matrix, const uint8_t *codes, int inpu
   return out->bytes;
 }
 
-#define WITH_BYTE_M(tile, format, layout, tile_m) \
-  WITH_TILE_M(tile_m, if ((int)TILE_M <= BYTE_TILE_ROWS) byte_tile(tile, format, layout, false, TILE_M))
-
-NOINLINE void run_nibble_tile(const ByteTile *tile, int tile_m) { WITH_BYTE_M(tile, INT4, INT4, tile_m) }
-NOINLINE void run_unpacked_nibble_tile(const ByteTile *tile, int tile_m) { WITH_BYTE_M(tile, INT4, INT8, tile_m) }
-NOINLINE void run_six_bit_tile(const ByteTile *tile, int tile_m) { WITH_BYTE_M(tile, INT6, INT8, tile_m) }
-NOINLINE void run_byte_tile(const ByteTile *tile, int tile_m) { WITH_BYTE_M(tile, INT8, INT8, tile_m) }
-
-NOINLINE void run_sixteenths_tile(const ByteTile *tile, int tile_m) {
-  WITH_TILE_M(tile_m, if ((int)TILE_M <= BYTE_TILE_ROWS) byte_tile(tile, INT8, INT8, true, TILE_M))
-}
+#define DEFINE_TILE(name, format, layout, summing)                                                           \
+  NOINLINE void name(const ByteTile *tile, int tile_m) {                                                     \
+    WITH_TILE_M(tile_m, if ((int)TILE_M <= BYTE_TILE_ROWS) byte_tile(tile, format, layout, summing, TILE_M)) \
+  }
+DEFINE_TILE(run_nibble_tile, INT4, INT4, DOTS_BY_PAIRS ? IN_PAIRS : IN_QUADS)
+DEFINE_TILE(run_unpacked_nibble_tile, INT4, INT8, DOTS_BY_PAIRS ? IN_PAIRS : IN_QUADS)
+DEFINE_TILE(run_six_bit_tile, INT6, INT8, IN_QUADS)
+DEFINE_TILE(run_byte_tile, INT8, INT8, IN_QUADS)
+DEFINE_TILE(run_sixteenths_tile, INT8, INT8, IN_SIXTEENTHS)
 
 // Two rows at once share their loads, and have enough sums to hide the latency of a multiply-add.
 INLINE void add_offsets_to(const ByteTile *tile, int first, const int count) {
@@ -83,8 +81,8 @@ typedef void TileKernel(const ByteTile *tile, int tile_m);
 
 static TileKernel *choose_tile(const Matrix *matrix, bool direct) {
   Format format = matrix->format;
-  if (sums_sixteenths(matrix)) return run_sixteenths_tile;
-  if (format == INT4) return direct ? run_nibble_tile : run_unpacked_nibble_tile;
+  if (summing_of(matrix) == IN_SIXTEENTHS) return run_sixteenths_tile;
+  if (format == INT4 || summing_of(matrix) == IN_PAIRS) return direct ? run_nibble_tile : run_unpacked_nibble_tile;
   return DOTS_BY_PAIRS && !fills_bytes(format) ? run_six_bit_tile : run_byte_tile;
 }
 

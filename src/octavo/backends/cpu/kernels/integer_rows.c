@@ -65,9 +65,14 @@ INLINE float peak_of(const float *values, int count, bool of_pairs) {
   return v_max_lanes(v_select((Floats)peaks < INFINITY, (Floats)peaks, v_splat(INFINITY)));
 }
 
+// Between two int16 halves and the number low + 65536 * high, in which form plain additions add each half.
+INLINE Words join_halves(Words halves) { return halves - ((halves & 0x8000) << 1); }
+INLINE uint32_t part_halves(uint32_t number) { return number + ((number & 0x8000) << 1); }
+
 // Fills in all but the scales of a row's runs.
 INLINE void sum_runs(const Matrix *matrix, int count, int length, ByteRow *row, const float *steps) {
   Format format = matrix->format;
+  bool in_pairs = summing_of(matrix) == IN_PAIRS;
   uint32_t zero = code_byte(format, matrix->zero) * 0x01010101u;
   uint32_t biased = zero | quad_bias(format, 0);
   Words is_even = (Words)((v_lane_indices() & 1) == 0);
@@ -77,7 +82,8 @@ INLINE void sum_runs(const Matrix *matrix, int count, int length, ByteRow *row, 
   for (int quad = 0; quad < count / QUAD; quad += LANES) {
     Words x = v_load_words(row->values + QUAD * quad);
     Words joined = v_add_quads(zeros, v_swap_lanes(x, 1));
-    v_store_words(plain + quad, (Words)v_dot_codes((Ints){0}, zeros, x));
+    Words of_zeros = in_pairs ? join_halves(v_multiply_bytes(zeros, x)) : (Words)v_dot_codes((Ints){0}, zeros, x);
+    v_store_words(plain + quad, of_zeros);
     if (folds_codes(format))
       v_store_words(folded + quad, (Words)v_dot_quads(-zeros_cross, joined, v_swap_lanes(joined, 1)));
     if (matrix->offsets.base_inputs)
@@ -92,15 +98,15 @@ INLINE void sum_runs(const Matrix *matrix, int count, int length, ByteRow *row, 
     }
     ByteRun *own = &row->runs[run];
     uint32_t origin = format == INT4 ? own->multipliers : 0;
-    own->start = sums_in_pairs(format) ? (start / 2 & 0xffff) * 0x00010001 : origin + start;
+    own->start = in_pairs ? part_halves(start) : origin + start;
     own->folded_start = origin + folded_start;
     own->sum = (float)(int32_t)sum * steps[run];
   }
 }
 
 // Gives a run the least scale of its format's kind that is at least `share` of the largest, and returns it.
-INLINE float set_scale(Format format, float share, ByteRun *run) {
-  if (sums_in_pairs(format)) {
+INLINE float set_scale(Format format, Summing summing, float share, ByteRun *run) {
+  if (summing != IN_QUADS) {
     uint32_t multiplier = MIN((uint32_t)(share * INT16_MAX) + 1, INT16_MAX);
     run->multipliers = multiplier * 0x00010001;
     return (float)multiplier;
@@ -123,7 +129,6 @@ INLINE Words round_vectors(const float *values, Floats factors) {
   return v_join_low_bytes(codes);
 }
 
-// Each half of a sum starts from its own share of the codes' zero, so that neither ends outside int16.
 static void round_for_sixteenths(const float *values, int count, ByteRow *row, FixedRow *fixed) {
   enum { RUN = 64, ZERO = 128 };
   float peaks[GROUP / RUN], peak = 0;
@@ -136,7 +141,7 @@ static void round_for_sixteenths(const float *values, int count, ByteRow *row, F
   Floats signs = v_select((v_lane_indices() & QUAD) != 0, v_splat(-1), v_splat(1));
   for (int run = 0, i = 0; i < count; run++) {
     ByteRun *own = &row->runs[run];
-    float step = set_scale(INT4, usable ? peaks[run] / peak : 1, own) * scale;
+    float step = set_scale(INT8, IN_SIXTEENTHS, usable ? peaks[run] / peak : 1, own) * scale;
     Floats factors = signs * (usable ? 1 / step : 0);
     Words sums = {0};
     UNROLL for (int end = i + RUN; i < end; i += 4 * LANES) {
@@ -171,12 +176,13 @@ static void round_long_run(const Matrix *matrix, const float *values, int count,
 
 void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRow *row, FixedRow *fixed,
                     float *remainders) {
-  if (sums_sixteenths(matrix)) return round_for_sixteenths(values, count, row, fixed);
+  Summing summing = summing_of(matrix);
+  if (summing == IN_SIXTEENTHS) return round_for_sixteenths(values, count, row, fixed);
   int length = run_inputs(matrix, count);
   bool is_long_run = !DOTS_BY_PAIRS && matrix->format == INT8 && length == count && count % (4 * LANES) == 0;
   if (is_long_run && !remainders) return round_long_run(matrix, values, count, row, fixed);
   float peaks[MAX_RUNS], steps[MAX_RUNS], peak = 0;
-  float largest = largest_activation(matrix->format) * (sums_in_pairs(matrix->format) ? INT16_MAX : 1);
+  float largest = largest_activation(matrix->format) * (summing == IN_PAIRS ? INT16_MAX : 1);
   count = ROUND_UP(count, STRIDE);
   for (int run = 0, i = 0; i < count; run++, i += length) {
     peaks[run] = peak_of(values + i, length, bounds_pairs(matrix->format));
@@ -185,7 +191,7 @@ void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRo
   bool usable = is_usable(peak);
   fixed->scale = row_scale(peak, largest);
   for (int run = 0, i = 0; i < count; run++) {
-    steps[run] = set_scale(matrix->format, usable ? peaks[run] / peak : 1, &row->runs[run]) * fixed->scale;
+    steps[run] = set_scale(matrix->format, summing, usable ? peaks[run] / peak : 1, &row->runs[run]) * fixed->scale;
     Floats factor = v_splat(usable ? 1 / steps[run] : 0);
     for (int end = i + length; i < end; i += LANES) {
       Floats value = v_load(values + i), rounded = v_fma(value, factor, v_splat(ROUNDER));

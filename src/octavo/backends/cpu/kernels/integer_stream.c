@@ -17,8 +17,7 @@ INLINE void add_stride(const Matrix *form, const int tile_m, const uint8_t *code
     Words weights = load_codes(codes + v % BYTE_SLICES * sizeof(Words), format, quad, v / BYTE_SLICES, levels);
     UNROLL for (int r = 0; r < tile_m; r++) {
       Words x = v_splat_word(rows[r].values + input + quad * QUAD);
-      Ints sum = sums[r][v];
-      sums[r][v] = sums_sixteenths(form) ? add_sixteenths(quad, sum, weights, x) : add_quad(format, sum, weights, x);
+      sums[r][v] = add_quad(summing_of(form), quad, sums[r][v], weights, x);
     }
   }
 }
@@ -34,7 +33,7 @@ INLINE void prefetch_stream(const Format format, const uint8_t *reading, const i
 // `form` is a constant with the same layout as `matrix`.
 INLINE void stream(const Matrix *form, const int tile_m, const Matrix *matrix, const uint8_t *group, const Operand *x,
                    int slot, float (*out)[PANEL]) {
-  const Format format = form->format, ends_as = sums_sixteenths(form) ? INT4 : format;
+  const Format format = form->format;
   const int length = run_inputs(form, GROUP), unrolled = MIN(length, 2 * STRIDE);
   const int prefetch_step = group_bytes(form, GROUP) / (GROUP / unrolled);
   const bool has_offsets = form->offsets.base_inputs;
@@ -58,7 +57,10 @@ INLINE void stream(const Matrix *form, const int tile_m, const Matrix *matrix, c
           add_stride(form, tile_m, codes, &levels, rows, run * length + i + k, sums);
       }
       load_run(&scales, run * length, factors);
-      EACH_STREAM_SUM totals[r][v] = v_fma(end_run(&rows[r].runs[run], ends_as, sums[r][v]), factors[v], totals[r][v]);
+      EACH_STREAM_SUM {
+        Floats sum = end_run(&rows[r].runs[run], format, summing_of(form), sums[r][v]);
+        totals[r][v] = v_fma(sum, factors[v], totals[r][v]);
+      }
     }
 
     const FixedRow *fixed = x->fixed_rows + slot;
@@ -82,7 +84,7 @@ INLINE bool has_form(const Matrix *matrix, const Matrix *form) {
   return matrix->format == form->format && matrix->scale_inputs == form->scale_inputs &&
          are_alike(&matrix->scales, &form->scales) && are_alike(&matrix->offsets, &form->offsets) &&
          run_inputs(matrix, GROUP) == length && matrix->K % MIN(length, 64) == 0 &&
-         sums_sixteenths(matrix) == sums_sixteenths(form);
+         summing_of(matrix) == summing_of(form);
 }
 
 #define PLAIN(format, inputs) {format, false, inputs}
@@ -90,23 +92,25 @@ INLINE bool has_form(const Matrix *matrix, const Matrix *form) {
 #define K_TYPE STEPPED(FLOAT16, GROUP, INT8)
 #define SMALL_K_TYPE STEPPED(FLOAT16, GROUP, INT4)
 
-// Each has a name, its most rows, a format, the inputs that share a scale, and the other fields that are not 0. Every
-// loop takes time to compile, so only the forms that make up most of popular files have one for each number of rows.
+// Each has a name, its most rows, a format, the inputs that share a scale, and the other fields that decide its
+// loop. Every loop takes time to compile, so only the forms that make up most of popular files have one for each number
+// of rows.
 #define EACH_FORM(FORM)                                                                \
   FORM(q4_k, STREAM_ROWS, INT4, 32, .scales = K_TYPE, .offsets = K_TYPE)               \
-  FORM(q6_k, STREAM_ROWS, INT6, 16, .scales = K_TYPE)                                  \
+  FORM(q6_k, STREAM_ROWS, INT6, 16, .scales = K_TYPE, .zero = 32)                      \
   FORM(q4_0, STREAM_ROWS, INT4, 32, .scales = PLAIN(FLOAT16, 32))                      \
   FORM(mxfp4, STREAM_ROWS, LUT4, 32, .scales = PLAIN(E8M0, 32))                        \
   FORM(int4, STREAM_ROWS, INT4, 64, .scales = PLAIN(BFLOAT16, 64))                     \
   FORM(int5, 1, INT5, 64, .scales = PLAIN(BFLOAT16, 64))                               \
   FORM(int6, 1, INT6, 64, .scales = PLAIN(BFLOAT16, 64))                               \
-  FORM(int8, 1, INT8, GROUP, .scales = PLAIN(BFLOAT16, GROUP), .rotation = 64, .zero = 128) \
+  FORM(int8, 1, INT8, GROUP, .scales = PLAIN(BFLOAT16, GROUP), .rotation = 64,         \
+       .zero = 128)                                                                    \
   FORM(w8, 1, INT8, GROUP, .scales = PLAIN(BFLOAT16, GROUP))                           \
   FORM(q8_0, 1, INT8, 32, .scales = PLAIN(FLOAT16, 32))                                \
   FORM(q5_k, 1, INT5, 32, .scales = K_TYPE, .offsets = K_TYPE)                         \
   FORM(q3_k, 1, INT3, 16, .scales = K_TYPE)                                            \
   FORM(q2_k, 1, INT2, 16, .scales = SMALL_K_TYPE, .offsets = SMALL_K_TYPE)             \
-  FORM(q5_0, 1, INT5, 32, .scales = PLAIN(FLOAT16, 32))                                \
+  FORM(q5_0, 1, INT5, 32, .scales = PLAIN(FLOAT16, 32), .zero = 16)                    \
   FORM(q5_1, 1, INT5, 32, .scales = PLAIN(FLOAT16, 32), .offsets = PLAIN(FLOAT16, 32)) \
   FORM(iq4_nl, 1, LUT4, 32, .scales = PLAIN(FLOAT16, 32))                              \
   FORM(iq4_xs, 1, LUT4, 32, .scales = K_TYPE)                                          \

@@ -45,13 +45,9 @@ INLINE Ints begin_run(const ByteRun *run, const bool folded, const uint32_t *cro
   return (Ints)(folded ? v_splat_word(&run->folded_start) - v_load_words(crosses) : v_splat_word(&run->start));
 }
 
-INLINE Ints add_quad(const Format format, Ints sum, Words codes, Words x) {
-  return sums_in_pairs(format) ? (Ints)v_dot_byte_pairs((Words)sum, codes, x) : v_dot_codes(sum, codes, x);
-}
-
-// See sums_sixteenths. Their run ends as one of INT4 does.
-INLINE Ints add_sixteenths(const int quad, Ints sum, Words codes, Words x) {
-  return (Ints)v_dot_sixteenths((Words)sum, codes, x, quad % 2);
+INLINE Ints add_quad(const Summing summing, const int quad, Ints sum, Words codes, Words x) {
+  if (summing == IN_SIXTEENTHS) return (Ints)v_dot_sixteenths((Words)sum, codes, x, quad % 2);
+  return summing == IN_PAIRS ? (Ints)v_dot_byte_pairs((Words)sum, codes, x) : v_dot_codes(sum, codes, x);
 }
 
 // With codes of up to 6 bits, two quads' sums of pairs fit int16 together, so they take the second step as one.
@@ -61,14 +57,14 @@ INLINE Ints add_two_quads(Ints sum, Words codes, Words x, Words more_codes, Word
 }
 
 // A run's sum times the scale of its activations, in the ways that ByteRun describes.
-INLINE Floats end_run(const ByteRun *run, const Format format, Ints sum) {
-  if (sums_in_pairs(format))
+INLINE Floats end_run(const ByteRun *run, const Format format, const Summing summing, Ints sum) {
+  if (summing != IN_QUADS)
     return __builtin_convertvector(v_multiply_pairs((Words)sum, v_splat_word(&run->multipliers)), Floats);
   return format == INT4 ? (Floats)sum - run->scale : __builtin_convertvector(sum, Floats) * run->scale;
 }
 
 // `format` is the matrix's, and `layout` that of the tile's codes: the same, or INT8 once they are unpacked.
-INLINE void byte_tile(const ByteTile *tile, const Format format, const Format layout, const bool sixteenths,
+INLINE void byte_tile(const ByteTile *tile, const Format format, const Format layout, const Summing summing,
                       const int tile_m) {
   const bool folds = folds_codes(format) && layout == INT8;
   const bool joins_quads = DOTS_BY_PAIRS && format == INT6;
@@ -104,10 +100,8 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
           EACH_BYTE_SUM {
             Words x = v_splat_word(rows[r].values + i + quad * QUAD);
             Words partner = v_splat_word(rows[r].values + i + (quad ^ 1) * QUAD);
-            if (sixteenths)
-              sums[r][h] = add_sixteenths(quad, sums[r][h], weights[h], x);
-            else if (!joins_quads && !(folds && folds_byte_row(r)))
-              sums[r][h] = add_quad(format, sums[r][h], weights[h], x);
+            if (!joins_quads && !(folds && folds_byte_row(r)))
+              sums[r][h] = add_quad(summing, quad, sums[r][h], weights[h], x);
             else if (quad % 2 == 0 && joins_quads)
               sums[r][h] = add_two_quads(sums[r][h], weights[h], x, partners[h], partner);
             else if (quad % 2 == 0)
@@ -119,7 +113,7 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
         i += STRIDE;
       } while (--left);
       EACH_BYTE_SUM {
-        Floats sum = end_run(&rows[r].runs[run], sixteenths ? INT4 : format, sums[r][h]);
+        Floats sum = end_run(&rows[r].runs[run], format, summing, sums[r][h]);
         totals[r][h] = v_fma(sum, v_load(scales + h * HALF_PANEL), totals[r][h]);
       }
     }

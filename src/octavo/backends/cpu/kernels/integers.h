@@ -17,40 +17,48 @@
 
 enum { MAX_RUNS = GROUP / STRIDE };
 
-// Without a dot product of four bytes, x86 takes one step to sums of two and another to sums of four. A run of 32 4-bit
-// codes is small enough to take the second just once.
-INLINE bool sums_in_pairs(Format format) { return DOTS_BY_PAIRS && format == INT4; }
-
 INLINE bool fills_bytes(Format format) { return format == INT8 || format == LUT4; }
 
 // With 8-bit codes even a sum of two products could leave int16, so there activations are scaled until each pair of
 // them adds up to at most 128. That costs a third of a bit, where moving signs about would cost a quarter of the speed.
 INLINE bool bounds_pairs(Format format) { return DOTS_BY_PAIRS && fills_bytes(format); }
 
-// Rotated codes and activations are both bell-shaped, so the low four bits of a sum of two products are noise: dropping
-// them adds about 2% to the error of rounding. A run of 64 then sums in pairs too, with a shift for a multiplication.
-// Odd quads' activations are negated and their products subtracted, so that the shifts' biases cancel.
-INLINE bool sums_sixteenths(const Matrix *matrix) {
-  return DOTS_BY_PAIRS && matrix->format == INT8 && matrix->rotation == 64 && matrix->zero == 128 &&
-         matrix->scale_inputs >= 64;
+// Without a dot product of four bytes, x86 takes one step to sums of two, in int16, and another to sums of four.
+typedef enum {
+  IN_QUADS,  // both steps for each quad
+  IN_PAIRS,  // the second once for a run, where the codes are small enough: 32 of 4 or 5 bits, or 16 of 6
+  // The same for a run of 64 rotated bytes, with each sum of two shifted right by four. Codes and activations are both
+  // bell-shaped, so the lost bits add about 2% to the error of rounding them. Odd quads' activations are negated and
+  // their products subtracted, so that the shifts' biases cancel.
+  IN_SIXTEENTHS,
+} Summing;
+
+INLINE Summing summing_of(const Matrix *matrix) {
+  if (!DOTS_BY_PAIRS) return IN_QUADS;
+  if (matrix->format == INT4) return IN_PAIRS;
+  if (matrix->format == INT8 && matrix->rotation == 64 && matrix->zero == 128 && matrix->scale_inputs >= 64)
+    return IN_SIXTEENTHS;
+  int furthest = MAX(matrix->zero, (1 << value_bits(matrix->format)) - 1 - matrix->zero);
+  bool fits = !fills_bytes(matrix->format) && matrix->scale_inputs / 2 * furthest * 127 <= INT16_MAX;
+  return fits ? IN_PAIRS : IN_QUADS;
 }
 
 // How many of a group's `count` activations share a scale: a number that leaves no run short. Unless they are rotated,
 // an outlier costs its whole run precision. Short runs also win back what bounding pairs loses.
 INLINE int run_inputs(const Matrix *matrix, int count) {
   int padded = ROUND_UP(count, STRIDE);
-  int longest = sums_in_pairs(matrix->format) ? 32 : matrix->rotation > 1 && !DOTS_BY_PAIRS ? GROUP : 64;
+  int longest = summing_of(matrix) == IN_PAIRS ? 32 : matrix->rotation > 1 && !DOTS_BY_PAIRS ? GROUP : 64;
   longest = MIN(matrix->scale_inputs, longest);
   return longest == GROUP && padded % 64 == 0 ? padded : MIN(longest, padded & -padded);
 }
 
-// A run of activations, rounded to bytes with a scale of their own, which is relative to the FixedRow's. INT4 has few
-// products to a run, so its scales take forms that save an instruction:
-//   - summed in pairs (as sixteenths are), a whole number, which multiplies the two halves as they are added;
-//   - otherwise a power of two times ROUNDER. A sum starts from that float's bits and grows in its fraction, so that
-//     one subtraction both converts and scales it.
+// A run of activations, rounded to bytes with a scale of their own, which is relative to the FixedRow's. Some scales take
+// forms that save an instruction:
+//   - for sums in int16, a whole number, which multiplies the two halves as they are added;
+//   - otherwise for INT4, a power of two times ROUNDER. A sum starts from that float's bits and grows in its fraction,
+//     so that one subtraction both converts and scales it.
 typedef struct {
-  uint32_t start, folded_start;  // what an integer sum begins with, so that the codes' zero counts as 0
+  uint32_t start, folded_start;  // what an integer sum begins with, so that the codes' zero counts as 0 in each half
   union {
     float scale;
     uint32_t multipliers;
