@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from octavo.backends.gpu.backend import GpuBackend
 from octavo.backends.portable.backend import PortableBackend
@@ -32,6 +33,17 @@ def test_row_ops():
     got = row_ops(GpuBackend(make_gpu()), 1100)
     for name, expected in row_ops(PORTABLE, 1100).items():
         np.testing.assert_allclose(got[name], expected, rtol=1e-5, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, NARROW], ids=str)
+def test_rows_are_put_together_in_a_new_array_of_their_type(dtype):
+    ops = GpuBackend(make_gpu(NARROW))
+    whole = ops.from_host(np.arange(42, dtype=np.float32).reshape(7, 6)).to(dtype)[:, :5]
+    first = ops.copy(whole[:2])
+    padded = ops.pad_rows(first, 7)
+    first.zero_()
+    assert torch.equal(ops.put_rows(ops.put_rows(padded, 3, whole[3:]), 2, whole[2:3]), whole)
+    assert padded.dtype == dtype and padded.is_contiguous()
 
 
 @pytest.mark.parametrize("options", ATTENTION_OPTIONS, ids="+".join)
