@@ -21,6 +21,20 @@ def adjust(patch):
         patch.setattr(builder, name, functools.partial(_compute, getattr(builder, name)))
 
 
+def round_as_instructions_do(patch):
+    """A card's 16-bit matrix instructions round the running sum after each 16 inputs, however many a tile has."""
+    whole = interpreter.interpreter_builder.create_dot
+
+    def in_steps(a, b, total, *options):
+        for first in range(0, len(b.data), 16):
+            step = slice(first, first + 16)
+            parts = interpreter.TensorHandle(a.data[:, step], a.dtype), interpreter.TensorHandle(b.data[step], b.dtype)
+            total = whole(*parts, total, *options)
+        return total
+
+    patch.setattr(interpreter.interpreter_builder, "create_dot", in_steps)
+
+
 def _patch_once(usual, package, *rest):
     """It searches whole modules for built-ins at every call of a device function, which takes most of its time."""
     if any(tl.core.is_builtin(getattr(package, name)) for name in _some_builtins(package)):

@@ -134,8 +134,8 @@ def _choose_tile(gpu: Gpu, layer: LatentAttention, width: int, dtype: CacheDtype
     row_bytes = (front + back) * (4 if is_exact else 2)
     room = gpu.target.shared_bytes - 12 * KIB
     copies = 2 if dtype.itemsize == 1 else 1  # Codes are held dequantised as well.
-    # More heads would spill, as would a second accumulator for 32.
-    heads = 32 if layer.num_heads > 16 and 128 * row_bytes <= room and not gpu.batch_invariant else 16
+    is_crowded = copies > 1 or gpu.batch_invariant  # Beside those, or a second accumulator, 32 heads would spill.
+    heads = 32 if layer.num_heads > 16 and 128 * row_bytes <= room and not is_crowded else 16
     count = 32 if (heads + 2 * copies * 32) * row_bytes <= room else 16
     stages = gpu.target.paged_stages(room // (count * row_bytes) - triton.cdiv(heads, count) - copies + 1)
     warps = 8 if front >= 256 else 4

@@ -1,7 +1,7 @@
 """The product with weights, dense, grouped or routed: out[M, N] = epilogue(x[M, K] @ W[N, K].T).
 
 `multiply` runs, in order: LoRA's shrink; what `inputs.py` does to x; torch's product, plain or scaled, or `_matmul`;
-and the epilogue, with LoRA's expand. `weights.py` says how W is stored and dequantised.
+and the epilogue, with LoRA's expand. `weights.py` says how W is stored, and `tiles.py` how it is cut.
 
 W may be a stack of matrices, called members: a layer's experts, heads or groups. Each of the M rows of the result is a
 pair of a token's row and a member. A tile takes BLOCK_M pairs that share a member, so one kernel serves all products.
@@ -11,7 +11,6 @@ from registers, and accept a narrow second one. So dequantised weights need no t
 wastes little, and every tile uses the same instruction over K in the same order: BLOCK_M changes no bit.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,8 +23,8 @@ from octavo.backends.gpu.kernels.inputs import hadamard, reorder, to_fp8
 from octavo.backends.gpu.kernels.lora import Lora, run_shrink
 from octavo.backends.gpu.kernels.pairs import PAIR_NUMBERS, SMALL_BLOCK_M, Pairs, find_tile, or_placeholder
 from octavo.backends.gpu.kernels.primitives import load_columns
-from octavo.backends.gpu.kernels.weights import FP8_GROUP, NARROWING, WHOLE_ROW, Weights, dequantise_tile, group_values
-from octavo.backends.gpu.runtime.cards import KIB, Target
+from octavo.backends.gpu.kernels.tiles import Tile, choose_tile, is_narrow
+from octavo.backends.gpu.kernels.weights import FP8_GROUP, WHOLE_ROW, Weights, dequantise_tile, group_values
 from octavo.backends.gpu.runtime.device import Gpu
 
 _GROUP_M = tl.constexpr(8)
@@ -42,7 +41,7 @@ def multiply(
 ) -> torch.Tensor:
     """[rows or M, K] to [M, N], or to [M, N / 2] if gated. Pairs that no tile has stay unwritten."""
     is_float32 = weights.codes.dtype == torch.float32
-    dtype = torch.float32 if is_float32 or _is_narrow(weights, pairs) else gpu.dtype
+    dtype = torch.float32 if is_float32 or is_narrow(weights, pairs) else gpu.dtype
     out = gpu.empty(len(pairs), weights.N // (1 + weights.is_gated), dtype=dtype)
     if not len(pairs):
         return out
@@ -73,7 +72,7 @@ def multiply(
     x_scales = None
     if _is_for_fp8_instructions(gpu, weights):
         x, x_scales = to_fp8(gpu, x)
-    tile = _choose_tile(gpu.target, weights, torch.float32 if is_float32 else x.dtype, pairs.block_m)
+    tile = choose_tile(gpu.target, weights, torch.float32 if is_float32 else x.dtype, pairs)
     split_k = _choose_split_k(gpu, weights, pairs, tile)
     if split_k == 1 and lora is None:
         _run_matmul(gpu, x, x_scales, weights, pairs, tile, epilogue, None)
@@ -85,52 +84,17 @@ def multiply(
     return out
 
 
-# Choosing kernels and tiles
-
-
-@dataclass(frozen=True)
-class _Tile:
-    block_m: int
-    block_n: int
-    block_k: int
-    """Wherever it decides the order of the sum, it follows from the weights and the card alone."""
-    warps: int
-    stages: int
-
-
-def _choose_tile(target: Target, weights: Weights, operand: torch.dtype, block_m: int) -> _Tile:
-    is_plain = weights.format.kind == "plain"
-    is_roomy = target.shared_bytes >= 160 * KIB
-    if operand == torch.float32:  # No matrix instruction keeps all its bits.
-        return _Tile(min(block_m, 64), 32 if weights.N <= 32 else 64, 32, 4, 2)
-    is_direct = operand.itemsize == 1 or weights.format.kind == "int4"  # The codes go from memory to the instruction.
-    if is_direct and not is_roomy:
-        block_m = min(block_m, 64)
-    block_k = 128 if is_direct or (is_roomy and not is_plain) else 64
-    is_small = block_m <= 32
-    is_wide = weights.members * weights.N * NARROWING > weights.K  # A narrow one always splits K, at its tiles' edges.
-    if weights.format.kind == "int4" and block_m == SMALL_BLOCK_M and is_wide and weights.K % 256 == 0:
-        block_k = 256
-    elif weights.format.kind == "fp4" and not is_small and is_wide:  # Its float32 values would spill.
-        block_k = 64
-    block_n = 64 if is_small else 128
-    stage_bytes = block_k * (block_m * operand.itemsize + block_n * (2 if is_plain else 1))
-    dequantised_bytes = 0 if is_plain or is_direct else block_k * block_n * operand.itemsize
-    # Small tiles wait on memory, so they keep more loads in flight. AMD's pipeline has two stages.
-    max_stages = 2 if target.is_amd else 6 if is_small and block_k < 256 else 4
-    stages = min((target.shared_bytes - dequantised_bytes - 8 * KIB) // stage_bytes, max_stages)
-    return _Tile(block_m, block_n, block_k, 8 if block_m == 128 else 4, max(stages, 2))
-
+# Choosing kernels
 
 _BUSY_PROGRAMS = 256
 _K_PER_SPLIT = 512
 _MAX_SPLIT_K = 16
 
 
-def _choose_split_k(gpu: Gpu, weights: Weights, pairs: Pairs, tile: _Tile) -> int:
+def _choose_split_k(gpu: Gpu, weights: Weights, pairs: Pairs, tile: Tile) -> int:
     """Too few tiles leave the card idle, so several programs share a tile's K. That changes the order of the sum."""
     most = max(min(weights.K // _K_PER_SPLIT, _MAX_SPLIT_K), 1)
-    if _is_narrow(weights, pairs):
+    if is_narrow(weights, pairs):
         return most
     if gpu.batch_invariant or pairs.order is not None:
         return 1
@@ -138,13 +102,8 @@ def _choose_split_k(gpu: Gpu, weights: Weights, pairs: Pairs, tile: _Tile) -> in
     return max(min(_BUSY_PROGRAMS // programs, most), 1)
 
 
-def _is_narrow(weights: Weights, pairs: Pairs) -> bool:
-    """Such as a router. Its few outputs cost little, and an error in one changes an expert, so they stay float32."""
-    return pairs.order is None and weights.members * weights.N * NARROWING <= weights.K
-
-
 def _is_for_torch(gpu: Gpu, weights: Weights, pairs: Pairs) -> bool:
-    is_dense = pairs.order is None and weights.members == 1 and not _is_narrow(weights, pairs)
+    is_dense = pairs.order is None and weights.members == 1 and not is_narrow(weights, pairs)
     return is_dense and not gpu.batch_invariant
 
 
@@ -173,7 +132,7 @@ def _run_matmul(
     x_scales: torch.Tensor | None,
     weights: Weights,
     pairs: Pairs,
-    tile: _Tile,
+    tile: Tile,
     epilogue: dict[str, Any],
     sums: torch.Tensor | None,
 ) -> None:
@@ -287,15 +246,29 @@ def _matmul(
 
     # Found again, since keeping them through the loop would spill registers.
     _, pairs = find_tile(m_tile, order, tile_members, is_sorted, num_rows, per_row, sorted_block_m, BLOCK_M)
-    if wants_sums:
-        places = (split.to(tl.int64) * num_rows * per_row + pairs)[None, :] * N + columns[:, None]
-        tl.store(sums + places, acc, mask=(pairs >= 0)[None, :] & is_row[:, None])
-    else:
-        apply_epilogue(
-            tl.trans(acc), member, pairs, n_tile,
-            out, N, out_width, bias, has_bias, residual, has_residual,
-            is_gated, function, alpha, limit, up_offset, BLOCK_M, BLOCK_N,
-        )  # fmt: skip
+    PARTS: tl.constexpr = 4 if BLOCK_M * BLOCK_N > 128 * 128 else 1  # So would finishing the largest tile all at once.
+    for part in tl.static_range(PARTS):
+        own_acc, own_pairs = acc, pairs
+        if PARTS > 1:
+            own_acc, own_pairs = _quarter(acc, part), tl.reshape(_quarter(pairs[None, :], part), BLOCK_M // 4)
+        if wants_sums:
+            places = (split.to(tl.int64) * num_rows * per_row + own_pairs)[None, :] * N + columns[:, None]
+            tl.store(sums + places, own_acc, mask=(own_pairs >= 0)[None, :] & is_row[:, None])
+        else:
+            apply_epilogue(
+                tl.trans(own_acc), member, own_pairs, n_tile,
+                out, N, out_width, bias, has_bias, residual, has_residual,
+                is_gated, function, alpha, limit, up_offset, BLOCK_M // PARTS, BLOCK_N,
+            )  # fmt: skip
+
+
+@triton.jit
+def _quarter(tile: tl.tensor, index: tl.constexpr) -> tl.tensor:
+    """One quarter of the columns. Each thread holds some sums of every quarter, so none of them moves."""
+    quarters = tl.permute(tl.reshape(tile, tile.shape[0], 2, 2, tile.shape[1] // 4), 0, 3, 2, 1)
+    first, second = tl.split(quarters)
+    even, odd = tl.split(first if index < 2 else second)
+    return even if index % 2 == 0 else odd
 
 
 @triton.jit

@@ -26,7 +26,7 @@ class Pairs:
     num_rows: int
     per_row: int
     block_m: int
-    """The pairs in a tile of `_matmul`. The other kernels take tiles of `SMALL_BLOCK_M`."""
+    """The most pairs in a tile of `_matmul`. The other kernels take tiles of `SMALL_BLOCK_M`."""
     order: torch.Tensor | None = None
     """If pairs are sorted by expert, [tiles, block_m]: each tile's pairs, padded with -1."""
     tile_members: torch.Tensor | None = None
@@ -87,6 +87,8 @@ def find_tile(
     if is_sorted:
         member = tl.load(tile_members + m_tile * BLOCK_M // sorted_block_m)
         pairs = tl.load(order + m_tile * BLOCK_M + tl.arange(0, BLOCK_M))
+        # A tile that is lower than the sorted ones may hold only their padding.
+        member = tl.where(tl.load(order + m_tile * BLOCK_M) < 0, -1, member)
     else:
         tiles_per_member = (num_rows + (BLOCK_M - 1)) // BLOCK_M
         member = m_tile // tiles_per_member

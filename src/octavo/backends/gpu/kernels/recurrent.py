@@ -88,6 +88,8 @@ class GpuRecurrent:
         columns = min(triton.next_power_of_2(value_dim), max(_STATE_VALUES // keys, 1))
         sizes = dict(zip(("HEADS", "KEY_HEADS", "KEY_DIM", "VALUE_DIM"), shape, strict=True))
         sizes |= {"KEYS": keys, "COLUMNS": columns, "IS_DELTA": isinstance(layer, DeltaRule)}
+        if sizes["IS_DELTA"] and keys <= 128 and self._gpu.target.capability == 90:
+            sizes["maxnreg"] = 128  # Left alone, the assembler stops at 96 registers, and spills.
         out = self._gpu.empty(len(x), heads * value_dim)
         grid = len(access.sources), heads, triton.cdiv(value_dim, columns)
         arrays = x, gates, layer.a_log, layer.dt_bias, out, batch.row_starts, access.sources, access.num_pending

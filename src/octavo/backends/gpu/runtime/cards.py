@@ -47,14 +47,19 @@ class Target:
         """Whether it converts and multiplies E4M3 as checkpoints store it. gfx942's FP8 is another format."""
         return self.capability >= 89 or self.arch == "gfx950"
 
+    @property
+    def holds_a_buffer(self) -> bool:
+        """Whether its matrix instructions read shared memory while the loop goes on, as from Hopper to the B300."""
+        return 90 <= self.capability < 120
+
     def paged_stages(self, num_buffers: int) -> int:
         """Triton's `num_stages` for a loop that loads through a block table, if so many tiles fit shared memory.
 
-        Half of the stages go to the table's own load, and Hopper's instructions hold on to one more buffer.
+        Half of the stages go to the table's own load.
         """
         if self.is_amd:
             return 2 if num_buffers >= 2 else 1
-        return 2 * min(max(num_buffers - (self.capability in (90, 100)), 0), 2) + 1
+        return 2 * min(max(num_buffers - self.holds_a_buffer, 0), 2) + 1
 
     @property
     def warp_size(self) -> int:
