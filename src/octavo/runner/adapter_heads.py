@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from octavo.backends.base import Array, Backend, Floats, HostTensor
-from octavo.backends.portable.backend import PortableBackend
 from octavo.models.layers.heads import Dense, HeadLayer, Norm
 from octavo.models.ops import Ops, Rows
 
@@ -33,6 +32,8 @@ class AdapterHeads:
 
 @np.errstate(all="ignore")  # The pooler reports an output that is not finite.
 def _on_host(layer: Dense | Norm, x: Floats, weight: HostTensor, bias: HostTensor | None) -> Floats:
+    from octavo.backends.portable.backend import PortableBackend  # Few servers ever come here.
+
     host = PortableBackend(exact=True)
     rows = host.from_host(x)
     if isinstance(layer, Dense):

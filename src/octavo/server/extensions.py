@@ -6,8 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from starlette.middleware.base import BaseHTTPMiddleware
-
 from octavo.core.errors import SettingError, StartupError
 from octavo.core.extras import install_line
 from octavo.server.args import ServerArgs
@@ -30,6 +28,8 @@ def load_middleware(path: str) -> Callable[..., Any]:
     except Exception as error:
         raise SettingError(f"--middleware {path} cannot be imported ({error!r}); check PYTHONPATH.") from None
     if inspect.iscoroutinefunction(found):
+        from starlette.middleware.base import BaseHTTPMiddleware
+
         return partial(BaseHTTPMiddleware, dispatch=found)
     if not inspect.isclass(found):
         raise SettingError(f"--middleware {path} must be a class or an async function, as in package.module.name.")
