@@ -14,6 +14,7 @@ import pytest
 
 from octavo.checkpoint.formats import IntegerFormat, Packing, Weight
 from octavo.checkpoint.slices import Slice
+from octavo.core.cache_folder import cache_root
 from octavo.loading import packed_cache
 from octavo.loading.bit_widths import SCALES
 from octavo.loading.packed_cache import PackedCache
@@ -228,10 +229,10 @@ def test_where_it_lives(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     monkeypatch.delenv("OCTAVO_PACKED_CACHE")
-    assert packed_cache.cache_root() == tmp_path / ".cache/octavo/packed"
+    assert cache_root() == tmp_path / ".cache/octavo/packed"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
-    assert packed_cache.cache_root() == tmp_path / "xdg/octavo/packed"
+    assert cache_root() == tmp_path / "xdg/octavo/packed"
     monkeypatch.setenv("OCTAVO_PACKED_CACHE", "~/chosen")
-    assert packed_cache.cache_root() == tmp_path / "chosen"
+    assert cache_root() == tmp_path / "chosen"
     monkeypatch.setenv("OCTAVO_PACKED_CACHE", "off")
-    assert packed_cache.cache_root() is None
+    assert cache_root() is None

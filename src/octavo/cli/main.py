@@ -65,5 +65,15 @@ def _dispatch(argv: list[str]) -> int:
     from octavo.core.log import configure_logging
 
     configure_logging()
-    status: int = importlib.import_module(f"octavo.cli.{name.replace('-', '_')}").run(argv[1:])
+    if name != "serve":
+        return _run(name, argv[1:])
+
+    from octavo.cli.method_cache import cached_dataclass_methods
+
+    with cached_dataclass_methods():
+        return _run(name, argv[1:])
+
+
+def _run(name: str, words: list[str]) -> int:
+    status: int = importlib.import_module(f"octavo.cli.{name.replace('-', '_')}").run(words)
     return status

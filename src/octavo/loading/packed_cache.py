@@ -22,25 +22,16 @@ from numpy.typing import NDArray
 
 from octavo.checkpoint.fingerprints import fingerprints
 from octavo.core import host
+from octavo.core.cache_folder import VARIABLE
 from octavo.loading import cache_space
 
 logger = logging.getLogger(__name__)
 
 VERSION = 1
 """Raise it whenever the files' layout, the quantiser's results or the values read from a checkpoint change."""
-VARIABLE = "OCTAVO_PACKED_CACHE"
 STAMP_BYTES = 32
 CHECKSUM_BYTES = 4
 ABANDONED_SECONDS = 3600
-
-
-def cache_root() -> Path | None:
-    """None if the cache is turned off."""
-    if chosen := os.environ.get(VARIABLE):
-        return None if chosen.lower() in ("off", "0") else Path(os.path.expanduser(chosen))  # noqa: PTH111
-    # Unlike pathlib's, this expansion does not raise for a user who has no home.
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111
-    return home / "octavo" / "packed" if home.is_absolute() else None
 
 
 class PackedCache:

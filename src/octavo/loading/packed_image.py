@@ -26,9 +26,10 @@ from numpy.typing import NDArray
 from octavo.backends.base import Backend, Matrix
 from octavo.core import host
 from octavo.core.background import in_background
+from octavo.core.cache_folder import cache_root
 from octavo.core.source_digest import digest_source
 from octavo.loading.cache_space import size_limit
-from octavo.loading.packed_cache import STAMP_BYTES, PackedCache, cache_root, digest
+from octavo.loading.packed_cache import STAMP_BYTES, PackedCache, digest
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ _BLOCK_BYTES = 4 << 10
 """A disk's page. A block's sum would not show that parts of it had changed places."""
 _CHECKSUM_BYTES = 4
 _MAX_THREADS = 8
-_SETTLING_SECONDS = 0.5
+_SETTLING_SECONDS = 2.0
 _HUGE_PAGE_BYTES = 2 << 20
 _MOVE_BYTES = 8 * _HUGE_PAGE_BYTES
 _WRITE_BYTES = _HUGE_PAGE_BYTES

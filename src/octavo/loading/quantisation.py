@@ -23,10 +23,11 @@ from octavo.checkpoint.formats import (
 )
 from octavo.checkpoint.slices import FormatOf
 from octavo.checkpoint.tensors import Tensors
+from octavo.core.cache_folder import cache_root
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import SettingError
 from octavo.loading.bit_widths import choose_format
-from octavo.loading.packed_cache import PackedCache, cache_root
+from octavo.loading.packed_cache import PackedCache
 from octavo.loading.quantiser import quantise
 from octavo.loading.shares import Share
 from octavo.models.base import Role
