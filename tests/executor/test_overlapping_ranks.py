@@ -15,6 +15,7 @@ from octavo.runner.residence import Residence
 from octavo.runner.runner import Runner
 from octavo.text.grammar.pool import Lookahead
 from tests.runner.test_overlapped_runner import SETTINGS, STYLES, PretendedAccelerator, answers
+from tests.support.speculation import make_drafts_free
 
 
 class RankInThisProcess:
@@ -67,3 +68,18 @@ def test_two_tensor_ranks_with_late_masks_give_what_they_give_in_turn(tiny_model
         found.append(answers(llm, styles))
         llm.llm_engine.shutdown()
     assert found[0] == found[1]
+
+
+@pytest.mark.full
+def test_two_tensor_ranks_that_draft_give_what_they_give_without(tiny_model, monkeypatch):
+    make_drafts_free(monkeypatch)
+    model, styles = tiny_model("llama"), [STYLES["grammar"], STYLES["penalties"], STYLES["logprobs"]]
+    drafting = {"async_scheduling": True, "spec_model": str(model), "spec_tokens": 3}
+    found = []
+    for settings in ({"speculation": False}, drafting):
+        llm = LLM(model, tensor_parallel_size=2, **settings, **SETTINGS)
+        found.append(answers(llm, styles))
+        stats = llm.llm_engine.stats()
+        llm.llm_engine.shutdown()
+    assert found[0] == found[1]
+    assert stats.accepted_tokens > 10

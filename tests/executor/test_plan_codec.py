@@ -62,6 +62,26 @@ def test_a_decoding_step_sends_no_history():
     assert max(step() for _ in range(9)) < 16 * 100
 
 
+def test_a_sequence_that_is_only_repeated_is_not_forgotten():
+    wire, rule = Wire(patience=2), SamplingRule()
+    chunks = [Chunk(list(range(1000, 5000)), 4000, 3999, 4000, [[index]], rule, True) for index in range(3)]
+    wire.carry(StepPlan(chunks))
+    for places in ([2, 0], *[[1, 0]] * 6):
+        wire.carry(StepPlan([], places))
+    assert [wire.carry(StepPlan([chunk])) > 8000 for chunk in (chunks[0], chunks[2], chunks[1])] == [False, False, True]
+
+
+def test_a_repeated_sequences_new_block_reaches_the_list_that_the_rank_holds():
+    wire, tokens, table = Wire(patience=1), [1, 2, 3], [7]
+    plan = StepPlan([Chunk(tokens, 3, 0, 3, [table], SamplingRule(), True)])
+    [held] = wire.decoder.decode(pickle.loads(pickle.dumps(wire.encoder.encode(plan)))).chunks
+    wire.carry(StepPlan([], [0]))
+    tokens.append(4)
+    table.append(9)
+    wire.carry(StepPlan([], [0], grown=[0]))
+    assert (held.token_ids, held.block_tables) == ([1, 2, 3, 4], [[7, 9]])
+
+
 def test_an_adapter_travels_once_for_as_long_as_it_is_among_the_last_used():
     wire, update = Wire(max_adapters=2), WeightUpdate(np.ones((4, 9000)), np.ones((9000, 4)), 1.0)
     adapters = {name: Adapter(name, name, {"module": update}) for name in "abc"}

@@ -18,7 +18,7 @@ from octavo.backends.gpu.runtime.tables import TablePool
 from octavo.core.cache_layout import lay_out_cache
 from octavo.core.engine_args import EngineArgs
 from octavo.core.plan import Chunk, SamplingRule
-from octavo.runner.batching import build_batch
+from octavo.runner.batching import build_batch, repeat_rows
 from octavo.runner.runner import Runner
 from tests.support.tiny_models import write_tiny_model
 
@@ -69,6 +69,25 @@ def test_rows_find_their_tables_as_they_grow_and_are_replaced_and_the_pool_fills
         chosen = rng.sample(sequences, rng.randint(1, 3))
         batch = send_batch(gpu, decoding_batch(chosen), pool)
         for row, tables in enumerate(chosen):
+            for starts, table in zip(batch.table_starts, tables, strict=True):
+                assert batch.block_tables[starts[row] :][: len(table)].tolist() == table
+
+
+@pytest.mark.parametrize("num_ints", [100, 300, 10_000])
+def test_repeated_rows_find_their_tables_even_after_the_pool_starts_again(gpu, num_ints):
+    rng, pool = random.Random(0), TablePool(gpu, num_ints)
+    sequences = [[[1], [2]], [[3], [4]]]
+    send_batch(gpu, on_host := decoding_batch(sequences), pool)
+    for _ in range(40):
+        places = rng.sample(range(len(sequences)), rng.randint(1, min(len(sequences), 2)))
+        new = [[[rng.randrange(999)], rng.choices(range(999), k=3)] for _ in range(rng.randrange(2))]
+        sequences = [sequences[place] for place in places] + new
+        grown = [index for index in range(len(places)) if rng.random() < 0.3]
+        for index in grown:
+            rng.choice(sequences[index]).append(rng.randrange(999))
+        on_host = repeat_rows(on_host, places, grown, decoding_batch(new) if new else None)
+        batch = send_batch(gpu, on_host, pool)
+        for row, tables in enumerate(sequences):
             for starts, table in zip(batch.table_starts, tables, strict=True):
                 assert batch.block_tables[starts[row] :][: len(table)].tolist() == table
 

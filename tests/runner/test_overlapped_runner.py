@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from octavo import LLM, SamplingParams
+from octavo import LLM, LoRARequest, SamplingParams
 from octavo.backends.accelerator import NOT_CARRIED
 from octavo.backends.base import Draw, LogitEdits, dense_tables
 from octavo.backends.cpu.backend import CpuBackend
@@ -17,8 +17,10 @@ from octavo.runner import runner
 from octavo.sampling_params import StructuredOutputsParams
 from octavo.text.grammar.pool import Lookahead
 from tests.support.speculation import make_drafts_free
+from tests.support.tiny_adapters import random_adapter
 
 NUM_BLOCKS = 64
+MOST_SLOTS = 256
 
 
 class Queued:
@@ -55,7 +57,11 @@ class PlainCounts:
             self._backend.edit_logits(logits, [(row, edits)])
 
 
-def with_dense_tables(batch):
+def on_host(batch):
+    """As the cpu back end takes it."""
+    if carried := batch.carried:
+        batch = replace(batch, token_ids=batch.token_ids.copy())
+        batch.token_ids[carried.rows] = carried.token_ids[carried.places]
     return replace(batch, block_tables=dense_tables(batch.listed_tables)) if batch.listed_tables else batch
 
 
@@ -70,10 +76,11 @@ class PretendedAccelerator(CpuBackend):
         return replace(super().describe(), backend="gpu", total_memory_bytes=8 << 30, free_memory_bytes=8 << 30)
 
     def allocate_cache(self, layout):
-        return super().allocate_cache(replace(layout, num_blocks=NUM_BLOCKS))
+        slots = replace(layout.slots, count=MOST_SLOTS * bool(layout.slots.count))
+        return super().allocate_cache(replace(layout, num_blocks=NUM_BLOCKS, slots=slots))
 
     def resize_cache(self, layout, max_context):
-        assert layout.num_blocks == NUM_BLOCKS
+        assert layout.num_blocks == NUM_BLOCKS and layout.slots.count <= MOST_SLOTS
         self.log.clear()
 
     def working_bytes(self):
@@ -112,16 +119,14 @@ class PretendedAccelerator(CpuBackend):
         return Queued(self.score(logits, rows, token_ids.clip(0), count, normalise=normalise), [])
 
     def upload(self, batch):
-        return super().upload(with_dense_tables(batch))
+        return super().upload(on_host(batch))
 
     def capture(self, forward, limits):
         step = super().capture(forward, limits)
 
         def carrying(batch):
             self.log.append("carried" if batch.carried else "pass")
-            if carried := batch.carried:
-                batch.token_ids[carried.rows] = carried.token_ids[carried.places]
-            return step(with_dense_tables(batch))
+            return step(on_host(batch))
 
         return carrying
 
@@ -208,6 +213,22 @@ def test_a_drafter_takes_its_penalties_and_tables_from_the_device(plain, tiny_mo
     assert stats.accepted_tokens == stats.draft_tokens > 15
 
 
+def test_repeated_rows_keep_their_adapters_while_others_take_turns(tiny_model, tmp_path, monkeypatch):
+    model, settings = tiny_model("llama"), SETTINGS | {"enable_lora": True, "max_loras": 2, "block_size": 16}
+    folders = [random_adapter(tmp_path / name, model, seed) for seed, name in enumerate("abc")]
+    adapters = [None, *(LoRARequest(str(path), index, str(path)) for index, path in enumerate(folders, 1))]
+    params = [SamplingParams(temperature=0, max_tokens=count, ignore_eos=True) for count in (30, 20, 4, 8)]
+
+    def generate():
+        outputs = LLM(model, **settings).generate([[5, 6, 7]] * 4, params, lora_request=adapters, use_tqdm=False)
+        return [tuple(output.outputs[0].token_ids) for output in outputs]
+
+    expected = generate()
+    assert len({token_ids[:4] for token_ids in expected}) == 4
+    monkeypatch.setattr(runner, "create_backend", lambda *_: PretendedAccelerator())
+    assert generate() == expected
+
+
 def test_a_bad_word_sees_the_token_in_flight(plain, overlapped):
     tokenizer = plain.get_tokenizer()
     token_ids = tokenizer.encode(" red blue")
@@ -223,6 +244,16 @@ def test_the_next_pass_starts_before_any_wait(overlapped, style):
     log.clear()
     llm.generate("A", SamplingParams(max_tokens=4, ignore_eos=True, **STYLES[style]), use_tqdm=False)
     assert log == ["pass", "carried", "wait", "carried", "wait", "carried", "wait", "wait"]
+
+
+def test_a_decoding_sequence_gets_a_chunk_only_for_its_prompt_and_its_last_token(overlapped, monkeypatch):
+    starts, submit = [], runner.Runner.submit
+    monkeypatch.setattr(
+        runner.Runner, "submit", lambda self, plan: starts.extend(c.start for c in plan.chunks) or submit(self, plan)
+    )
+    params = SamplingParams(max_tokens=14, ignore_eos=True, top_p=0.9, repetition_penalty=1.1)
+    overlapped[0].generate([[5, 6]], params, use_tqdm=False)
+    assert starts == [0, 14]
 
 
 def test_a_long_prompt_stays_one_step_ahead_of_the_device(overlapped):

@@ -80,9 +80,22 @@ class PictureRows:
     """[count, any width]"""
 
 
-@dataclass(frozen=True, slots=True)
+class Repeated(NamedTuple):
+    """A batch's first sequences are those at `places` in an earlier batch."""
+
+    listed_tables: object
+    """The earlier batch's."""
+    places: Ints
+    grown: Sequence[int]
+    """Only these of them may have tables that have grown since."""
+
+
+@dataclass(slots=True)
 class Batch:
-    """A step's tokens, on the host. Each sequence has adjacent rows at consecutive positions."""
+    """A step's tokens, on the host. Each sequence has adjacent rows at consecutive positions.
+
+    A back end never changes it. It is not frozen only because every step makes several, which would take longer.
+    """
 
     token_ids: Ints
     """[tokens]"""
@@ -102,6 +115,7 @@ class Batch:
 
     Such a list may grow but never change, so the device keeps a copy from step to step, and is sent only its new end.
     """
+    repeated: Repeated | None = None
     slot_access: SlotAccess | None = None
     """Only for a model with recurrent states."""
     token_type_ids: Ints | None = None
@@ -263,8 +277,7 @@ class LogitEdits:
     """Subtracted."""
 
 
-@dataclass(frozen=True, slots=True)
-class Draw:
+class Draw(NamedTuple):
     """How to pick a token from one row of logits.
 
     A row that holds NaN after the edits gives no token, which is -1.

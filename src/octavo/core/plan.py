@@ -1,9 +1,9 @@
 """A step's plan and its result: the plain data that passes between the scheduler and a runner.
 
-A plan is complete in itself. Its lists of tokens and blocks are appended to or replaced, and never edited, so a runner
-may keep what it has learnt from one for as long as the same object comes back. Within a layer, all of a step's cache
-writes land before any read, so one chunk may read blocks that another chunk of the same step fills. That does not hold
-for the slots of recurrent states.
+A plan is complete in itself, unless it is made while the last one runs: then it may refer to that one. Its lists of
+tokens and blocks are appended to or replaced, and never edited, so a runner may keep what it has learnt from one for as
+long as the same object comes back. Within a layer, all of a step's cache writes land before any read, so one chunk may
+read blocks that another chunk of the same step fills. That does not hold for the slots of recurrent states.
 """
 
 from collections.abc import Mapping, Sequence
@@ -40,6 +40,11 @@ class SamplingRule:
     num_logprobs: int | None = None
     """How many of the likeliest tokens to report beside each sampled one; None reports nothing."""
     num_prompt_logprobs: int | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether, past `min_tokens`, a draw needs no list of tokens and gives no report."""
+        return not (self.logit_bias or self.bad_words) and self.allowed_token_ids is None and self.num_logprobs is None
 
 
 @dataclass(slots=True)
@@ -140,7 +145,9 @@ class Chunk:
     """The `mask` for the token after each draft. Without a grammar there are none."""
     draft_order: DraftOrder | None = None
     awaited: int | None = None
-    """If `token_ids` may still lack the token at `end - 1`: the place of the last plan's chunk that draws it."""
+    """If `token_ids` may still lack the token at `end - 1`: the place in the last plan that draws it."""
+    last_tokens: Sequence[int] = ()
+    """Those just before `end`, if they are known but `token_ids` may still lack them."""
     state_route: StateRoute | None = None
     """Only for a model with recurrent states."""
     pooling: PoolingOrder | None = None
@@ -154,9 +161,19 @@ class Chunk:
 
 @dataclass(slots=True)
 class StepPlan:
+    """Its places are those of the sequences that it repeats, and then those of its chunks."""
+
     chunks: list[Chunk]
+    repeated: list[int] = field(default_factory=list)
+    """Places in the last plan, whose sequences each take the token that they draw there, and draw the next.
+
+    Most of a large step is such rows, which cost next to nothing as they need no `Chunk`. All else is as it was in that
+    plan. They have a plain rule, and no mask, draft, recurrent state or picture.
+    """
+    grown: list[int] = field(default_factory=list)
+    """The indices in `repeated` of those whose block tables may have grown."""
     late_masks: Sequence[int] = ()
-    """The places of the chunks whose masks follow from awaited tokens. `Executor.supply_masks` brings them."""
+    """The indices of the chunks whose masks follow from awaited tokens. `Executor.supply_masks` brings them."""
     tower: TowerOrder | None = None
     """A plan may have this and no chunks."""
 
@@ -201,13 +218,17 @@ def drawn_result(token_id: int) -> ChunkResult:
     return ChunkResult(None if token_id < 0 else token_id)
 
 
+def as_result(entry: ChunkResult | int) -> ChunkResult:
+    return drawn_result(entry) if isinstance(entry, int) else entry
+
+
 @dataclass(slots=True)
 class StepResult:
     entries: Sequence[ChunkResult | int]
-    """In the plan's order. A token, or -1 for none, may stand for a result that has nothing else."""
+    """For each place in the plan. A token, or -1 for none, may stand for a result that has nothing else."""
 
     @property
     def chunks(self) -> list[ChunkResult]:
         """The entries as results, which they remain."""
-        self.entries = chunks = [drawn_result(one) if isinstance(one, int) else one for one in self.entries]
+        self.entries = chunks = list(map(as_result, self.entries))
         return chunks

@@ -3,9 +3,9 @@
 Every hashed message starts with a tag and every field with its length, so no two inputs share an encoding.
 """
 
-from array import array
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
+from struct import Struct
 
 from octavo.core.pictures import TileSpan
 
@@ -16,7 +16,7 @@ _LINK_TAG = b"link"
 class KeyChain:
     """The digests of a growing list of tokens, one for each whole span, computed when first asked for."""
 
-    __slots__ = ("_digests", "_lookahead", "_span", "_tiles", "_token_ids")
+    __slots__ = ("_digests", "_lookahead", "_pack", "_span", "_tiles", "_token_ids")
 
     def __init__(
         self,
@@ -39,6 +39,7 @@ class KeyChain:
         self._token_ids = token_ids
         self._span = span
         self._lookahead = lookahead
+        self._pack = Struct(f"{span + lookahead}q").pack
         self._tiles: dict[int, bytes] = {}
         for start, _, _, tile in tile_spans:
             self._tiles[start // span] = self._tiles.get(start // span, b"") + start.to_bytes(8) + tile.key
@@ -54,9 +55,9 @@ class KeyChain:
         while len(digests) <= index + 1:
             end = len(digests) * self._span
             assert end <= self.reach
-            tokens = array("q", self._token_ids[end - self._span : end + self._lookahead])
+            tokens = self._pack(*self._token_ids[end - self._span : end + self._lookahead])
             tiles = self._tiles.get(len(digests) - 1, b"")
-            digests.append(sha256(_LINK_TAG + digests[-1] + tokens.tobytes() + tiles).digest())
+            digests.append(sha256(_LINK_TAG + digests[-1] + tokens + tiles).digest())
         return digests[index + 1]
 
 

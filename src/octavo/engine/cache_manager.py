@@ -161,6 +161,8 @@ class CacheManager:
     def publish(self, lease: Lease, end: int) -> None:
         """Of each span that is complete at `end`, publish the blocks that are still read at the span's end."""
         chain, span = lease.chain, self._span
+        if end < lease.published + span:
+            return
         if chain is None:
             lease.published = end - end % span
             return
@@ -188,13 +190,16 @@ class CacheManager:
         """Whether a sequence that would resume at `position` is to wait for a further one, which is on its way."""
         return self.tiers is not None and self.tiers.must_wait(lease, position, limit)
 
-    # Blocks serve any boundary, and at once. Only snapshots need the next two.
+    # Blocks serve any boundary, and at once. Only snapshots need the next three.
 
     def begin_step(self) -> None:
         """The last step is planned in full."""
 
     def foresee(self, lease: Lease, start: int, end: int, waiting: Iterable[Lease]) -> None:
         """A prompt's chunk is about to be planned, and these sequences will come after it."""
+
+    def move_on(self, lease: Lease, count: int) -> None:
+        """The one token that was last prepared comes so much later, as drafts before it were accepted."""
 
     def _missing_in_span(self, chain: KeyChain, start: int) -> Iterator[tuple[Hashable, bool]]:
         for number, group in enumerate(self._groups):

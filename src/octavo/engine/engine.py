@@ -1,6 +1,7 @@
 """The engine: sequences go in, and each step is schedule, execute, update. One thread at a time may call it.
 
-An executor may ask for several steps in flight. `step` then tops them up, and waits only for the oldest.
+An executor may ask for several steps in flight. `step` then tops them up, and waits only for the oldest. A plan that
+depends on that one's drafts is made before the wait, and submitted right after it.
 """
 
 from collections import deque
@@ -77,12 +78,15 @@ class Engine:
         if updates := self._scheduler.update_held():
             return updates
         try:
-            self.last_step.started_ids = self._submit_steps()
+            unsettled = self._submit_steps()
             if not self._in_flight:
                 self.last_step.is_stalled = not (self._tiers and self._tiers.wait())
                 return []
             step = self._in_flight.popleft()
             result = self._executor.collect()
+            if unsettled:
+                self._scheduler.settle(unsettled, result)
+                self._submit(unsettled)
         except BaseException as error:
             self._has_lost_ranks = isinstance(error, EngineDeadError)
             self._discard_plans()
@@ -172,22 +176,28 @@ class Engine:
                     self._tiers.flush()
             self._executor.close()
 
-    def _submit_steps(self) -> list[int]:
-        """Returns the sequences that were admitted for the first time."""
-        started_ids = []
+    def _submit_steps(self) -> Step | None:
+        """Returns a step that is planned, but has to be settled first."""
         if self._tiers:
             self._tiers.poll()
         while len(self._in_flight) < self._max_in_flight:
             step = self._scheduler.schedule()
-            started_ids += step.started_ids
-            if not (step.sequences or step.plan.tower):
+            if step.started_ids:
+                self.last_step.started_ids = [*self.last_step.started_ids, *step.started_ids]
+            if step.provisional:
+                return step
+            if not (step.sequences or step.repeated or step.plan.tower):
                 break
-            if self._tiers:
-                self._tiers.precede_plan()
-            step.num_tokens = sum([chunk.end - chunk.start + len(chunk.drafts) for chunk in step.plan.chunks])
-            self._executor.submit(step.plan)
-            self._in_flight.append(step)
-        return started_ids
+            self._submit(step)
+        return None
+
+    def _submit(self, step: Step) -> None:
+        if self._tiers:
+            self._tiers.precede_plan()
+        rows = [chunk.end - chunk.start + len(chunk.drafts) for chunk in step.plan.chunks]
+        step.num_tokens = len(step.repeated) + sum(rows)
+        self._executor.submit(step.plan)
+        self._in_flight.append(step)
 
     def _discard_plans(self) -> None:
         self._in_flight = deque([None] * len(self._in_flight))

@@ -20,18 +20,19 @@ Several steps may be planned before the first result arrives, provided that they
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
 from octavo.core.engine_info import EngineStats
-from octavo.core.plan import StepPlan, StepResult, drawn_result
+from octavo.core.plan import StepPlan, StepResult, as_result
 from octavo.core.sequence import SequenceRequest, SequenceUpdate
 from octavo.engine.adapter_turns import AdapterTurns, adapter_names
 from octavo.engine.cache_manager import CacheManager
 from octavo.engine.held_results import HeldResults, Result
 from octavo.engine.jobs import Jobs
 from octavo.engine.sequence_state import SequenceState
+from octavo.engine.speculation.provisional import Provisional
 from octavo.engine.speculation.speculator import Speculator
 from octavo.engine.tower_queue import TowerQueue
 
@@ -63,6 +64,8 @@ class Step:
     plan: StepPlan = field(default_factory=lambda: StepPlan([]))
     sequences: list[SequenceState] = field(default_factory=list)
     """The owner of each chunk."""
+    repeated: list[SequenceState] = field(default_factory=list)
+    """The owner of each of the plan's repeated rows."""
     started_ids: list[int] = field(default_factory=list)
     num_tokens: int = 0
     """The plan's rows, which the engine counts as it submits them."""
@@ -74,6 +77,8 @@ class Step:
     """Tokens for the short prompts that pass a long one."""
     void: set[SequenceState] = field(default_factory=set)
     """Those whose tokens were drawn without their masks, and are dropped (see overlap.py)."""
+    provisional: Sequence[Provisional] = ()
+    """If there are any, the plan can be submitted only after `settle`."""
     has_overrun: bool = False
     """Whether a picture that cannot be cut has taken it past the budget."""
 
@@ -130,7 +135,7 @@ class Scheduler:
         """An unknown id is ignored."""
         if (sequence := self._jobs.remove(sequence_id)) is None:
             return
-        sequence.finished = True
+        sequence.finished, sequence.plain_until = True, 0
         for queue in (self._running, self._waiting):
             index = bisect_left(queue, sequence.precedence, key=_precedence)
             if index < len(queue) and queue[index] is sequence:
@@ -178,25 +183,38 @@ class Scheduler:
         if self._tower:
             self._tower.complete(step.plan, step.sequences)
         if self._speculator:
-            self._speculator.add_drafts(step.sequences, step.plan.chunks, step.spare_tokens)
+            step.provisional = self._find_provisional(step)
+            self._speculator.add_drafts(step.sequences, step.plan.chunks, step.spare_tokens, step.provisional)
         return step
+
+    def settle(self, step: Step, result: StepResult) -> None:
+        """Complete a step's provisional chunks from the result of the step before, ahead of that one's `update`."""
+        for one in step.provisional:
+            assert one.chunk.awaited is not None
+            one.settle(as_result(result.entries[one.chunk.awaited]), self._cache)
 
     def update(self, step: Step, result: StepResult, bare_tokens: list[int]) -> list[SequenceUpdate]:
         """An update with nothing but a token may go to `bare_tokens` instead, as `from_bare_tokens` reads them."""
         results: list[Result] = []
         num_before = len(bare_tokens)
-        is_watched = self._speculator is not None
-        for sequence, chunk, entry in zip(step.sequences, step.plan.chunks, result.entries, strict=True):
+        for sequence, entry in zip(step.repeated, result.entries, strict=False):
+            if type(entry) is int and entry >= 0 and sequence.plain_until and entry not in sequence.stop_ids:
+                sequence.token_ids.append(entry)
+                bare_tokens += (sequence.sequence_id, entry, sequence.num_cached_tokens or 0)
+            else:
+                results.append((sequence, sequence.repeated_chunk(), as_result(entry)))
+        is_watched, entries = self._speculator is not None, result.entries[len(step.repeated) :]
+        for sequence, chunk, entry in zip(step.sequences, step.plan.chunks, entries, strict=True):
             if not isinstance(entry, int):
                 results.append((sequence, chunk, entry))
                 continue
             token_ids = sequence.token_ids
             is_midway = sequence.num_prompt_tokens < chunk.end == len(token_ids) < sequence.plain_until
-            if is_midway and not (is_watched or entry < 0 or entry in sequence.stop_ids or sequence.finished):
+            if is_midway and not (is_watched or entry < 0 or entry in sequence.stop_ids):
                 token_ids.append(entry)
                 bare_tokens += (sequence.sequence_id, entry, sequence.num_cached_tokens or 0)
             else:
-                results.append((sequence, chunk, drawn_result(entry)))
+                results.append((sequence, chunk, as_result(entry)))
         self._totals.generated_tokens += (len(bare_tokens) - num_before) // 3
         if step.void:
             results = [one for one in results if one[0] not in step.void]
@@ -239,11 +257,15 @@ class Scheduler:
             prefix_cache_queries=totals.prefix_cache_queries,
             prefix_cache_hits=totals.prefix_cache_hits,
             num_preemptions=totals.num_preemptions,
-            running_adapters=adapter_names(self._running if has_adapters else ()),
-            waiting_adapters=adapter_names(self._waiting if has_adapters else ()),
+            running_adapters=adapter_names(self._running) if has_adapters else frozenset(),
+            waiting_adapters=adapter_names(self._waiting) if has_adapters else frozenset(),
             num_deferred=min(self._num_deferred, len(self._waiting)),
             **(self._speculator.counts() if self._speculator else {}),
         )
+
+    def _find_provisional(self, step: Step) -> Sequence[Provisional]:
+        """Only overlap.py plans any."""
+        return ()
 
     def _absorb(self, results: Iterable[Result]) -> list[SequenceUpdate]:
         updates, totals = [], self._totals
@@ -357,20 +379,33 @@ class Scheduler:
         Returns the index of the first that it has left alone.
         """
         running, extend, chunks = self._running, self._cache.extend, step.plan.chunks
+        repeated, places = step.repeated, step.plan.repeated
         if self._config.num_stages > 1:
             return index
         stop = len(running) if candidate is None else bisect_left(running, candidate.precedence, index, key=_precedence)
-        for place in range(index, stop):
-            sequence = running[place]
-            lease, start = sequence.lease, sequence.num_computed
-            end = len(sequence.token_ids) + sequence.num_pending_tokens
+        for sequence in running[index:stop]:
+            start = sequence.num_computed
+            if start < sequence.repeats_until or (sequence.repeats_until and self._repeat_further(step, sequence)):
+                places.append(sequence.awaited)
+                sequence.num_computed, sequence.awaited = start + 1, len(repeated)
+                repeated.append(sequence)
+                continue
+            lease, end = sequence.lease, len(sequence.token_ids) + sequence.num_pending_tokens
             is_ready = end <= lease.quiet_until and lease.state_route is None
             if end - start != 1 or not (is_ready or extend(lease, start, end)):
-                stop = place
-                break
+                return running.index(sequence, index)
             chunks.append(sequence.plan_chunk(end))
-        step.sequences += running[index:stop]
+            step.sequences.append(sequence)
         return stop
+
+    def _repeat_further(self, step: Step, sequence: SequenceState) -> bool:
+        """For one that has reached `repeats_until`: whether it can be repeated on, in a new block if need be."""
+        start = sequence.num_computed
+        if start >= sequence.last_position - 1 or not self._cache.extend(sequence.lease, start, start + 1):
+            return False
+        sequence.allow_repeats()
+        step.plan.grown.append(len(step.repeated))
+        return True
 
     def _advance(self, step: Step, sequence: SequenceState) -> bool:
         """Plan as much of a running sequence as the budget and the pool allow. Returns whether that is all of it."""
@@ -436,9 +471,12 @@ class Scheduler:
         if self._tower:
             self._tower.release(sequence)
         sequence.num_computed, sequence.num_uncached_tokens = 0, None
+        sequence.stop_awaiting()
         insort(self._waiting, sequence, key=_precedence)
         return sequence
 
 
 def _count_single_tokens(sequences: list[SequenceState]) -> int:
-    return [len(one.token_ids) + one.num_pending_tokens - one.num_computed for one in sequences].count(1)
+    others = [one for one in sequences if one.num_computed >= one.repeats_until]
+    gaps = [len(one.token_ids) + one.num_pending_tokens - one.num_computed for one in others]
+    return len(sequences) - len(others) + gaps.count(1)

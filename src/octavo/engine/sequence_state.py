@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from octavo.core.errors import ValidationError
@@ -45,6 +46,7 @@ class SequenceState:
         "precedence",
         "preempted_in",
         "prompt_logprobs",
+        "repeats_until",
         "request",
         "rule",
         "sequence_id",
@@ -56,7 +58,7 @@ class SequenceState:
     def __init__(self, request: SequenceRequest, token_ids: list[int], lease: Lease, precedence: Precedence) -> None:
         self.request = request
         self.sequence_id, self.rule, self._adapter = request.sequence_id, request.rule, request.adapter
-        self.stop_ids = request.rule.stop_token_ids
+        self.stop_ids = _shared(request.rule.stop_token_ids)
         """These four are the request's. A large step's time goes into fetching objects, so it is spared two."""
         self.token_ids = token_ids
         self.lease = lease
@@ -68,7 +70,9 @@ class SequenceState:
         self.num_pending_tokens = 0
         """Drawn by a step in flight, and planned for although their values are unknown (see overlap.py)."""
         self.awaited = 0
-        """With a pending token: the place of the chunk that draws it."""
+        """With a pending token: the place in the last plan that draws it."""
+        self.repeats_until = 0
+        """Before this position, a plan need only say that the sequence goes on (see `StepPlan.repeated`)."""
         self.num_computed = 0
         self.num_cached_tokens: int | None = None
         """None until the first admission."""
@@ -117,12 +121,25 @@ class SequenceState:
         self.num_computed = end
         if samples and self.num_pending_tokens:
             chunk.awaited = self.awaited
+            self.stop_awaiting()
         elif samples and self.guide is not None:
             chunk.mask = self.guide.mask
         if self.next_scored < self.num_prompt_tokens and self.next_scored <= end:
             chunk.scored = range(self.next_scored, min(end + 1, self.num_prompt_tokens))
             self.next_scored = chunk.scored.stop
         return chunk
+
+    def allow_repeats(self) -> None:
+        """The row that fills a block can be repeated too, as the block is published only once that token is known."""
+        self.repeats_until = min(self.lease.quiet_until + 1, self.last_position - 1)
+
+    def stop_awaiting(self) -> None:
+        self.num_pending_tokens = self.repeats_until = 0
+
+    def repeated_chunk(self) -> Chunk:
+        """What a repeated row stands for, when its result has come."""
+        end = len(self.token_ids)
+        return Chunk(self.token_ids, self.num_prompt_tokens, end - 1, end, self.lease.tables, self.rule, samples=True)
 
     def discard_plans(self) -> None:
         """A half-scored prompt starts again, since the weights may be about to change."""
@@ -149,7 +166,7 @@ class SequenceState:
                 if update.finish_reason is None:
                     self._append(drawn, update)
             if chunk.block_tables is self.lease.tables:  # Unless it has been preempted meanwhile.
-                self.num_computed = len(self.token_ids) - 1
+                self.num_computed = max(self.num_computed, len(self.token_ids) - 1)
         return update
 
     def _append(self, result: ChunkResult, update: SequenceUpdate) -> None:
@@ -183,6 +200,12 @@ class SequenceState:
 
     def _first_unscored(self) -> int:
         return self.num_prompt_tokens if self.prompt_logprobs is None else 1
+
+
+@lru_cache(maxsize=16)
+def _shared(stop_ids: frozenset[int]) -> frozenset[int]:
+    """Most requests have the same, and one copy stays in the processor's cache."""
+    return stop_ids
 
 
 def _has_nan(reports: Iterable[TokenLogprobs]) -> bool:

@@ -10,6 +10,9 @@ They are taken where a later prompt is likely to need one, and never at the cost
 
 A slot that a step reads or writes is held until the next step is planned, and a snapshot that a step writes is
 published only then. So no chunk touches a slot that another chunk of its step writes.
+
+When steps overlap, a chunk may be planned before the tokens that name its boundary are in. It then writes to another
+slot all the same, and the old one becomes the snapshot once they are.
 """
 
 from bisect import bisect_left
@@ -58,6 +61,12 @@ class _Unwritten(NamedTuple):
     worth: Worth
 
 
+class _Unnamed(NamedTuple):
+    boundary: int
+    slot: int
+    num_pending: int
+
+
 class SnapshottingCacheManager(CacheManager):
     def __init__(self, layout: CacheLayout, *, max_chunk: int, prefix_caching: bool, key_lookahead: int = 0) -> None:
         super().__init__(layout, max_chunk=max_chunk, prefix_caching=prefix_caching, key_lookahead=key_lookahead)
@@ -67,12 +76,15 @@ class SnapshottingCacheManager(CacheManager):
         self._held_for_step: list[int] = []
         self._unwritten: dict[bytes, _Unwritten] = {}
         """The snapshots that the last step planned, by key."""
+        self._unnamed: dict[Lease, _Unnamed] = {}
+        """The slots that the last step's chunks have left behind, at boundaries whose tokens were in flight."""
         self._step_waits = self._last_step_waited = False
 
     def begin_step(self) -> None:
         for key, (_, slot, worth) in self._unwritten.items():
             self.slots.publish_snapshot(slot, key, worth)
         self._unwritten.clear()
+        self._unnamed.clear()
         self.slots.release(self._held_for_step)
         self._held_for_step.clear()
         self._last_step_waited, self._step_waits = self._step_waits, False
@@ -142,13 +154,37 @@ class SnapshottingCacheManager(CacheManager):
             return False
         holding = self._holdings[lease]
         if start >= holding.last_boundary + self._span and lease.chain is not None:
-            self._leave_snapshot(holding, lease.chain, self._boundary(min(start, lease.chain.reach)))
+            if (boundary := self._boundary(start)) <= lease.chain.reach:
+                self._leave_snapshot(holding, lease.chain, boundary)
+            elif holding.source == holding.slot:
+                self._leave_unnamed(lease, boundary, holding.position)
         saves = self._plan_snapshots(holding, lease.chain, end) if holding.marks and lease.chain else ()
         lease.state_route = StateRoute(holding.source, start - holding.position, (*saves, (end, holding.slot)))
         self._held_for_step += holding.borrowed()
         holding.source = holding.slot
         holding.position = end
         return True
+
+    def move_on(self, lease: Lease, count: int) -> None:
+        assert lease.state_route is not None
+        holding, (source, num_pending, _) = self._holdings[lease], lease.state_route
+        start = holding.position - 1
+        if source == holding.slot and lease.chain is not None:
+            self._leave_unnamed(lease, self._boundary(start + count), start - num_pending)
+            self._held_for_step += holding.borrowed()
+        holding.source = holding.slot
+        holding.position += count
+        lease.state_route = StateRoute(source, num_pending + count, ((holding.position, holding.slot),))
+
+    def publish(self, lease: Lease, end: int) -> None:
+        super().publish(lease, end)
+        if lease.chain and lease in self._unnamed and self._unnamed[lease].boundary <= lease.published:
+            holding, (boundary, slot, num_pending) = self._holdings[lease], self._unnamed.pop(lease)
+            if not self._raise_worth(key := self._name(lease.chain, boundary), worth := self._usual_worth(boundary)):
+                if (latest := self._find_latest(holding)) is not None:
+                    self.slots.forget(latest)
+                self.slots.publish_snapshot(slot, key, worth, num_pending)
+                holding.latest_key = key
 
     def release(self, lease: Lease) -> None:
         if (holding := self._holdings.pop(lease, None)) is not None:
@@ -202,10 +238,9 @@ class SnapshottingCacheManager(CacheManager):
 
     def _leave_snapshot(self, holding: _Holding, chain: KeyChain, boundary: int) -> None:
         """Turn the sequence's slot into the snapshot at a boundary that it has just reached, and give it another."""
-        usual = Worth.LATEST if boundary % (OUTPUT_WAYPOINT_SPANS * self._span) else Worth.WAYPOINT
         can_freeze = self._can_freeze(holding, boundary) and (self.prefix_caching or boundary in holding.marks)
         holding.last_boundary = boundary
-        worth = holding.marks.pop(boundary, usual)
+        worth = holding.marks.pop(boundary, self._usual_worth(boundary))
         if not can_freeze or self._raise_worth(key := self._name(chain, boundary), worth):
             return
         if (latest := self._find_latest(holding)) is not None:
@@ -214,6 +249,17 @@ class SnapshottingCacheManager(CacheManager):
             self.slots.publish_snapshot(holding.slot, key, worth, boundary - holding.position)
             holding.slot = self.slots.allocate()
             holding.latest_key = key
+
+    def _leave_unnamed(self, lease: Lease, boundary: int, state_position: int) -> None:
+        """`_leave_snapshot`, but for the name, which `publish` gives it."""
+        holding = self._holdings[lease]
+        is_new = boundary >= state_position and boundary > holding.last_boundary
+        if is_new and self.prefix_caching and self.slots.has_room_for(self._usual_worth(boundary)):
+            self._unnamed[lease] = _Unnamed(boundary, holding.slot, boundary - state_position)
+            holding.slot, holding.last_boundary = self.slots.allocate(), boundary
+
+    def _usual_worth(self, boundary: int) -> Worth:
+        return Worth.LATEST if boundary % (OUTPUT_WAYPOINT_SPANS * self._span) else Worth.WAYPOINT
 
     def _leave_last_snapshot(self, holding: _Holding, chain: KeyChain, boundary: int) -> None:
         """It takes no snapshot away, as a sequence that is being admitted may have just found that one."""

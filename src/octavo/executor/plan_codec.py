@@ -9,7 +9,7 @@ import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 from octavo.core.adapter import Adapter
 from octavo.core.plan import Chunk, ChunkResult, SamplingRule, StepPlan, StepResult
@@ -41,6 +41,8 @@ def _bare_token(result: ChunkResult) -> ChunkResult | int:
 class EncodedPlan(NamedTuple):
     empty_plan: StepPlan
     rows: list[_Row]
+    growth: list[tuple[int, list[_Tail]]]
+    """The keys and tails of the repeated sequences that have grown."""
     forgotten_keys: list[int]
     new_adapters: list[Adapter]
     forgotten_digests: list[str]
@@ -53,6 +55,16 @@ class _Sent:
     lengths: list[int]
     rule: SamplingRule | None = None
 
+    def catch_up(self, lists: Sequence[Sequence[int]]) -> list[_Tail]:
+        tails: list[_Tail] = []
+        for index, now in enumerate(lists):
+            is_same = now is self.lists[index]
+            if not is_same or len(now) > self.lengths[index]:
+                kept = self.lengths[index] if is_same else 0
+                tails.append((index, kept, now[kept:]))
+                self.lists[index], self.lengths[index] = now, len(now)
+        return tails
+
 
 class PlanEncoder:
     def __init__(self, patience: int, max_adapters: int) -> None:
@@ -62,6 +74,8 @@ class PlanEncoder:
         self._num_plans = 0
         self._recent: dict[int, _Sent] = {}
         self._older: dict[int, _Sent] = {}
+        self._keys: list[int] = []
+        """By place in the last plan that had any."""
         self._digests: dict[str, None] = {}
         """The least recently used first."""
 
@@ -69,31 +83,34 @@ class PlanEncoder:
         empty_plan = copy.copy(plan)
         empty_plan.chunks = []
         rows = list(map(self._row, plan.chunks))
+        if plan.repeated or rows:
+            self._keys = [*map(self._keys.__getitem__, plan.repeated), *(row[0] for row in rows)]
+        growth = [self._growth(self._keys[index]) for index in plan.grown]
         forgotten: list[int] = []
         self._num_plans += 1
         if self._num_plans % self._patience == 0:
+            repeated = self._keys[: len(plan.repeated)]
+            self._recent.update((key, self._older.pop(key)) for key in repeated if key in self._older)
             forgotten = list(self._older)
             self._older = self._recent
             self._recent = {}
-        return EncodedPlan(empty_plan, rows, forgotten, *self._turn_adapters(plan))
+        return EncodedPlan(empty_plan, rows, growth, forgotten, *self._turn_adapters(plan))
 
     def _row(self, chunk: Chunk) -> _Row:
         key = id(chunk.token_ids)
         lists = [chunk.token_ids, *chunk.block_tables]
         if (sent := self._recent.get(key)) is None:
             sent = self._recent[key] = self._older.pop(key, _Sent([None] * len(lists), [0] * len(lists)))
-        tails: list[_Tail] = []
-        for index, now in enumerate(lists):
-            is_same = now is sent.lists[index]
-            if not is_same or len(now) > sent.lengths[index]:
-                kept = sent.lengths[index] if is_same else 0
-                tails.append((index, kept, now[kept:]))
-                sent.lists[index], sent.lengths[index] = now, len(now)
+        tails = sent.catch_up(lists)
         rule = None if chunk.rule is sent.rule else chunk.rule
         sent.rule = chunk.rule
         digest, rare = chunk.adapter.digest if chunk.adapter else None, _rare_values(chunk)
         usual = chunk.num_prompt_tokens, chunk.start, chunk.end, chunk.samples, chunk.awaited
         return key, tails, rule, digest, *usual, None if rare == _NOTHING_RARE else rare
+
+    def _growth(self, key: int) -> tuple[int, list[_Tail]]:
+        sent = self._recent.get(key) or self._older[key]
+        return key, sent.catch_up(cast(list[Sequence[int]], sent.lists))
 
     def _turn_adapters(self, plan: StepPlan) -> tuple[list[Adapter], list[str]]:
         used = {chunk.adapter.digest: chunk.adapter for chunk in plan.chunks if chunk.adapter}
@@ -117,6 +134,9 @@ class PlanDecoder:
         self._adapters.update((adapter.digest, adapter) for adapter in encoded.new_adapters)
         for key in encoded.forgotten_keys:
             del self._lists[key], self._rules[key]
+        for key, tails in encoded.growth:
+            for index, _, values in tails:
+                self._lists[key][index] += values
         plan = encoded.empty_plan
         plan.chunks = list(map(self._chunk, encoded.rows))
         return plan

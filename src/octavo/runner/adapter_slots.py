@@ -32,19 +32,24 @@ class AdapterSlots:
         """By digest, the least recently used first. They do not keep an adapter's own tensors alive."""
 
     def prepare(self, chunks: Sequence[Chunk], batch: Batch) -> Batch:
-        """Put the chunks' adapters in slots, and give each of the batch's rows its own."""
+        """Put the chunks' adapters in slots, and give each of the batch's rows its own.
+
+        Repeated rows come first, and keep theirs: the batch has the slots of just those, or none for the base model.
+        """
         needed = {chunk.adapter.digest: chunk.adapter for chunk in chunks if chunk.adapter}
-        if not needed:
-            return batch
-        assert len(needed) <= self._num_slots, "the plan has too many adapters"
-        residents = self._residents
-        for digest in needed:
-            if digest in residents:
-                residents[digest] = residents.pop(digest)
+        kept = [] if batch.adapter_slots is None else batch.adapter_slots.tolist()
+        if not (needed or any(kept)):
+            return replace(batch, adapter_slots=None) if kept else batch
+        residents, kept_slots = self._residents, set(kept)
+        in_use = {*needed, *(digest for digest, resident in residents.items() if resident.slot in kept_slots)}
+        assert len(in_use) <= self._num_slots, "the plan has too many adapters"
+        for digest in [digest for digest in residents if digest in in_use]:
+            residents[digest] = residents.pop(digest)
         for digest, adapter in needed.items():
             if digest not in residents:
                 self._swap_in(adapter)
-        slots = [residents[chunk.adapter.digest].slot if chunk.adapter else BASE_SLOT for chunk in chunks]
+        slots = kept or [BASE_SLOT] * (len(batch.row_starts) - 1 - len(chunks))
+        slots += [residents[chunk.adapter.digest].slot if chunk.adapter else BASE_SLOT for chunk in chunks]
         return replace(batch, adapter_slots=np.array(slots, np.int32).repeat(np.diff(batch.row_starts)))
 
     def _swap_in(self, adapter: Adapter) -> None:

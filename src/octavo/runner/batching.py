@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from octavo.backends.base import NO_SLOT, Batch, Ints, SlotAccess, dense_tables
-from octavo.core.plan import Chunk, StepResult
+from octavo.backends.base import NO_SLOT, Batch, Ints, Repeated, SlotAccess, dense_tables
+from octavo.core.plan import Chunk, StepResult, as_result
 
 
 def build_batch(chunks: Sequence[Chunk], *, lists_tables: bool = False) -> Batch:
@@ -57,6 +58,33 @@ def build_batch(chunks: Sequence[Chunk], *, lists_tables: bool = False) -> Batch
     )
 
 
+def repeat_rows(previous: Batch, repeated: list[int], grown: Sequence[int], rest: Batch | None) -> Batch:
+    """For an accelerator: a row for each sequence at these places in the previous batch, and then the `rest`."""
+    assert previous.listed_tables is not None
+    count, tables = len(repeated), previous.listed_tables
+    row_starts = np.arange(count + 1, dtype=np.int32)
+    places = rows = row_starts[:-1]
+    if repeated != _in_order(len(tables)):
+        places, tables = np.array(repeated, np.int32), list(map(tables.__getitem__, repeated))
+    last_rows = previous.row_starts.take(places + 1) - 1
+    token_ids, positions = np.zeros(count, np.int32), previous.positions.take(last_rows) + 1
+    if rest is not None:
+        token_ids, positions = np.concatenate([token_ids, rest.token_ids]), np.concatenate([positions, rest.positions])
+        row_starts = np.concatenate([rows, rest.row_starts + count])
+        rows = np.concatenate([rows, rest.output_rows + count])
+        tables = [*tables, *(rest.listed_tables or ())]
+    no_tables = np.empty((len(previous.block_tables), len(tables), 0), np.int32)
+    batch = Batch(token_ids, positions, row_starts, no_tables, rows, listed_tables=tables)
+    batch.repeated = Repeated(previous.listed_tables, places, grown)
+    batch.adapter_slots = None if previous.adapter_slots is None else previous.adapter_slots.take(last_rows)
+    return batch
+
+
+@lru_cache(maxsize=4)
+def _in_order(count: int) -> list[int]:
+    return list(range(count))
+
+
 def _token_types(num_rows: int, typed_rows: Sequence[slice]) -> Ints:
     types = np.zeros(num_rows, np.int32)
     for rows in typed_rows:
@@ -83,16 +111,40 @@ def _slot_access(chunks: Sequence[Chunk], row_starts: Sequence[int]) -> SlotAcce
     return SlotAccess(sources, num_pending, saves, pending_slots, pending_indices)
 
 
-def fill_in(chunks: Sequence[Chunk], previous: StepResult) -> list[Chunk]:
-    """With each awaited token in its place."""
+def spell_out(
+    repeated: Sequence[int], chunks: Sequence[Chunk], last_chunks: Sequence[Chunk], last_result: StepResult
+) -> list[Chunk]:
+    """A chunk for each of a plan's places, once the last step has ended. `last_chunks` are spelt out too."""
+    repeats = [_repeat(last_chunks[place], place) for place in repeated]
+    return [chunk if chunk.awaited is None else fill_in(chunk, last_result) for chunk in (*repeats, *chunks)]
 
-    def fill(chunk: Chunk, place: int) -> Chunk:
-        # A chunk that drew no token has failed, and this chunk's result will be dropped.
-        entry = previous.entries[place]
-        token_id = max(entry, 0) if isinstance(entry, int) else entry.token_id or 0
-        return replace(chunk, token_ids=Continued(chunk.token_ids, chunk.end - 1, [token_id]))
 
-    return [chunk if chunk.awaited is None else fill(chunk, chunk.awaited) for chunk in chunks]
+def _repeat(last: Chunk, place: int) -> Chunk:
+    tokens, end = last.token_ids, last.end
+    if len(own_list(tokens)) >= end:  # The list has caught up, as it does with each new block.
+        tokens = own_list(tokens)
+    chunk = Chunk(tokens, last.num_prompt_tokens, end, end + 1, last.block_tables, last.rule, samples=True)
+    chunk.adapter, chunk.awaited = last.adapter, place
+    return chunk
+
+
+def fill_in(chunk: Chunk, previous: StepResult) -> Chunk:
+    """With its awaited token in its place."""
+    assert chunk.awaited is not None
+    # A chunk that drew no token has failed, and this chunk's result will be dropped.
+    token_id = as_result(previous.entries[chunk.awaited]).token_id or 0
+    return replace(chunk, token_ids=Continued(chunk.token_ids, chunk.end - 1, [token_id]))
+
+
+def with_last_tokens(chunk: Chunk) -> Chunk:
+    if not (last := chunk.last_tokens):
+        return chunk
+    return replace(chunk, token_ids=Continued(chunk.token_ids, chunk.end - len(last), [*last]))
+
+
+def own_list(token_ids: Sequence[int]) -> Sequence[int]:
+    """The object that stands for a sequence from plan to plan."""
+    return token_ids.known if type(token_ids) is Continued else token_ids
 
 
 class Continued(Sequence[int]):
@@ -101,9 +153,12 @@ class Continued(Sequence[int]):
     __slots__ = ("known", "more", "num_known")
 
     def __init__(self, known: Sequence[int], num_known: int, more: list[int]) -> None:
-        self.known = known
-        self.num_known = num_known
-        self.more = more
+        if isinstance(known, Continued):  # So that they never nest.
+            more = [*known.more[: max(num_known - known.num_known, 0)], *more]
+            num_known, known = min(num_known, known.num_known), known.known
+        self.known: Sequence[int] = known
+        self.num_known: int = num_known
+        self.more: list[int] = more
 
     def __len__(self) -> int:
         return self.num_known + len(self.more)

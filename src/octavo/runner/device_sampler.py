@@ -6,47 +6,62 @@ device, which take in the token in flight without the host. Drafts are added on 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 import numpy as np
 
 from octavo.backends.accelerator import NOT_CARRIED, Accelerator, Penalties, QueuedScores, QueuedTokens, TokenCounts
-from octavo.backends.base import Array, Carried, Ints, LogitEdits
+from octavo.backends.base import Array, Batch, Carried, Ints, LogitEdits
 from octavo.core.engine_args import LogprobsMode
-from octavo.core.plan import Chunk, ChunkResult, StepResult, drawn_result
+from octavo.core.plan import Chunk, ChunkResult, StepResult, as_result, drawn_result
 from octavo.runner.batching import Continued, fill_in
 from octavo.runner.logit_edits import ListedTokens, logit_edits, mask_edits
 from octavo.runner.sampler import MAX_LOGIT_ROWS, Head, as_reports, row_slices
 from octavo.runner.seats import Seat, Seats
 from octavo.runner.speculation import accept, after_drafts
 
+_NONE: Ints = np.empty(0, np.int32)
+
 
 @dataclass(slots=True)
 class QueuedStep:
-    """Its rows are each sampling chunk's own, followed by those of its drafts."""
+    """Its rows are the repeated ones, and then each sampling chunk's own, followed by those of its drafts."""
 
     chunks: Sequence[Chunk]
-    first_rows: list[int] | None = None
-    """Of each chunk, and then the number of rows. None if each chunk has just one."""
+    num_repeated: int = 0
+    first_rows: Ints | None = None
+    """Of each place, and then the number of rows. None if each has just one."""
+    seats: Ints = field(default_factory=lambda: _NONE)
+    """Of each row."""
     tokens: QueuedTokens | None = None
     await_pass: Callable[[], None] | None = None
     """If it draws none. Or the host would queue all of a long prompt at once, ahead of any request that comes."""
     reports: list[tuple[list[int], QueuedScores]] = field(default_factory=list)
     """Rows, with their logprobs."""
     prompt_reports: list[tuple[int, Sequence[int], QueuedScores]] = field(default_factory=list)
-    """A chunk's place, and some of the tokens that it scores."""
+    """A chunk's index, and some of the tokens that it scores."""
     awaited_rows: Ints | None = None
-    """For each of the next step's chunks, the row that draws its token, or `NOT_CARRIED`. `carry_into` finds them."""
+    """For each of the next step's places, the row that draws its token, or `NOT_CARRIED`. `carry_into` finds them."""
 
-    def carry_into(self, chunks: Sequence[Chunk], row_starts: Ints) -> Carried | None:
+    def carry_into(self, chunks: Sequence[Chunk], batch: Batch) -> Carried | None:
         """Where the next step's rows find the tokens that they await."""
-        first_rows = self.first_rows or range(len(self.chunks))
-        listed = [NOT_CARRIED if chunk.awaited is None else first_rows[chunk.awaited] for chunk in chunks]
-        self.awaited_rows = places = np.array(listed, np.int32)
-        (awaiting,) = (places != NOT_CARRIED).nonzero()
-        if not len(awaiting) or self.tokens is None:
+        listed = [NOT_CARRIED if chunk.awaited is None else chunk.awaited for chunk in chunks]
+        rows, places = batch.row_starts[:-1], batch.repeated.places if batch.repeated else _NONE
+        if listed:
+            places = np.concatenate([places, np.array(listed, np.int32)])
+        if self.first_rows is not None:
+            places = np.where(places == NOT_CARRIED, places, self.first_rows[places])
+        self.awaited_rows = places
+        if NOT_CARRIED in listed:
+            (awaiting,) = (places != NOT_CARRIED).nonzero()
+            rows, places = rows[awaiting], places[awaiting]
+        return Carried(self.tokens.on_device, rows, places) if len(rows) and self.tokens else None
+
+    def drawn(self, batch: Batch) -> Carried | None:
+        """For a step without drafts: the row of its own batch that each token was drawn from."""
+        if self.tokens is None:
             return None
-        return Carried(self.tokens.on_device, row_starts[awaiting + 1] - 1, places[awaiting])
+        places = np.arange(len(self.seats), dtype=np.int32)
+        return Carried(self.tokens.on_device, batch.output_rows[: len(places)], places)
 
     def read(self) -> StepResult:
         """Waits for the device."""
@@ -59,13 +74,13 @@ class QueuedStep:
                 entries[row] = result = drawn_result(token_ids[row])
                 result.logprobs = report
         if self.first_rows is not None:
-            spans = zip(self.chunks, self.first_rows, self.first_rows[1:], strict=False)
-            entries = [
+            first_rows = self.first_rows[self.num_repeated :].tolist()
+            entries[self.num_repeated :] = [
                 entries[start] if stop - start == 1 else accept(chunk.drafts, _as_results(entries[start:stop]))
-                for chunk, start, stop in spans
+                for chunk, start, stop in zip(self.chunks, first_rows, first_rows[1:], strict=False)
             ]
-        for place, prompt_token_ids, scores in self.prompt_reports:
-            entries[place] = result = _as_results(entries[place : place + 1])[0]
+        for index, prompt_token_ids, scores in self.prompt_reports:
+            entries[self.num_repeated + index] = result = as_result(entries[self.num_repeated + index])
             result.prompt_logprobs = [*result.prompt_logprobs, *as_reports(prompt_token_ids, scores.wait())]
         return StepResult(entries)
 
@@ -80,7 +95,7 @@ class _Rows:
     """What a step's rows need, as the host gathers it."""
 
     table: Ints
-    """`Penalties.rows`, for all the rows."""
+    """`Penalties.rows`, for all the rows. The first column is filled in with each read of the head."""
     positions: Ints
     drafts: list[int] = field(default_factory=list)
     edits: dict[int, LogitEdits] = field(default_factory=dict)
@@ -100,19 +115,21 @@ class DeviceSampler:
         """Made on first use, which is in the profiling run."""
 
     def queue(
-        self, chunks: Sequence[Chunk], head: Head, previous: QueuedStep | None, read_previous: Callable[[], StepResult]
+        self,
+        chunks: Sequence[Chunk],
+        batch: Batch,
+        head: Head,
+        previous: QueuedStep | None,
+        read_previous: Callable[[], StepResult],
     ) -> QueuedStep:
         """It reads the previous step only for a bad word, which the host matches against the token in flight."""
-        sampling = [chunk for chunk in chunks if chunk.samples]
         previous = previous or QueuedStep(())
-        awaited_rows = previous.awaited_rows
-        if awaited_rows is not None and len(sampling) < len(chunks):
-            awaited_rows = awaited_rows[[chunk.samples for chunk in chunks]]
-        rows = self._gather(sampling, awaited_rows, read_previous)
-        num_rows = len(rows.table)
-        step = QueuedStep(chunks)
-        if not len(chunks) == len(sampling) == num_rows:
-            step.first_rows = list(accumulate([chunk.samples + len(chunk.drafts) for chunk in chunks], initial=0))
+        step = QueuedStep(chunks, len(batch.row_starts) - 1 - len(chunks))
+        counts = [chunk.samples + len(chunk.drafts) for chunk in chunks]
+        if counts.count(1) < len(counts):
+            step.first_rows = np.cumsum([0, *[1] * step.num_repeated, *counts], dtype=np.int32)
+        num_rows = step.num_repeated + sum(counts)
+        rows = self._gather(step, batch.positions.take(batch.output_rows[:num_rows]) + 1, previous, read_previous)
         if num_rows:
             carried = None if previous.tokens is None else previous.tokens.on_device
             # A full batch and some drafts still take one read of the head.
@@ -134,49 +151,55 @@ class DeviceSampler:
         seats, listed = self._seats, []
         uncounted: list[int] = []
         for row, history in enumerate(histories):
-            if seats.penalises[index := seats.index_of(history.known)]:
-                listed.append((row, index, NOT_CARRIED, len(uncounted), len(uncounted) + len(history.more)))
-                uncounted += history.more
+            if seats.penalises[index := seats.index_of(history)]:
+                first = len(uncounted)
+                uncounted += history[seats.num_counted[index] :]
+                listed.append((row, index, NOT_CARRIED, first, len(uncounted)))
         if listed:
             rows = np.array(listed, np.int32)
             penalties = Penalties(rows, seats.strengths[rows[:, 1]], None, np.array(uncounted, np.int32))
             self._token_counts().penalise(logits, penalties)
 
     def _gather(
-        self, chunks: Sequence[Chunk], awaited_rows: Ints | None, read_previous: Callable[[], StepResult]
+        self, step: QueuedStep, positions: Ints, previous: QueuedStep, read_previous: Callable[[], StepResult]
     ) -> _Rows:
-        indices, unusual = self._seats.find(chunks)
-        rows = _Rows(np.zeros((len(chunks), 5), np.int32), np.array([chunk.end for chunk in chunks], np.int32))
-        rows.table[:, 1] = indices
-        rows.table[:, 2] = NOT_CARRIED if awaited_rows is None else awaited_rows
-        if any(chunks[place].drafts for place in unusual):
-            counts = [1 + len(chunk.drafts) for chunk in chunks]
-            rows = _Rows(rows.table.repeat(counts, axis=0), rows.positions.repeat(counts))
-        rows.table[:, 0] = np.arange(len(rows.table))
+        seats, first, awaited = self._seats, step.num_repeated, previous.awaited_rows
+        chunks = [chunk for chunk in step.chunks if chunk.samples]
+        indices, own_seats = seats.find(_NONE if awaited is None else previous.seats.take(awaited[:first]), chunks)
+        all_counted = seats.num_counted.take(indices[first:]).tolist()
+        rows = _Rows(np.zeros((len(positions), 5), np.int32), positions)
+        if step.first_rows is None:
+            step.seats = indices
+            seats.num_counted.put(indices, positions)
+            rows.table[:, 2] = NOT_CARRIED if awaited is None else awaited
+        else:
+            counts = np.diff(step.first_rows)
+            step.seats = indices.repeat(counts[counts > 0])
+            seats.num_counted[indices] = positions[step.first_rows[:-1][counts > 0]]
+            rows.table[:, 2] = NOT_CARRIED if awaited is None else awaited.repeat(counts)
+        rows.table[:, 1] = step.seats
 
         listed_tokens = ListedTokens()
         counting_seats: list[int] = []
         counted: list[int] = []
-        for place, seat in unusual.items():
-            chunk = chunks[place]
-            if self._seats.penalises[seat.index]:
-                new = self._uncounted(seat, chunk)
+        for place, (chunk, seat, num_counted) in enumerate(zip(chunks, own_seats, all_counted, strict=True), first):
+            if num_counted != chunk.end - (chunk.awaited is not None) and seats.penalises[seat.index]:
+                new = self._uncounted(seat, num_counted, chunk)
                 counting_seats += [seat.index] * len(new)
                 counted += new
-            seat.num_counted = chunk.end
-            if chunk.awaited is not None and chunk.rule.bad_words:
-                (chunk,) = fill_in([chunk], read_previous())
             if chunk.end < seat.plain_from or chunk.mask is not None or chunk.drafts:
+                if chunk.awaited is not None and chunk.rule.bad_words:
+                    chunk = fill_in(chunk, read_previous())
                 _gather_extras(rows, place + len(rows.drafts), chunk, listed_tokens)
         if counted:
             self._token_counts().add(np.array(counting_seats, np.int32), np.array(counted, np.int32))
         return rows
 
-    def _uncounted(self, seat: Seat, chunk: Chunk) -> Sequence[int]:
+    def _uncounted(self, seat: Seat, num_counted: int, chunk: Chunk) -> Sequence[int]:
         """The output that the host knows and the seat has not counted."""
         num_known, num_prompt = chunk.end - (chunk.awaited is not None), chunk.num_prompt_tokens
-        if seat.num_counted <= num_known:
-            return chunk.token_ids[seat.num_counted : num_known]
+        if num_counted <= num_known:
+            return chunk.token_ids[num_counted:num_known]
         self._token_counts().reset(seat.index, chunk.token_ids[: num_prompt * (seat.rule.repetition_penalty != 1)])
         return chunk.token_ids[num_prompt:num_known]
 
@@ -186,15 +209,16 @@ class DeviceSampler:
         raw = self._raw_copy(logits, reported, start) if reported and not self._reports_processed else None
         if edited := [(row - start, edits) for row, edits in rows.edits.items() if start <= row < stop]:
             device.edit_logits(logits, edited)
-        indices = rows.table[start:stop, 1]
-        if len(penalised := rows.table[start:stop][seats.penalises[indices]]):
-            penalised[:, 0] -= start
-            penalties = Penalties(penalised, seats.strengths[penalised[:, 1]], carried, np.array(rows.drafts, np.int32))
-            self._token_counts().penalise(logits, penalties)
-        numbers = seats.numbers[indices]
-        numbers[:, 0] = np.arange(stop - start)
+        # `take` and `compress` cost a fraction of what indexing with an array does.
+        indices, table = step.seats[start:stop], rows.table[start:stop]
+        numbers = seats.numbers.take(indices, 0)
+        numbers[:, 0] = table[:, 0] = np.arange(stop - start, dtype=np.int32)
         numbers[:, 3] = rows.positions[start:stop]
-        token_ids = device.draw(logits, numbers, seats.filters[indices], keep_processed=bool(reported) and raw is None)
+        if len(penalised := table.compress(seats.penalises.take(indices), 0)):
+            strengths, drafts = seats.strengths.take(penalised[:, 1], 0), np.array(rows.drafts, np.int32)
+            self._token_counts().penalise(logits, Penalties(penalised, strengths, carried, drafts))
+        keep_processed = bool(reported) and raw is None
+        token_ids = device.draw(logits, numbers, seats.filters.take(indices, 0), keep_processed=keep_processed)
 
         by_count: dict[int, list[tuple[int, int]]] = {}  # So that one request for many logprobs slows no other.
         for copied_row, (row, chunk) in enumerate(reported.items()):
@@ -238,7 +262,6 @@ def _gather_extras(rows: _Rows, first_row: int, chunk: Chunk, listed_tokens: Lis
         row = first_row + count
         if count:
             rows.table[row, 3:] = first_draft, first_draft + count
-            rows.positions[row] = own.end
         if edits := logit_edits(own, listed_tokens, with_penalties=False):
             rows.edits[row] = edits
         if chunk.rule.num_logprobs is not None:

@@ -47,7 +47,8 @@ class Pictures:
 
     def prepare(self, chunks: Sequence[Chunk], batch: Batch) -> Batch:
         """The batch with the embeddings, the positions and the reach of its chunks' pictures."""
-        pictured = [(index, chunk, chunk.pictures) for index, chunk in enumerate(chunks) if chunk.pictures]
+        first = len(batch.row_starts) - 1 - len(chunks)  # Repeated rows come before.
+        pictured = [(index, chunk, chunk.pictures) for index, chunk in enumerate(chunks, first) if chunk.pictures]
         if not pictured:
             return batch
         num_rows = len(batch.token_ids)

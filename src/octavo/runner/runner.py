@@ -36,7 +36,7 @@ from octavo.models.layers.heads import PoolingModel
 from octavo.models.ops import Ops
 from octavo.runner.adapter_heads import AdapterHeads
 from octavo.runner.adapter_slots import AdapterSlots
-from octavo.runner.batching import build_batch, fill_in
+from octavo.runner.batching import build_batch, fill_in, repeat_rows, spell_out, with_last_tokens
 from octavo.runner.device_sampler import DeviceSampler, QueuedStep
 from octavo.runner.pictures import Pictures
 from octavo.runner.pooler import Pooler, pooling_profile
@@ -52,9 +52,16 @@ from octavo.runner.transfers import Transfers
 @dataclass(slots=True)
 class _Step:
     chunks: Sequence[Chunk]
+    """On an accelerator, the batch's repeated rows come before them."""
+    batch: Batch | None = None
     head: Head | None = None
-    """Set until it is sampled, as `previous` is."""
+    """Set until it is sampled."""
+    num_spelt_out: int = 0
+    """The first chunks, which stand for the plan's repeated rows."""
     previous: "_Step | None" = None
+    """Set until it is sampled, or for as long as it awaits the drafter."""
+    awaits_drafter: bool = False
+    """On an accelerator: whether the drafter has yet to follow it, from its tokens on the host."""
     queued: QueuedStep | None = None
     """Its draws, on an accelerator."""
     result: StepResult = field(default_factory=lambda: StepResult([]))
@@ -162,7 +169,7 @@ class Runner:
         return self._backend.loaded_bytes()
 
     def execute(self, plan: StepPlan) -> StepResult:
-        if not (plan.chunks or plan.tower):
+        if not (plan.chunks or plan.repeated or plan.tower):
             return StepResult([])
         if self._pooler:
             return self._pooler(plan.chunks)
@@ -178,33 +185,40 @@ class Runner:
             return
         if self._pictures and plan.tower:
             self._pictures.run(plan.tower)
-        if not chunks:
+        if not (chunks or plan.repeated):
             assert self._stage is not None
             self._stage.keep_pace()
             self._in_flight.append(_Step(chunks))
             return
-        previous = self._latest
-        if previous is not None:
-            self._sample(previous)  # This step overwrites the rows that its head reads.
-            if self._drafter or not self._accelerator:
-                chunks = self._with_tokens_of(previous, chunks)
-        batch = build_batch(chunks, lists_tables=self._accelerator is not None)
+        previous = self._latest or _Step(())
+        self._sample(previous)  # This step overwrites the rows that its head reads.
+        if previous.awaits_drafter:  # It goes first.
+            self._result(previous)
+        if plan.repeated or any(chunk.awaited is not None or chunk.last_tokens for chunk in chunks):
+            chunks = list(map(with_last_tokens, chunks))
+            if not self._accelerator:
+                chunks = spell_out(plan.repeated, chunks, previous.chunks, previous.result)
+        batch = build_batch(chunks, lists_tables=self._accelerator is not None) if chunks else None
+        if plan.repeated and self._accelerator:
+            batch = repeat_rows(cast(Batch, previous.batch), plan.repeated, plan.grown, batch)
+        assert batch is not None
         if self._pictures:
             batch = self._pictures.prepare(chunks, batch)
         if self._adapters:
             batch = self._adapters.prepare(chunks, batch)
-        carried = previous.queued.carry_into(chunks, batch.row_starts) if previous and previous.queued else None
-        head = partial(self._logits, batch, self._forward(replace(batch, carried=carried) if carried else batch))
-        self._latest = step = _Step(chunks, head, previous)
+        if previous.queued:
+            batch.carried = previous.queued.carry_into(chunks, batch)
+        head = partial(self._logits, batch, self._forward(batch))
+        self._latest = step = _Step(chunks, batch, head, len(chunks) - len(plan.chunks), previous)
         self._in_flight.append(step)
         if self._accelerator and not plan.late_masks:
             self._sample(step)
 
     def supply_masks(self, masks: Mapping[int, bytes | None]) -> None:
-        """Those of the latest plan's `late_masks`, by their chunks' places."""
+        """Those of the latest plan's `late_masks`, by their chunks' indices."""
         assert self._latest is not None
-        for place, mask in masks.items():
-            self._latest.chunks[place].mask = mask
+        for index, mask in masks.items():
+            self._latest.chunks[self._latest.num_spelt_out + index].mask = mask
         if self._accelerator:
             self._sample(self._latest)
 
@@ -232,34 +246,40 @@ class Runner:
             self._transfers.close()
         self._transfers = self._cache = None
 
-    def _with_tokens_of(self, previous: _Step, chunks: Sequence[Chunk]) -> Sequence[Chunk]:
-        """This waits for the previous step, so a drafter has followed it too."""
-        result = self._result(previous)
-        return chunks if all(chunk.awaited is None for chunk in chunks) else fill_in(chunks, result)
-
     def _sample(self, step: _Step) -> None:
-        head = step.head
-        previous = step.previous
+        head, previous, drafter = step.head, step.previous or _Step(()), self._drafter
+        if head is None:
+            return
         step.head = step.previous = None
-        if head is None or not self._rank.in_last_stage:
+        if not self._rank.in_last_stage:
             return
         if self._device_sampler is None:
-            self._finish(step, StepResult(sample_and_verify(self._sampler, step.chunks, head)))
-        else:
-            before = previous or _Step(())
-            step.queued = self._device_sampler.queue(step.chunks, head, before.queued, partial(self._result, before))
+            results = sample_and_verify(self._sampler, step.chunks, head)
+            if drafter:
+                drafter(step.chunks, results, None)
+            step.result = StepResult(results)
+            return
+        batch, read_previous = cast(Batch, step.batch), partial(self._result, previous)
+        step.queued = self._device_sampler.queue(step.chunks, batch, head, previous.queued, read_previous)
+        if drafter and any(chunk.drafts or chunk.draft_order for chunk in step.chunks):
+            step.previous, step.awaits_drafter = previous, True
+        elif drafter:
+            drafter.keep_up(step.chunks, batch, step.queued.drawn(batch))
 
     def _result(self, step: _Step) -> StepResult:
         self._sample(step)
         if step.queued is not None and not step.result.entries:
-            self._finish(step, step.queued.read())
+            step.result = step.queued.read()
+        if step.awaits_drafter:
+            self._draft(step)
         return step.result
 
-    def _finish(self, step: _Step, result: StepResult) -> None:
-        if self._drafter:
-            sampler = self._device_sampler
-            self._drafter(step.chunks, result.chunks, sampler.penalise_guesses if sampler else None)
-        step.result = result
+    def _draft(self, step: _Step) -> None:
+        """On an accelerator, once the step's tokens have been read."""
+        assert self._drafter and self._device_sampler and step.previous
+        previous, step.previous, step.awaits_drafter = step.previous, None, False
+        chunks = [chunk if chunk.awaited is None else fill_in(chunk, self._result(previous)) for chunk in step.chunks]
+        self._drafter(chunks, step.result.chunks, self._device_sampler.penalise_guesses)
 
     def _load(self, layout: CacheLayout, limits: StepLimits) -> None:
         backend = self._backend

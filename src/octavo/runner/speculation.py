@@ -3,6 +3,9 @@
 The drafter's cache states live in the served model's blocks, so it must see every token that the model does, whether
 or not anything is guessed. It draws with each sequence's own rule, seed and position: under the same noise, two like
 distributions mostly give the same token, at any temperature.
+
+Guessing reads each token on the host. After a step that neither checks nor orders drafts, an accelerator's drafter only
+keeps up, which is queued behind the step and waits for nothing.
 """
 
 import math
@@ -17,7 +20,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from octavo.backends.accelerator import Accelerator
-from octavo.backends.base import Array, Backend, Batch, Cache
+from octavo.backends.base import Array, Backend, Batch, Cache, Carried
 from octavo.core.plan import Chunk, ChunkResult, DraftOrder, Guess, StateRoute
 from octavo.core.speculation import CONFIDENCE_STEPS
 from octavo.models.base import MtpModel
@@ -113,6 +116,10 @@ class Drafter(ABC):
         return logits
 
     @abstractmethod
+    def keep_up(self, chunks: Sequence[Chunk], batch: Batch, drawn: Carried | None) -> None:
+        """Follow a step that has no drafts or orders, and may still be running. `drawn` are its tokens, by row."""
+
+    @abstractmethod
     def _unseen(self, chunk: Chunk, num_accepted: int) -> tuple[int, int]:
         """The start and end of the tokens to feed the drafter, now that the chunk has run."""
 
@@ -135,6 +142,12 @@ def _known_tokens(chunk: Chunk, result: ChunkResult) -> Continued:
     return Continued(chunk.token_ids, chunk.end, [drawn.token_id or 0 for drawn in (result, *result.followers)])
 
 
+def _bare(batch: Batch, **more: Any) -> Batch:
+    """The same rows as a drafter sees them: with no adapter, picture or output."""
+    rows = batch.token_ids, batch.positions, batch.row_starts, batch.block_tables, batch.output_rows[:0]
+    return Batch(*rows, listed_tables=batch.listed_tables, **more)
+
+
 class DraftModel(Drafter):
     """Drafts with a second, smaller model of the same vocabulary."""
 
@@ -142,6 +155,9 @@ class DraftModel(Drafter):
         super().__init__(backend)
         self._model = model
         self._forward = forward
+
+    def keep_up(self, chunks: Sequence[Chunk], batch: Batch, drawn: Carried | None) -> None:
+        self._forward(_bare(batch, carried=batch.carried, slot_access=batch.slot_access))
 
     def _unseen(self, chunk: Chunk, num_accepted: int) -> tuple[int, int]:
         end = chunk.end + num_accepted
@@ -187,6 +203,18 @@ class MtpDrafter(Drafter):
 
         return forward_keeping_rows
 
+    def keep_up(self, chunks: Sequence[Chunk], batch: Batch, drawn: Carried | None) -> None:
+        next_ids = np.roll(batch.token_ids, -1)
+        following = [chunk.token_ids[chunk.end] if chunk.end < len(chunk.token_ids) else 0 for chunk in chunks]
+        next_ids[batch.row_starts[1:] - 1] = following
+        _, hidden = self._take_step()
+        self._predict(replace(_bare(batch, carried=drawn), token_ids=next_ids), hidden, range(len(next_ids)))
+
+    def _take_step(self) -> tuple[Batch, Array]:
+        assert self._step is not None
+        step, self._step = self._step, None
+        return step
+
     def _split(self, rows: Array) -> tuple[Array, Array]:
         """The result of the model's pass, as its final hidden rows and the drafter's inputs."""
         return rows, rows
@@ -195,16 +223,16 @@ class MtpDrafter(Drafter):
         return chunk.start + 1, chunk.end + num_accepted + 1
 
     def _follow(self, feeds: Sequence[Chunk]) -> Array:
-        assert self._step is not None
-        batch, hidden = self._step
-        self._step = None
+        batch, hidden = self._take_step()
         firsts = zip(batch.row_starts.tolist(), feeds, strict=False)
         return self._continue(feeds, hidden, [first + row for first, feed in firsts for row in range(feed.num_rows)])
 
     def _continue(self, feeds: Sequence[Chunk], hidden: Array, rows: Sequence[int]) -> Array:
-        backend = self._backend
         batch = self._build_batch([replace(feed, state_route=None) if feed.state_route else feed for feed in feeds])
-        batch = replace(batch, positions=batch.positions - 1)
+        return self._predict(replace(batch, positions=batch.positions - 1), hidden, rows)
+
+    def _predict(self, batch: Batch, hidden: Array, rows: Sequence[int]) -> Array:
+        backend = self._backend
         previous = backend.select_outputs(hidden, backend.upload(replace(batch, output_rows=np.array(rows, np.int32))))
         return self._ops.values(self._model.predict(self._ops, self._cache, backend.upload(batch), Rows(previous)))
 

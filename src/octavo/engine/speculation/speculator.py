@@ -20,6 +20,7 @@ from octavo.engine.sequence_state import SequenceState
 from octavo.engine.speculation import lookup
 from octavo.engine.speculation.costs import Costs
 from octavo.engine.speculation.guessers import Guesser, Odds
+from octavo.engine.speculation.provisional import Provisional
 
 _DRAFTER_CHANCES = (0.3, 0.45, 0.55, 0.65, 0.75, 0.85, 0.92, 0.97)
 """The first estimates, for each grade of `CONFIDENCE_STEPS`."""
@@ -49,36 +50,57 @@ class Speculator:
         self._steps_since_probe = self._num_drafts = self._draft_tokens = 0
         self._accepted = [0] * config.num_speculative_tokens
 
-    def add_drafts(self, sequences: Sequence[SequenceState], chunks: Sequence[Chunk], spare_tokens: int) -> None:
+    def add_drafts(
+        self,
+        sequences: Sequence[SequenceState],
+        chunks: Sequence[Chunk],
+        spare_tokens: int,
+        provisional: Sequence[Provisional] = (),
+    ) -> None:
+        """Those of the chunks that are `provisional` get only the right to their drafts."""
         sampling = [pair for pair in zip(sequences, chunks, strict=True) if pair[1].samples]
         if not sampling or not (longest := self._config.longest_draft(len(sampling))):
             return
-        context = sum(chunk.end for chunk in chunks) / len(chunks)
-        is_probing = self._is_probing(len(sampling), context)
+        context, num_sampling = sum(chunk.end for chunk in chunks) / len(chunks), len(sampling)
+        is_probing = self._is_probing(num_sampling, context)
+        if provisional:
+            unsure = {one.sequence for one in provisional}
+            sampling = [pair for pair in sampling if pair[0] not in unsure]
         offers = [self._offer(sequence, chunk, longest, is_probing) for sequence, chunk in sampling]
-        counts = self._choose([chances for _, chances in offers], chunks, context, spare_tokens)
+        hopes = [self._expect_chances(one.sequence, one.earlier)[:longest] for one in provisional]
+        counts, price = self._choose([chances for _, chances in offers] + hopes, chunks, context, spare_tokens)
         chosen = [
             (sequence, chunk, token_ids[:count])
-            for (sequence, chunk), (token_ids, _), count in zip(sampling, offers, counts, strict=True)
+            for (sequence, chunk), (token_ids, _), count in zip(sampling, offers, counts, strict=False)
             if count
         ]
         # All the grammars are asked before any is waited for.
         forks = [_Fork(sequence.guide, drafts) if sequence.guide else None for sequence, _, drafts in chosen]
         for (sequence, chunk, drafts), fork in zip(chosen, forks, strict=True):
             self._attach(sequence, chunk, drafts, fork)
-        if self.has_drafter:
-            min_chance = self._min_chance(len(sampling), sum(counts), context)
-            for sequence, chunk in sampling:
-                if is_probing or self._hope(sequence) >= min_chance:
-                    self._order(sequence, chunk, longest, min_chance)
+        if not self.has_drafter:
+            return
+        min_chance = self._min_chance(num_sampling, sum(counts), context)
+        for sequence, chunk in sampling:
+            if is_probing or self._hope(sequence) >= min_chance:
+                self._order(sequence, chunk, longest, min_chance)
+        spare_tokens -= sum(counts)
+        for one, count in zip(provisional, counts[len(sampling) :], strict=True):
+            # Rows that nobody is expected to need are there for guesses that turn out surer than usual.
+            ordered = min(one.earlier.draft_order.count, longest) if one.earlier.draft_order else 0
+            one.max_drafts, one.least_chance = min(ordered, count + spare_tokens), max(price, _LEAST_CHANCE)
+            spare_tokens -= one.max_drafts - count
+            self._provide(one, longest if is_probing or self._hope(one.sequence) >= min_chance else 0, min_chance)
 
     def expect_gains(self, in_flight: Sequence[tuple[SequenceState, Chunk]]) -> list[float]:
-        """For each, the tokens that looked-up drafts would add to the step after its chunk's."""
+        """For each, the tokens that drafts would add to the step after its chunk's."""
         count = len(in_flight)
         if not count or not (longest := self._config.longest_draft(count)):
             return [0.0] * count
         context = sum(chunk.end for _, chunk in in_flight) / count
         least = max(_LEAST_CHANCE, self._min_chance(count, 0, context))
+        if self.has_drafter:
+            return [sum(chance for chance in self._expect_chances(*pair) if chance >= least) for pair in in_flight]
         gains = []
         for sequence, chunk in in_flight:
             # The first guess is at the token in flight.
@@ -90,7 +112,7 @@ class Speculator:
 
     def learn(self, sequence: SequenceState, chunk: Chunk, result: ChunkResult) -> None:
         """Call it once the sequence has absorbed the result."""
-        self._cache.publish(sequence.lease, sequence.num_computed)
+        self._cache.publish(sequence.lease, min(sequence.num_computed, len(sequence.token_ids) - 1))
         if sequence.guesser is not None:
             sequence.guesser.learn(sequence.token_ids, chunk, result)
         if chunk.drafts:
@@ -128,6 +150,15 @@ class Speculator:
         guesser = self._guesser(sequence)
         return max(guesser.odds.overall, _STREAK_CHANCE * (guesser.streak >= _STREAK))
 
+    def _expect_chances(self, sequence: SequenceState, chunk: Chunk) -> list[float]:
+        """What `_offer` should give, on average, once the drafter has answered the order of this chunk in flight."""
+        if (order := chunk.draft_order) is None:
+            return []
+        chances = [hope := self._hope(sequence)]
+        while len(chances) < order.count and chances[-1] >= order.min_chance:
+            chances.append(chances[-1] * hope)
+        return chances
+
     def _offer(
         self, sequence: SequenceState, chunk: Chunk, longest: int, is_probing: bool
     ) -> tuple[list[int], list[float]]:
@@ -139,9 +170,17 @@ class Speculator:
             return [], []
         return self._guesser(sequence).offer(chunk, count)
 
-    def _choose(self, offers: list[list[float]], chunks: Sequence[Chunk], context: float, spare: int) -> list[int]:
-        """How many of each offer to check: the likeliest tokens first, for as long as they speed the step up."""
+    def _choose(
+        self, offers: list[list[float]], chunks: Sequence[Chunk], context: float, spare: int
+    ) -> tuple[list[int], float]:
+        """How many of each offer to check: the likeliest tokens first, for as long as they speed the step up.
+
+        It also returns the chance that one more token would need.
+        """
         counts, costs = [0] * len(offers), self._costs
+        if not any(offers):
+            self._gain += (1 - self._gain) / _GAIN_MEMORY
+            return counts, 1.0
         rows = sum(chunk.end - chunk.start for chunk in chunks)
         drafting = costs.draft(len(offers)) * max(map(len, offers))
         tokens, seconds = float(rows), costs.step(rows, len(chunks), context)
@@ -158,7 +197,7 @@ class Speculator:
         self._gain += (tokens / (seconds + drafting) / plain_rate - self._gain) / _GAIN_MEMORY
         if taken and not self.has_drafter:
             _limit_waste(counts, offers, taken, plain_seconds)
-        return counts
+        return counts, tokens * (costs.step(rows + 1, len(chunks), context) - seconds) / (seconds + drafting)
 
     def _attach(self, sequence: SequenceState, chunk: Chunk, drafts: list[int], fork: "_Fork | None") -> None:
         masks: list[bytes | None] = []
@@ -182,11 +221,21 @@ class Speculator:
         while count > 0 and not self._cache.reserve(sequence.lease, chunk.start, end + count):
             count -= 1
         if count > 0:
-            guesser = self._guesser(sequence)
-            odds = guesser.odds
-            chunk.draft_order = DraftOrder(
-                count, tuple(odds.chances), min_chance / odds.overall, guesser.count_fed(chunk)
-            )
+            chunk.draft_order = self._new_order(sequence, chunk, count, min_chance)
+
+    def _provide(self, one: Provisional, num_guesses: int, min_chance: float) -> None:
+        """Take the blocks for its drafts and for the guesses after them, as far as there are any."""
+        sequence, chunk, end = one.sequence, one.chunk, one.latest_end
+        one.reach = min(end + one.max_drafts + num_guesses + bool(num_guesses), self._room(sequence, 0))
+        while one.reach > end and not self._cache.reserve(sequence.lease, chunk.start, one.reach):
+            one.reach -= 1
+        if num_guesses:
+            chunk.draft_order = self._new_order(sequence, chunk, num_guesses, min_chance)
+
+    def _new_order(self, sequence: SequenceState, chunk: Chunk, count: int, min_chance: float) -> DraftOrder:
+        guesser = self._guesser(sequence)
+        odds = guesser.odds
+        return DraftOrder(count, tuple(odds.chances), min_chance / odds.overall, guesser.count_fed(chunk))
 
 
 def _limit_waste(counts: list[int], offers: list[list[float]], taken: list[tuple[int, float]], seconds: float) -> None:

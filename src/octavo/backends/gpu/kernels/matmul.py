@@ -46,9 +46,14 @@ def multiply(
     if not len(pairs):
         return out
     x = x.contiguous() if is_float32 else x.to(gpu.dtype).contiguous()
+    is_bare = lora is None and weights.activation is None and "bias" not in weights.planes
+    is_for_mm = weights.format.kind == "plain" and _is_for_torch(gpu, weights, pairs)
+    if is_for_mm and is_bare and residual is None:
+        return torch.mm(x.to(dtype), weights.codes.T, out=out)
+    if is_for_mm and is_bare and residual is not None and residual.dtype == dtype:
+        return torch.addmm(residual, x.to(dtype), weights.codes.T, out=out)
     epilogue = epilogue_arguments(gpu, weights, out, residual)
     expansion = run_shrink(gpu, x, pairs, lora)
-    is_bare = lora is None and weights.activation is None and "bias" not in weights.planes
     if _is_for_scaled_product(gpu, weights, pairs):
         x, row_scales = to_fp8(gpu, x, weights.K)
         codes, scales = weights.codes.view(torch.float8_e4m3fn), weights.planes["scales"].view(1, -1)
@@ -57,13 +62,8 @@ def multiply(
             return product
         run_epilogue(gpu, product[None], pairs, epilogue, expansion)
         return out
-    if _is_for_torch(gpu, weights, pairs) and weights.format.kind == "plain":
-        x = x.to(dtype)
-        if is_bare and residual is None:
-            return torch.mm(x, weights.codes.T, out=out)
-        if is_bare and residual is not None and residual.dtype == dtype:
-            return torch.addmm(residual, x, weights.codes.T, out=out)
-        run_epilogue(gpu, torch.mm(x, weights.codes.T)[None], pairs, epilogue, expansion)
+    if is_for_mm:
+        run_epilogue(gpu, torch.mm(x.to(dtype), weights.codes.T)[None], pairs, epilogue, expansion)
         return out
 
     if weights.input_order is not None:

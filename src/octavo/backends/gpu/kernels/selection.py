@@ -33,9 +33,10 @@ def draw_tokens(
     gpu: Gpu, logits: torch.Tensor, numbers: torch.Tensor, filters: torch.Tensor, *, keep_processed: bool
 ) -> torch.Tensor:
     """numbers [n, 4] has the row, top_k, seed and position, and filters [n, 3] the temperature, top_p and min_p."""
-    token_ids = gpu.empty(len(numbers), dtype=torch.int32)
+    n = numbers.shape[0]
+    token_ids = gpu.empty(n, dtype=torch.int32)
     arrays = logits, numbers, filters, *_find_shortlists(gpu, logits, numbers, filters, 0), token_ids
-    gpu.launch(_draw, (len(numbers),), *arrays, logits.shape[1], int(keep_processed), num_warps=2 * _WARPS)
+    gpu.launch(_draw, (n,), *arrays, logits.shape[1], int(keep_processed), num_warps=2 * _WARPS)
     return token_ids
 
 
@@ -56,13 +57,13 @@ def _find_shortlists(
     gpu: Gpu, logits: torch.Tensor, numbers: torch.Tensor, filters: torch.Tensor | None, count: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Without `filters`, rows are to be scored. Returns `summaries` and `lists`, as `_shortlist` describes them."""
-    n, vocab_size = len(numbers), logits.shape[1]
+    n, vocab_size = numbers.shape[0], logits.shape[1]
     parts = -(-vocab_size // _PART.value)  # Triton's own helpers take microseconds, in every step.
-    maxima = gpu.empty(n, parts * _RUNS.value, dtype=torch.float32)
-    part_sums = gpu.empty(n, parts, 4, dtype=torch.float32)
-    part_tokens = gpu.empty(n, parts, dtype=torch.int32)
-    summaries = gpu.empty(n, 4, dtype=torch.float32)
-    lists = gpu.empty(n, 2 + maxima.shape[1], dtype=torch.int32)
+    maxima = gpu.scratch("maxima", n * parts * _RUNS.value, torch.float32)
+    part_sums = gpu.scratch("part_sums", n * parts * 4, torch.float32)
+    part_tokens = gpu.scratch("part_tokens", n * parts, torch.int32)
+    summaries = gpu.scratch("summaries", n * 4, torch.float32)
+    lists = gpu.scratch("lists", n * (2 + parts * _RUNS.value), torch.int32)
     shared = logits, numbers, filters, maxima, part_sums, part_tokens, vocab_size
     gpu.launch(_survey, (n, parts), *shared, num_warps=_WARPS)
     gpu.launch(_shortlist, (n,), *shared, summaries, lists, count, 1 << (parts - 1).bit_length(), num_warps=_WARPS)

@@ -95,9 +95,11 @@ class BatchShape:
     def tables_start(self) -> int:
         return int(self._parts[-1].start)
 
-    def holds(self, other: "BatchShape") -> bool:
-        fits = other.rows <= self.rows and other.sequences <= self.sequences and other.outputs <= self.outputs
-        return fits and other.groups == self.groups and other.max_context <= self.max_context
+    def holds(self, batch: Batch) -> bool:
+        groups, sequences, _ = batch.block_tables.shape
+        positions = batch.positions
+        fits = len(positions) <= self.rows and sequences <= self.sequences and len(batch.output_rows) <= self.outputs
+        return fits and groups == self.groups and bool(positions[positions.argmax()] < self.max_context)
 
     def pack(self, batch: Batch, pooled_starts: Ints | None = None) -> Ints:
         """The buffer. It ends with the block tables, unless `pooled_starts` says where a `TablePool` has them."""
@@ -121,10 +123,12 @@ class BatchShape:
         packed[row_starts] = num_rows
         packed[row_starts][: num_sequences + 1] = batch.row_starts
         packed[output_rows][: len(batch.output_rows)] = batch.output_rows
-        owners: Ints = np.arange(num_sequences, dtype=np.int32).repeat(batch.row_starts[1:] - batch.row_starts[:-1])
+        owners: Ints = np.arange(num_sequences, dtype=np.int32)
+        if num_rows != num_sequences:
+            owners = owners.repeat(batch.row_starts[1:] - batch.row_starts[:-1])
         by_sequence = starts_in_array(own_tables) if pooled_starts is None else pooled_starts
         for part, starts in zip(table_starts, by_sequence, strict=True):
-            packed[part][:num_rows] = starts[owners]
+            packed[part][:num_rows] = starts.take(owners)
         packed[parts[_SLOT_PARTS - 1]][:num_rows] = owners
         if access := batch.slot_access:
             given = access.sources, access.num_pending, access.saves, access.pending_slots, access.pending_indices
@@ -198,9 +202,11 @@ def send_batch(gpu: Gpu, batch: Batch, pool: TablePool) -> GpuBatch:
 
 def send_changes(gpu: Gpu, changes: Ints, carried: Carried | None, on_device: GpuBatch, pool: TablePool) -> None:
     """What `TablePool.place` has asked for, and the carried tokens, in one copy and one launch."""
-    pairs = changes if carried is None else np.hstack([changes, [carried.rows, carried.places]], dtype=np.int32)
+    pairs, drawn = changes, pool.entries
+    if carried is not None:
+        pairs = np.concatenate([changes[0], carried.rows, changes[1], carried.places], dtype=np.int32).reshape(2, -1)
+        drawn = carried.token_ids
     if pairs.size:
-        drawn = pool.entries if carried is None else carried.token_ids
         patch(gpu, send(gpu, pairs), changes.shape[1], pool.entries, on_device.token_ids, drawn)
 
 
@@ -209,8 +215,10 @@ class Download:
 
     def __init__(self, gpu: Gpu, source: torch.Tensor) -> None:
         self.on_device = source
-        self._staged = torch.zeros(source.shape, dtype=source.dtype, pin_memory=gpu.is_card)
-        if not gpu.is_tracing:
+        self._staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=gpu.is_card)
+        if gpu.is_tracing:
+            self._staged.zero_()
+        else:
             self._staged.copy_(source, non_blocking=True)
         self._done = torch.cuda.current_stream(gpu.device).record_event() if gpu.is_card else None
 

@@ -12,6 +12,7 @@ Rules for every op, so that a step can be captured in a graph, or traced without
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -40,12 +41,13 @@ class Gpu:
     """Those of the graph that is being captured or measured."""
     traced: dict[Specialisation, None] = field(default_factory=dict)
     """On the meta device, each kernel that would have run."""
+    _scratch: dict[str, tuple[int, torch.Tensor]] = field(default_factory=dict, init=False)
 
-    @property
+    @cached_property
     def is_card(self) -> bool:
         return self.device.type == "cuda"
 
-    @property
+    @cached_property
     def is_tracing(self) -> bool:
         return self.device.type == "meta"
 
@@ -83,6 +85,7 @@ class Gpu:
 
     def release_memory(self) -> None:
         """Give the driver back what torch keeps ready."""
+        self._scratch.clear()
         if self.is_card:
             gc.collect()
             torch.cuda.empty_cache()
@@ -101,6 +104,14 @@ class Gpu:
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+
+    def scratch(self, name: str, size: int, dtype: torch.dtype) -> torch.Tensor:
+        """At least `size` values, until the name is next used. It saves an allocation, but is not for a graph's ops."""
+        room, tensor = self._scratch.get(name, (0, None))
+        if tensor is None or room < size:
+            tensor = self.empty(size, dtype=dtype)
+            self._scratch[name] = size, tensor
+        return tensor
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype or self.dtype, device=self.device)

@@ -13,7 +13,6 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -116,10 +115,10 @@ class CapturedStep:
         if batch.op_by_op or batch.picture_rows:
             return None
         graph = self._smallest_with(max(len(batch.token_ids), batch.least_rows))
-        return graph if graph and graph.shape.holds(BatchShape.of(batch)) else None
+        return graph if graph and graph.shape.holds(batch) else None
 
     def _smallest_with(self, num_rows: int) -> _Graph | None:
-        index = bisect_left(self._graphs, num_rows, key=attrgetter("shape.rows"))
+        index = bisect_left(_SIZES, num_rows)  # The graphs have the first so many of these.
         return self._graphs[index] if index < len(self._graphs) else None
 
     def _pad(self, shape: BatchShape, buffer: torch.Tensor) -> GpuBatch:

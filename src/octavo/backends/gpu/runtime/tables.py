@@ -39,6 +39,9 @@ class TablePool:
         self._size = num_ints
         self._runs: dict[int, _Run] = {}
         self._used = 0
+        self._last_listed: object = None
+        self._last_starts: Ints = np.empty((0, 0), np.int32)
+        """[sequences, groups], for the last `listed_tables` that were placed."""
 
     def place(self, batch: Batch) -> tuple[Ints, Ints] | None:
         """Where the tables begin, as [groups, sequences], and the [2, changes] places and blocks that must be written.
@@ -61,10 +64,18 @@ class TablePool:
     def clear(self) -> None:
         self._runs = {}
         self._used = 0
+        self._last_listed = None
 
     def _place_lists(self, batch: Batch) -> tuple[Ints, Ints]:
         assert batch.listed_tables is not None
-        by_list, tables = self._runs, list(chain.from_iterable(batch.listed_tables))
+        listed, groups, repeated = batch.listed_tables, len(batch.block_tables), batch.repeated
+        starts = np.empty((len(listed), groups), np.int32)
+        if repeated is not None and repeated.listed_tables is self._last_listed:
+            starts[: len(repeated.places)] = self._last_starts.take(repeated.places, 0)
+            unknown = [*repeated.grown, *range(len(repeated.places), len(listed))]
+        else:
+            unknown = list(range(len(listed)))
+        by_list, tables = self._runs, [table for index in unknown for table in listed[index]]
         runs = list(map(by_list.get, map(id, tables), repeat(_NO_RUN)))
         places: list[int] = []
         blocks: list[int] = []
@@ -77,9 +88,9 @@ class TablePool:
             blocks += table[run.num_sent :]
             run.num_sent = len(table)
             runs[index] = run
-        groups, sequences, _ = batch.block_tables.shape
-        starts = np.array([run.start for run in runs], np.int32)
-        return starts.reshape(sequences, groups).T, np.array([places, blocks], np.int32)
+        starts.put([index * groups + group for index in unknown for group in range(groups)], [r.start for r in runs])
+        self._last_listed, self._last_starts = listed, starts
+        return starts.T, np.array([places, blocks], np.int32)
 
     def _place_array(self, tables: Ints) -> tuple[Ints, Ints]:
         first = self._used
