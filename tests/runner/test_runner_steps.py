@@ -1,6 +1,7 @@
 """A plan's results: the same bits however it is cut or crowded, and each sampling rule's effect."""
 
 import math
+from array import array
 from contextlib import closing
 from dataclasses import replace
 
@@ -112,6 +113,10 @@ LOGITS = [2.0, -2.0, 4.0, -1.0, 1.0, 3.0]
 HISTORY, NUM_PROMPT_TOKENS = [0, 1, 2, 2, 3, 2], 3  # The output is 2, 3, 2.
 
 
+def words(*spellings):
+    return [array("i", token_ids) for token_ids in spellings]
+
+
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -121,13 +126,13 @@ HISTORY, NUM_PROMPT_TOKENS = [0, 1, 2, 2, 3, 2], 3  # The output is 2, 3, 2.
         ({"logit_bias": {4: 1.5, 0: -1.0}}, [1, -2, 4, -1, 2.5, 3]),
         ({"allowed_token_ids": [1, 4], "logit_bias": {0: 100.0}}, [-INF, -2, -INF, -INF, 1, -INF]),
         ({"min_tokens": 4, "stop_token_ids": {2, 5}, "logit_bias": {5: 100.0}}, [2, -2, -INF, -1, 1, -INF]),
-        ({"bad_words": [[0], [3, 2, 4], [2, 3, 2, 1], [3, 5], [2, 2, 3, 2, 3]]}, [-INF, -INF, 4, -1, -INF, 3]),
+        ({"bad_words": words([0], [3, 2, 4], [2, 3, 2, 1], [3, 5], [2, 2, 3, 2, 3])}, [-INF, -INF, 4, -1, -INF, 3]),
         (  # The bias flips token 3's sign before repetition looks at it: (-1 + 5) / 2 - 0.5 - 0.25.
             {"logit_bias": {3: 5.0}, "repetition_penalty": 2.0, "frequency_penalty": 0.5, "presence_penalty": 0.25},
             [1, -4, 0.75, 1.25, 1, 3],
         ),
         ({}, None),
-        ({"min_tokens": 3, "stop_token_ids": {2}, "bad_words": [[3, 5]]}, None),
+        ({"min_tokens": 3, "stop_token_ids": {2}, "bad_words": words([3, 5])}, None),
     ],
 )
 def test_edits_against_values_worked_out_by_hand(backend, settings, expected):

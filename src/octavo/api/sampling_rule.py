@@ -1,7 +1,7 @@
 """Sampling parameters, checked against a model and turned into the rule that the runner follows."""
 
 from array import array
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Set
 
 from octavo.core.bad_words import banned_next
 from octavo.core.checks import wrong
@@ -66,7 +66,7 @@ def _count_logprobs(param: str, asked: int | None, vocab_size: int, max_logprobs
     return count
 
 
-def _encode_bad_words(words: Iterable[str], tokenizer: Tokenizer, vocab_size: int) -> list[Sequence[int]]:
+def _encode_bad_words(words: Iterable[str], tokenizer: Tokenizer, vocab_size: int) -> list["array[int]"]:
     """A word is spelled with other tokens after a space than at the start of a line, so both spellings are banned."""
     spellings = set()
     for word in words:

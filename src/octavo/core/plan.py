@@ -6,6 +6,7 @@ long as the same object comes back. Within a layer, all of a step's cache writes
 read blocks that another chunk of the same step fills. That does not hold for the slots of recurrent states.
 """
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -32,7 +33,7 @@ class SamplingRule:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     allowed_token_ids: Sequence[int] | None = None
-    bad_words: Sequence[Sequence[int]] = ()
+    bad_words: Sequence["array[int]"] = ()
     """The last token of each is banned whenever the output ends with the others."""
     min_tokens: int = 0
     stop_token_ids: frozenset[int] = frozenset()
