@@ -105,6 +105,14 @@ def test_sequences_that_gain_nothing_pay_little_for_one_that_does():
     assert 0 < lengths[1] <= 3 < lengths[0]
 
 
+def test_a_crowd_that_repeats_itself_adds_at_most_half_to_a_newcomers_steps():
+    """With 32 sequences, a step's time nearly follows its rows."""
+    engine, executor = start(LOOP + list(range(100, 1100)), users=31, method="ngram")
+    assert length_after(engine, executor, 60) > 2
+    engine.add(SequenceRequest(99, list(range(5000, 7000)), SamplingRule(), 100))
+    assert 0 < length_after(engine, executor, 5) < 0.7
+
+
 def test_drafts_shrink_as_the_load_grows():
     lengths = [length_after(*start(LOOP, users, model="small"), steps=2) for users in (1, 4, 64)]
     assert lengths[0] > lengths[1] > lengths[2] <= 1

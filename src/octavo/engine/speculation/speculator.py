@@ -28,6 +28,8 @@ _LEAST_CHANCE = 0.15
 """What a less likely token might gain is within the error of the costs."""
 _WASTED_SHARE = 0.01
 """Of a step, what may go to rejected rows beyond what the slowest sequence gains."""
+_MAX_SLOWDOWN = 1.5
+"""How many times longer each of the slowest sequence's tokens may take, even if every draft is accepted."""
 _GAIN_MEMORY = 16
 _PROBING_SHARE = 0.01
 """Of the time, what may go to guesses that are not expected to pay."""
@@ -192,11 +194,11 @@ class Speculator:
             if chance < _LEAST_CHANCE or chance * (seconds + drafting) <= tokens * (longer - seconds):
                 break
             counts[index] += 1
-            taken.append((index, (1 - chance) * (longer - seconds)))
+            taken.append((index, chance, longer - seconds))
             rows, tokens, seconds = rows + 1, tokens + chance, longer
         self._gain += (tokens / (seconds + drafting) / plain_rate - self._gain) / _GAIN_MEMORY
         if taken and not self.has_drafter:
-            _limit_waste(counts, offers, taken, plain_seconds)
+            _protect_slowest(counts, offers, taken, plain_seconds)
         return counts, tokens * (costs.step(rows + 1, len(chunks), context) - seconds) / (seconds + drafting)
 
     def _attach(self, sequence: SequenceState, chunk: Chunk, drafts: list[int], fork: "_Fork | None") -> None:
@@ -238,17 +240,22 @@ class Speculator:
         return DraftOrder(count, tuple(odds.chances), min_chance / odds.overall, guesser.count_fed(chunk))
 
 
-def _limit_waste(counts: list[int], offers: list[list[float]], taken: list[tuple[int, float]], seconds: float) -> None:
-    """Drop the least likely of the tokens taken, each of which has its offer and the time that it is expected to waste.
+def _protect_slowest(
+    counts: list[int], offers: list[list[float]], taken: list[tuple[int, float, float]], seconds: float
+) -> None:
+    """Drop the least likely of the tokens taken, each of which has its offer, its chance and the time that it adds.
 
     Lookups favour a few sequences, while a batch ends only with its slowest, which pays for their rejected rows too.
+    It also waits for their accepted rows, with which one request that repeats itself could fill every step.
     """
     least_gain = min(sum(offer[:count]) for offer, count in zip(offers, counts, strict=True))
-    excess = sum(waste for _, waste in taken) - seconds * (_WASTED_SHARE + least_gain)
-    while excess > 0 and taken:
-        index, waste = taken.pop()
+    excess_waste = sum((1 - chance) * added for _, chance, added in taken) - seconds * (_WASTED_SHARE + least_gain)
+    excess_time = sum(added for _, _, added in taken) - seconds * (_MAX_SLOWDOWN * (1 + least_gain) - 1)
+    while max(excess_waste, excess_time) > 0 and taken:
+        index, chance, added = taken.pop()
         counts[index] -= 1
-        excess -= waste
+        excess_waste -= (1 - chance) * added
+        excess_time -= added
 
 
 class _Fork:
