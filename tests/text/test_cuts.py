@@ -173,6 +173,17 @@ def test_published_tokenizers_cut_to_the_same_tokens(name, tmp_path, monkeypatch
     assert len(calls) > 3 * 300
 
 
+@pytest.mark.parametrize(("stage", "key"), [("normalizer", "normalizers"), ("pre_tokenizer", "pretokenizers")])
+def test_a_sequence_within_a_sequence_is_followed(stage, key, tmp_path, monkeypatch, calls):
+    """Only a file can have one, as the library's constructors flatten them."""
+    _, library = build(tmp_path, PIPELINES["clip"])
+    fields = json.loads(library.to_str())
+    fields[stage] = {"type": "Sequence", key: [fields[stage]]}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(fields))
+    check_random_texts(Tokenizer(tmp_path), library, monkeypatch, 20)
+    assert len(calls) > 3 * 20
+
+
 @pytest.mark.parametrize("name", UNKNOWN)
 def test_an_unknown_stage_allows_no_cut(name, tmp_path, monkeypatch, calls):
     check_random_texts(*build(tmp_path, UNKNOWN[name]), monkeypatch, 10)

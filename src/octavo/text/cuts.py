@@ -164,13 +164,18 @@ class _Merges:
         return tokens
 
 
-def _steps(step: Any) -> Iterator[Any]:
-    if isinstance(step, normalizers.Sequence | pre_tokenizers.Sequence):
-        parts: Any = step
-        for part in parts:
-            yield from _steps(part)
-    elif step is not None:
-        yield step
+def _steps(step: Any) -> list[Any]:
+    """A file may nest sequences, which the library runs but cannot list. So a flat copy is listed."""
+    if not isinstance(step, normalizers.Sequence | pre_tokenizers.Sequence):
+        return [] if step is None else [step]
+    key = "normalizers" if isinstance(step, normalizers.Sequence) else "pretokenizers"
+
+    def leaves(state: dict[str, Any]) -> list[dict[str, Any]]:
+        return [leaf for part in state[key] for leaf in leaves(part)] if key in state else [state]
+
+    flat: Any = type(step)([])
+    flat.__setstate__(json.dumps({"type": "Sequence", key: leaves(json.loads(step.__getstate__()))}).encode())
+    return list(flat)
 
 
 def _normalizer_stage(step: Any) -> Stage:
