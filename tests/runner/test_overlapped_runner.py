@@ -4,6 +4,7 @@ The cpu back end plays the accelerator, since it is fast. tests/gpu has the same
 """
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,8 @@ from octavo import LLM, LoRARequest, SamplingParams
 from octavo.backends.accelerator import NOT_CARRIED
 from octavo.backends.base import Draw, LogitEdits, dense_tables
 from octavo.backends.cpu.backend import CpuBackend
+from octavo.core.plan import SamplingRule
+from octavo.core.sequence import SequenceRequest
 from octavo.runner import runner
 from octavo.sampling_params import StructuredOutputsParams
 from octavo.text.grammar.pool import Lookahead
@@ -227,6 +230,31 @@ def test_repeated_rows_keep_their_adapters_while_others_take_turns(tiny_model, t
     assert len({token_ids[:4] for token_ids in expected}) == 4
     monkeypatch.setattr(runner, "create_backend", lambda *_: PretendedAccelerator())
     assert generate() == expected
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_draw_that_fails_leaves_no_step_behind_in_the_runner(plain, tiny_model, monkeypatch, overlaps):
+    def run(engine, failing_draws=()):
+        engine.add(SequenceRequest(1 << 40, [5, 6, 7], SamplingRule(frequency_penalty=2.0), 12))
+        token_ids = []
+        failures.extend(index in failing_draws for index in range(12))
+        while engine.has_work:
+            with suppress(MemoryError):
+                token_ids += [token_id for update in engine.step() for token_id in update.token_ids]
+        return token_ids
+
+    def failing_draw(*given, **more):
+        if failures and failures.pop(0):
+            raise MemoryError
+        return draw(*given, **more)
+
+    backend, failures = PretendedAccelerator(), []
+    draw, backend.draw = backend.draw, failing_draw
+    monkeypatch.setattr(runner, "create_backend", lambda *_: backend)
+    llm = LLM(tiny_model("llama"), async_scheduling=overlaps, **SETTINGS)
+    found = llm.llm_engine.ask(lambda engine: run(engine, {4}), list).result()
+    assert found == plain.llm_engine.ask(run, list).result()
+    assert len(set(found[0])) > 6
 
 
 def test_a_bad_word_sees_the_token_in_flight(plain, overlapped):

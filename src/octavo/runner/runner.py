@@ -210,9 +210,9 @@ class Runner:
             batch.carried = previous.queued.carry_into(chunks, batch)
         head = partial(self._logits, batch, self._forward(batch))
         self._latest = step = _Step(chunks, batch, head, len(chunks) - len(plan.chunks), previous)
-        self._in_flight.append(step)
         if self._accelerator and not plan.late_masks:
             self._sample(step)
+        self._in_flight.append(step)  # Last, since nobody collects a step whose submission has failed.
 
     def supply_masks(self, masks: Mapping[int, bytes | None]) -> None:
         """Those of the latest plan's `late_masks`, by their chunks' indices."""
