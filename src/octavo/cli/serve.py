@@ -20,6 +20,7 @@ from octavo.cli.summary import format_set_summary, format_summary
 from octavo.compat.arg_utils import engine_flags
 from octavo.compat.command_line import parse, read_config, wants_help
 from octavo.compat.verdicts import reconcile, with_vllm_flags
+from octavo.core import host
 from octavo.core.background import in_background
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import EngineDeadError, OctavoError, StartupError, ValidationError
@@ -230,6 +231,7 @@ def _run(build_app: Callable[..., "ASGIApp"], served: "Served", listener: Listen
 
     def on_ready() -> None:
         gc.freeze()
+        host.keep_heaps_small()
         print(summary, end="", file=sys.stderr, flush=True)
 
     serve(build_app(served, allowed_hosts(served.args, listener)), served, listener, on_ready)

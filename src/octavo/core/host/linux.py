@@ -169,6 +169,14 @@ def trim_heap() -> None:
         trim(ctypes.c_size_t(0))
 
 
+def keep_heaps_small() -> None:
+    """Once a large block is freed, glibc lets each thread's heap keep up to 64 MiB that `trim_heap` cannot reach."""
+    trim_threshold, mmap_threshold = -1, -3
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(mmap_threshold, 1 << 20)
+        set_option(trim_threshold, 2 << 20)
+
+
 # Processes
 
 

@@ -90,6 +90,10 @@ def trim_heap() -> None:
     """Its allocator gives large blocks back unasked."""
 
 
+def keep_heaps_small() -> None:
+    """See `trim_heap`."""
+
+
 # Processes
 
 
