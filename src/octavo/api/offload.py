@@ -43,7 +43,16 @@ async def offload(size: int, function: Callable[P, T], /, *args: P.args, **kwarg
         work.clear()  # A cancelled call stays in the pool's queue until its turn, but must not keep its arguments.
         if pool is _POOLS[-1][1]:  # The largest work frees hundreds of megabytes.
             with suppress(RuntimeError):  # The interpreter is shutting down.
-                pool.submit(host.trim_heap)
+                pool.submit(_give_memory_back)
+
+
+def _give_memory_back() -> None:
+    # Python's cache of attribute lookups keeps names that extensions made on the way, and each holds on to its arena.
+    if sys.version_info >= (3, 13):
+        sys._clear_internal_caches()
+    else:
+        sys._clear_type_cache()
+    host.trim_heap()
 
 
 def text_size(text: str) -> int:

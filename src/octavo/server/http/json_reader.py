@@ -77,7 +77,8 @@ def _parse_piece(data: bytes, start: int, end: int, open_at_start: bytes, open_a
     opening = b"".join(map(_OPENINGS.__getitem__, open_at_start)) + b"0" if start else b""
     text = opening + data[start:end] + b"".join(map(_CLOSINGS.__getitem__, reversed(open_at_end)))
     try:
-        return from_json(text, allow_inf_nan=False)
+        # Cached strings would outlive the request, and each holds on to the megabyte of Python's heap around it.
+        return from_json(text, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:
         problem, offset = _locate(text, str(error))
         raise InvalidJsonError(data, min(max(start + offset - len(opening), start), end), problem) from None
