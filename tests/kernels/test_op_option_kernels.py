@@ -126,7 +126,8 @@ def test_encoder_attention_with_the_same_bits_alone_and_in_a_batch(make_backend,
     backend, expected = make_backend(exact), portable_encoded(shape)
     together = encoded(backend, shape)
     errors = np.linalg.norm(together - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert errors.max() < (5e-6 if exact else rounding_bound(backend))
+    is_rounded = (np.repeat(shape.lengths, shape.lengths) > 32) & (not exact)
+    np.testing.assert_array_less(errors, np.where(is_rounded, rounding_bound(backend), 5e-6))
     alone = [encoded(make_backend(exact, threads=1), shape, [length]) for length in shape.lengths]
     np.testing.assert_array_equal(np.concatenate(alone), together)
 
