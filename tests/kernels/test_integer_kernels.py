@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import ml_dtypes
 import numpy as np
@@ -28,6 +29,7 @@ KINDS = {
     "by channel": {"bits": 8, "zero": 0, "run": None, "offsets": True, "dtype": np.float32},
     "rotated": {"bits": 4, "zero": 8, "run": 128, "rotation": 4},
     "int4": {"bits": 4, "zero": 8, "run": 64, "rotation": 64, "dtype": BF16},
+    "int5": {"bits": 5, "zero": 16, "run": 64, "rotation": 64, "dtype": BF16},
     "int8": {"bits": 8, "zero": 128, "run": 256, "rotation": 64, "dtype": BF16},
     "w8": {"bits": 8, "zero": 128, "run": None, "dtype": BF16},
 }
@@ -134,6 +136,17 @@ def test_the_largest_codes_and_activations_overflow_nothing(make_backend, bits, 
         for rows in (x, x[:4]):
             expected = rows.astype(float) @ (codes.astype(float) - zero).T
             np.testing.assert_allclose(linear(backend, rows, matrix), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("bits", [4, 5])
+def test_no_mixture_of_extreme_codes_and_activations_saturates_a_fold(make_backend, bits):
+    """A fold multiplies sums of a code and another input's activation, so each quad's neighbour matters too."""
+    patterns = np.array(list(product((-1, 0, 1), repeat=4)), np.float32)
+    x = np.tile(patterns[:, [0, 1, 0, 1, 2, 3, 2, 3]], 8)
+    codes = np.tile(np.array(list(product((0, 2**bits - 1), repeat=4)), np.uint8)[:, [0, 1, 0, 1, 2, 3, 2, 3]], 8)
+    backend, zero = make_backend(False), 2 ** (bits - 1)
+    matrix = backend.load_matrix([IntegerTensor(bits, codes, zero, 32, RunValues(np.ones((16, 2), F16)))])
+    np.testing.assert_allclose(linear(backend, x, matrix), x @ (codes.astype(float) - zero).T, rtol=1e-6)
 
 
 def rotated(values):

@@ -60,7 +60,7 @@ INLINE void add_runs(const Group *group, const Format format, Products *products
   for (int run = 0; run < group->runs; run++) EACH_TOTAL {
     Words sum = v_load_words(products[run][place + r] + v * LANES) + x[r].runs[run].start;
     Floats scales = v_load(group->factors->scales[run] + v * LANES);
-    totals[r][v] = v_fma(end_run(&x[r].runs[run], format, IN_QUADS, (Ints)sum), scales, totals[r][v]);
+    totals[r][v] = v_fma(end_run(&x[r].runs[run], format, false, (Ints)sum), scales, totals[r][v]);
   }
   EACH_TOTAL totals[r][v] = v_fma(totals[r][v], v_splat(group->fixed_rows[row + r].scale), v_load(sums[r] + v * LANES));
   for (int run = 0; group->has_offsets && run < group->runs; run++) EACH_TOTAL {

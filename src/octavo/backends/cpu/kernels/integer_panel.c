@@ -48,15 +48,14 @@ const uint8_t *unpack_codes(const Matrix *matrix, const uint8_t *codes, int inpu
   return out->bytes;
 }
 
-#define DEFINE_TILE(name, format, layout, summing)                                                           \
+#define DEFINE_TILE(name, format, layout, in_pairs)                                                          \
   NOINLINE void name(const ByteTile *tile, int tile_m) {                                                     \
-    WITH_TILE_M(tile_m, if ((int)TILE_M <= BYTE_TILE_ROWS) byte_tile(tile, format, layout, summing, TILE_M)) \
+    WITH_TILE_M(tile_m, if ((int)TILE_M <= BYTE_TILE_ROWS) byte_tile(tile, format, layout, in_pairs, TILE_M)) \
   }
-DEFINE_TILE(run_nibble_tile, INT4, INT4, DOTS_BY_PAIRS ? IN_PAIRS : IN_QUADS)
-DEFINE_TILE(run_unpacked_nibble_tile, INT4, INT8, DOTS_BY_PAIRS ? IN_PAIRS : IN_QUADS)
-DEFINE_TILE(run_six_bit_tile, INT6, INT8, IN_QUADS)
-DEFINE_TILE(run_byte_tile, INT8, INT8, IN_QUADS)
-DEFINE_TILE(run_sixteenths_tile, INT8, INT8, IN_SIXTEENTHS)
+DEFINE_TILE(run_nibble_tile, INT4, INT4, DOTS_BY_PAIRS)
+DEFINE_TILE(run_unpacked_nibble_tile, INT4, INT8, DOTS_BY_PAIRS)
+DEFINE_TILE(run_six_bit_tile, INT6, INT8, false)
+DEFINE_TILE(run_byte_tile, INT8, INT8, false)
 
 // Two rows at once share their loads, and have enough sums to hide the latency of a multiply-add.
 INLINE void add_offsets_to(const ByteTile *tile, int first, const int count) {
@@ -81,8 +80,8 @@ typedef void TileKernel(const ByteTile *tile, int tile_m);
 
 static TileKernel *choose_tile(const Matrix *matrix, bool direct) {
   Format format = matrix->format;
-  if (summing_of(matrix) == IN_SIXTEENTHS) return run_sixteenths_tile;
-  if (format == INT4 || summing_of(matrix) == IN_PAIRS) return direct ? run_nibble_tile : run_unpacked_nibble_tile;
+  if (folds_pairs(matrix) && !direct) return run_folded_byte_rows;
+  if (format == INT4 || sums_in_pairs(matrix)) return direct ? run_nibble_tile : run_unpacked_nibble_tile;
   return DOTS_BY_PAIRS && !fills_bytes(format) ? run_six_bit_tile : run_byte_tile;
 }
 
@@ -108,7 +107,10 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
     tile.codes = group + scales_bytes(matrix, tile.inputs);
     tile.prefetch = group + lead_bytes;
     read_factors(matrix, group, tile.inputs, &unpacked->factors);
-    if (!direct) tile.codes = unpack_codes(matrix, tile.codes, tile.inputs, unpacked);
+    if (folds_pairs(matrix) && !direct)
+      tile.codes = unpack_for_folding(matrix, tile.codes, tile.inputs, unpacked);
+    else if (!direct)
+      tile.codes = unpack_codes(matrix, tile.codes, tile.inputs, unpacked);
     if (suits_i8mm(rows)) tile.codes = pair_codes(tile.codes, tile.inputs, unpacked->bytes);
     for (int index = 0, row = 0; row < rows; index++) {
       int tile_m = shortest + (index < taller);

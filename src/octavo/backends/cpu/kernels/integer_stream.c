@@ -17,17 +17,9 @@ INLINE void add_stride(const Matrix *form, const int tile_m, const uint8_t *code
     Words weights = load_codes(codes + v % BYTE_SLICES * sizeof(Words), format, quad, v / BYTE_SLICES, levels);
     UNROLL for (int r = 0; r < tile_m; r++) {
       Words x = v_splat_word(rows[r].values + input + quad * QUAD);
-      sums[r][v] = add_quad(summing_of(form), quad, sums[r][v], weights, x);
+      sums[r][v] = add_quad(sums_in_pairs(form), sums[r][v], weights, x);
     }
   }
-}
-
-INLINE void prefetch_stream(const Format format, const uint8_t *reading, const int bytes) {
-  enum { SHORT_LEAD_BYTES = 1280 };
-  if (TUNED_FOR_AMD && format != INT8)
-    prefetch_in_order(reading + SHORT_LEAD_BYTES, bytes);
-  else
-    prefetch_across_pages(reading + PREFETCH_BYTES, bytes);
 }
 
 // `form` is a constant with the same layout as `matrix`.
@@ -58,7 +50,7 @@ INLINE void stream(const Matrix *form, const int tile_m, const Matrix *matrix, c
       }
       load_run(&scales, run * length, factors);
       EACH_STREAM_SUM {
-        Floats sum = end_run(&rows[r].runs[run], format, summing_of(form), sums[r][v]);
+        Floats sum = end_run(&rows[r].runs[run], format, sums_in_pairs(form), sums[r][v]);
         totals[r][v] = v_fma(sum, factors[v], totals[r][v]);
       }
     }
@@ -84,7 +76,7 @@ INLINE bool has_form(const Matrix *matrix, const Matrix *form) {
   return matrix->format == form->format && matrix->scale_inputs == form->scale_inputs &&
          are_alike(&matrix->scales, &form->scales) && are_alike(&matrix->offsets, &form->offsets) &&
          run_inputs(matrix, GROUP) == length && matrix->K % MIN(length, 64) == 0 &&
-         summing_of(matrix) == summing_of(form);
+         sums_in_pairs(matrix) == sums_in_pairs(form);
 }
 
 #define PLAIN(format, inputs) {format, false, inputs}
@@ -101,10 +93,9 @@ INLINE bool has_form(const Matrix *matrix, const Matrix *form) {
   FORM(q4_0, STREAM_ROWS, INT4, 32, .scales = PLAIN(FLOAT16, 32))                      \
   FORM(mxfp4, STREAM_ROWS, LUT4, 32, .scales = PLAIN(E8M0, 32))                        \
   FORM(int4, STREAM_ROWS, INT4, 64, .scales = PLAIN(BFLOAT16, 64))                     \
-  FORM(int5, 1, INT5, 64, .scales = PLAIN(BFLOAT16, 64))                               \
+  FORM(int5, 1, INT5, 64, .scales = PLAIN(BFLOAT16, 64), .zero = 16)                   \
   FORM(int6, 1, INT6, 64, .scales = PLAIN(BFLOAT16, 64))                               \
-  FORM(int8, 1, INT8, GROUP, .scales = PLAIN(BFLOAT16, GROUP), .rotation = 64,         \
-       .zero = 128)                                                                    \
+  FORM(int8, 1, INT8, GROUP, .scales = PLAIN(BFLOAT16, GROUP), .rotation = 64)         \
   FORM(w8, 1, INT8, GROUP, .scales = PLAIN(BFLOAT16, GROUP))                           \
   FORM(q8_0, 1, INT8, 32, .scales = PLAIN(FLOAT16, 32))                                \
   FORM(q5_k, 1, INT5, 32, .scales = K_TYPE, .offsets = K_TYPE)                         \

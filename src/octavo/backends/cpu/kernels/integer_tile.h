@@ -12,7 +12,7 @@ typedef struct {
 } RunFactors;
 
 // A group's codes as bytes in INT8's order, for tiles that would otherwise each decode them.
-typedef struct {
+typedef struct UnpackedGroup {
   _Alignas(64) uint8_t bytes[GROUP * PANEL];
   uint32_t crosses[MAX_RUNS][PANEL];
   RunFactors factors;
@@ -45,9 +45,8 @@ INLINE Ints begin_run(const ByteRun *run, const bool folded, const uint32_t *cro
   return (Ints)(folded ? v_splat_word(&run->folded_start) - v_load_words(crosses) : v_splat_word(&run->start));
 }
 
-INLINE Ints add_quad(const Summing summing, const int quad, Ints sum, Words codes, Words x) {
-  if (summing == IN_SIXTEENTHS) return (Ints)v_dot_sixteenths((Words)sum, codes, x, quad % 2);
-  return summing == IN_PAIRS ? (Ints)v_dot_byte_pairs((Words)sum, codes, x) : v_dot_codes(sum, codes, x);
+INLINE Ints add_quad(const bool in_pairs, Ints sum, Words codes, Words x) {
+  return in_pairs ? (Ints)v_dot_byte_pairs((Words)sum, codes, x) : v_dot_codes(sum, codes, x);
 }
 
 // With codes of up to 6 bits, two quads' sums of pairs fit int16 together, so they take the second step as one.
@@ -57,14 +56,13 @@ INLINE Ints add_two_quads(Ints sum, Words codes, Words x, Words more_codes, Word
 }
 
 // A run's sum times the scale of its activations, in the ways that ByteRun describes.
-INLINE Floats end_run(const ByteRun *run, const Format format, const Summing summing, Ints sum) {
-  if (summing != IN_QUADS)
-    return __builtin_convertvector(v_multiply_pairs((Words)sum, v_splat_word(&run->multipliers)), Floats);
+INLINE Floats end_run(const ByteRun *run, const Format format, const bool in_pairs, Ints sum) {
+  if (in_pairs) return __builtin_convertvector(v_multiply_pairs((Words)sum, v_splat_word(&run->multipliers)), Floats);
   return format == INT4 ? (Floats)sum - run->scale : __builtin_convertvector(sum, Floats) * run->scale;
 }
 
 // `format` is the matrix's, and `layout` that of the tile's codes: the same, or INT8 once they are unpacked.
-INLINE void byte_tile(const ByteTile *tile, const Format format, const Format layout, const Summing summing,
+INLINE void byte_tile(const ByteTile *tile, const Format format, const Format layout, const bool in_pairs,
                       const int tile_m) {
   const bool folds = folds_codes(format) && layout == INT8;
   const bool joins_quads = DOTS_BY_PAIRS && format == INT6;
@@ -101,7 +99,7 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
             Words x = v_splat_word(rows[r].values + i + quad * QUAD);
             Words partner = v_splat_word(rows[r].values + i + (quad ^ 1) * QUAD);
             if (!joins_quads && !(folds && folds_byte_row(r)))
-              sums[r][h] = add_quad(summing, quad, sums[r][h], weights[h], x);
+              sums[r][h] = add_quad(in_pairs, sums[r][h], weights[h], x);
             else if (quad % 2 == 0 && joins_quads)
               sums[r][h] = add_two_quads(sums[r][h], weights[h], x, partners[h], partner);
             else if (quad % 2 == 0)
@@ -113,7 +111,7 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
         i += STRIDE;
       } while (--left);
       EACH_BYTE_SUM {
-        Floats sum = end_run(&rows[r].runs[run], format, summing, sums[r][h]);
+        Floats sum = end_run(&rows[r].runs[run], format, in_pairs, sums[r][h]);
         totals[r][h] = v_fma(sum, v_load(scales + h * HALF_PANEL), totals[r][h]);
       }
     }

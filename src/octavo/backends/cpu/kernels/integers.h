@@ -13,6 +13,7 @@
 #pragma once
 #include <stddef.h>
 
+#include "folded_rows.h"
 #include "panel.h"
 
 enum { MAX_RUNS = GROUP / STRIDE };
@@ -21,33 +22,31 @@ INLINE bool fills_bytes(Format format) { return format == INT8 || format == LUT4
 
 // With 8-bit codes even a sum of two products could leave int16, so there activations are scaled until each pair of
 // them adds up to at most 128. That costs a third of a bit, where moving signs about would cost a quarter of the speed.
-INLINE bool bounds_pairs(Format format) { return DOTS_BY_PAIRS && fills_bytes(format); }
+#define LARGEST_PAIR 126.0f
 
-// Without a dot product of four bytes, x86 takes one step to sums of two, in int16, and another to sums of four.
-typedef enum {
-  IN_QUADS,  // both steps for each quad
-  IN_PAIRS,  // the second once for a run, where the codes are small enough: 32 of 4 or 5 bits, or 16 of 6
-  // The same for a run of 64 rotated bytes, with each sum of two shifted right by four. Codes and activations are both
-  // bell-shaped, so the lost bits add about 2% to the error of rounding them. Odd quads' activations are negated and
-  // their products subtracted, so that the shifts' biases cancel.
-  IN_SIXTEENTHS,
-} Summing;
-
-INLINE Summing summing_of(const Matrix *matrix) {
-  if (!DOTS_BY_PAIRS) return IN_QUADS;
-  if (matrix->format == INT4) return IN_PAIRS;
-  if (matrix->format == INT8 && matrix->rotation == 64 && matrix->zero == 128 && matrix->scale_inputs >= 64)
-    return IN_SIXTEENTHS;
+// Without a dot product of four bytes, x86 takes one step to sums of two, in int16, and another to sums of four. The
+// second is needed only once for a run, where the codes are small enough: 32 of 4 or 5 bits, or 16 of 6.
+INLINE bool sums_in_pairs(const Matrix *matrix) {
+  if (!DOTS_BY_PAIRS || fills_bytes(matrix->format)) return false;
   int furthest = MAX(matrix->zero, (1 << value_bits(matrix->format)) - 1 - matrix->zero);
-  bool fits = !fills_bytes(matrix->format) && matrix->scale_inputs / 2 * furthest * 127 <= INT16_MAX;
-  return fits ? IN_PAIRS : IN_QUADS;
+  return matrix->format == INT4 || MIN(matrix->scale_inputs, 32) / 2 * furthest * 127 <= INT16_MAX;
 }
+
+// Whether it is for sixteenths.c. Like the next, a macro, so that even an unoptimised build drops the calls it guards.
+#define sums_sixteenths(matrix)                                                                    \
+  (DOTS_BY_PAIRS && (matrix)->format == INT8 && (matrix)->rotation == 64 && (matrix)->zero == 128 && \
+   (matrix)->scale_inputs == GROUP && !(matrix)->offsets.base_inputs)
+
+// Whether many rows go to folded_rows.c.
+#define folds_pairs(matrix)                                                                                   \
+  (FOLDS_ROWS && ((matrix)->format == INT4 || (matrix)->format == INT5) && (matrix)->K % FOLDED_RUN == 0 && \
+   (matrix)->scale_inputs >= FOLDED_RUN && sums_in_pairs(matrix))
 
 // How many of a group's `count` activations share a scale: a number that leaves no run short. Unless they are rotated,
 // an outlier costs its whole run precision. Short runs also win back what bounding pairs loses.
 INLINE int run_inputs(const Matrix *matrix, int count) {
   int padded = ROUND_UP(count, STRIDE);
-  int longest = summing_of(matrix) == IN_PAIRS ? 32 : matrix->rotation > 1 && !DOTS_BY_PAIRS ? GROUP : 64;
+  int longest = sums_in_pairs(matrix) ? 32 : matrix->rotation > 1 && !DOTS_BY_PAIRS ? GROUP : 64;
   longest = MIN(matrix->scale_inputs, longest);
   return longest == GROUP && padded % 64 == 0 ? padded : MIN(longest, padded & -padded);
 }
@@ -58,7 +57,7 @@ INLINE int run_inputs(const Matrix *matrix, int count) {
 //   - otherwise for INT4, a power of two times ROUNDER. A sum starts from that float's bits and grows in its fraction,
 //     so that one subtraction both converts and scales it.
 typedef struct {
-  uint32_t start, folded_start;  // what an integer sum begins with, so that the codes' zero counts as 0 in each half
+  uint32_t start, folded_start;  // what an integer sum begins with, so that the codes' zero counts as 0
   union {
     float scale;
     uint32_t multipliers;
@@ -66,7 +65,7 @@ typedef struct {
   float sum;  // of the run's values, for the weights' offsets
 } ByteRun;
 
-typedef struct {
+typedef struct ByteRow {
   int8_t values[GROUP];
   ByteRun runs[MAX_RUNS];
 } ByteRow;
@@ -78,9 +77,6 @@ enum { FOLD_BIAS = 0x70 };
 INLINE bool folds_codes(Format format) { return FOLDS && !DOTS_BY_PAIRS && format == INT4; }
 INLINE uint32_t quad_bias(Format format, int quad) {
   return folds_codes(format) && quad % 2 == 0 ? FOLD_BIAS * 0x01010101u : 0;
-}
-INLINE float largest_activation(Format format) {
-  return folds_codes(format) ? FOLD_BIAS : bounds_pairs(format) ? 126 : 127;
 }
 
 // The byte that a code becomes in a product, less any bias.
@@ -113,6 +109,17 @@ INLINE Words load_codes(const uint8_t *stride, const Format format, int quad, in
   Words codes = load_field(stride, low_bits, 2 * quad + half, 0);
   if (high_bits) codes |= load_field(stride + low_bits * LINE, high_bits, 2 * quad + half, low_bits);
   return format == LUT4 ? v_lookup(levels->bytes[half], codes) : codes | quad_bias(format, quad);
+}
+
+// For loops that read weights once, and do little else.
+INLINE void prefetch_stream(const Format format, const uint8_t *reading, const int bytes) {
+  enum { SHORT_LEAD_BYTES = 1280, ZEN_1_LEAD_BYTES = 768 };
+  if (TUNED_FOR_AMD && format != INT8)
+    prefetch_in_order(reading + SHORT_LEAD_BYTES, bytes);
+  else if (FOLDS_ROWS)
+    prefetch_in_order(reading + ZEN_1_LEAD_BYTES, bytes);
+  else
+    prefetch_across_pages(reading + PREFETCH_BYTES, bytes);
 }
 
 // Runs `statement` with a constant FORMAT equal to `format`.
@@ -186,6 +193,11 @@ void hadamard(float *values, int count, int size);
 // NULL, and may be `values`.
 void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRow *row, FixedRow *fixed,
                     float *remainders);
+
+// The two for a matrix that sums_sixteenths.
+void round_for_sixteenths(const float *values, int count, ByteRow *row, FixedRow *fixed);
+void multiply_sixteenths(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
+                         float (*sums)[PANEL]);
 
 // As multiply_panel, for an operand of bytes.
 void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],

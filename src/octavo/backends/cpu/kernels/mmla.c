@@ -57,7 +57,7 @@ INLINE void i8mm_tile(const ByteTile *tile, const Format format, const int tile_
       UNROLL for (int r = 0; r < tile_m; r++) EACH_SLICE {
         Words sum = join_halves((Words)sums[r / 2][s][0], (Words)sums[r / 2][s][1], r % 2) + rows[r].runs[run].start;
         Floats scales = v_load(tile->unpacked->factors.scales[run] + column + s * LANES);
-        totals[r][s] = v_fma(end_run(&rows[r].runs[run], format, IN_QUADS, (Ints)sum), scales, totals[r][s]);
+        totals[r][s] = v_fma(end_run(&rows[r].runs[run], format, false, (Ints)sum), scales, totals[r][s]);
       }
     }
     UNROLL for (int r = 0; r < tile_m; r++) EACH_SLICE {

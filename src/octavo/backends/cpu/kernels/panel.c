@@ -2,6 +2,7 @@
 #include "panel.h"
 
 #include "amx.h"
+#include "folded_rows.h"
 #include "integers.h"
 #include "mmla.h"
 #include "tile.h"
@@ -9,7 +10,7 @@
 // Of a group's tiles only the leading one decodes it and finds what folding needs, and leaves the results for the
 // others. That takes registers, so it is shorter.
 enum { FIXED_M = TILE_ROWS * 2 / 3, SCALED_M = 3 };
-enum { FOLDING_M = LANES == 16 ? TILE_ROWS : FIXED_M };  // Folding holds two pairs of weights at once.
+#define FOLDS_TILES (FOLDS && !FOLDS_ROWS)
 
 // A massive activation leaves the rest of its group only small codes. Such a group of a row is multiplied a second
 // time, with what rounding left over: at most half a step each, which this factor keeps within ACTIVATION_LENGTH.
@@ -103,7 +104,7 @@ NOINLINE void run_tile(const Tile *tile, Format format, int tile_m) {
     case FIXED16: WITH_TILE_M(tile_m, fixed_tile(tile, FIXED16, TILE_M, false, false)) break;
     case FIXED12:
       WITH_TILE_M(tile_m, if ((int)TILE_M <= FIXED_M)
-                              fixed_tile(tile, FIXED12, TILE_M, false, FOLDS && TILE_M > 4))
+                              fixed_tile(tile, FIXED12, TILE_M, false, FOLDS_TILES && TILE_M > 4))
       break;
     case FP8: WITH_TILE_M(tile_m, if ((int)TILE_M <= SCALED_M) scaled_tile(tile, TILE_M, false)) break;
     default: break;
@@ -111,20 +112,22 @@ NOINLINE void run_tile(const Tile *tile, Format format, int tile_m) {
 }
 
 NOINLINE void run_leading_tile(const Tile *tile, Format format) {
-  if (format == FIXED12) fixed_tile(tile, FIXED12, FIXED_M, true, FOLDS);
-  if (format == FIXED16 && FOLDS) fixed_tile(tile, FIXED16, FIXED_M, true, true);
+  if (format == FIXED12) fixed_tile(tile, FIXED12, FIXED_M, true, FOLDS_TILES);
+  if (format == FIXED16 && FOLDS_TILES) fixed_tile(tile, FIXED16, FIXED_M, true, true);
   if (format == FP8) scaled_tile(tile, SCALED_M, true);
 }
 
 NOINLINE void run_folding_tile(const Tile *tile, int tile_m) {
-  WITH_TILE_M(tile_m, if ((int)TILE_M <= FOLDING_M) fixed_tile(tile, FIXED16, TILE_M, false, true))
+  WITH_TILE_M(tile_m, fixed_tile(tile, FIXED16, TILE_M, false, true))
 }
 
 static Format decoded_format(Format format) {
   return format == FIXED12 ? FIXED16 : format == FP8 ? FLOAT32 : format;
 }
 
-INLINE bool has_leading_tile(Format format) { return format != decoded_format(format) || (FOLDS && format == FIXED16); }
+INLINE bool has_leading_tile(Format format) {
+  return format != decoded_format(format) || (FOLDS_TILES && format == FIXED16);
+}
 
 static int first_tile_m(Format format, int rows) {
   if (!has_leading_tile(format)) return CEIL_DIV(rows, CEIL_DIV(rows, TILE_ROWS));
@@ -161,12 +164,14 @@ static void add_remainders(Tile tile, Format format, const Operand *x, int slot,
   }
 }
 
-INLINE void multiply_fixed_panel_on_amx(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
-                                        float (*sums)[PANEL], DecodedGroup *decoded) {
+// For the kernels of fixed formats that take all the rows of a group at once.
+INLINE void multiply_fixed_groups(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
+                                  float (*sums)[PANEL], DecodedGroup *decoded) {
   for (int start = 0, slot = first_row; start < matrix->K; start += GROUP, slot += x->rows) {
     const uint8_t *group = group_at(matrix, panel, start / GROUP);
     int inputs = MIN(GROUP, matrix->K - start);
-    multiply_fixed_on_amx(matrix, group, inputs, x, slot, rows, sums, decoded);
+    if (HAS_AMX) multiply_fixed_on_amx(matrix, group, inputs, x, slot, rows, sums, decoded);
+    if (FOLDS_ROWS) multiply_fixed_folded(matrix, group, inputs, x, slot, rows, sums, decoded);
     add_remainders(tile_of(matrix, group, inputs, decoded), matrix->format, x, slot, rows, sums);
   }
 }
@@ -176,7 +181,10 @@ INLINE void multiply_one_byte(const Matrix *matrix, int panel, const Operand *x,
   if (suits_amx(matrix, x) && has_nibble_runs(matrix))
     return multiply_nibbles_on_amx(matrix, panel, x, rows, sums, decoded, epilogue);
   if (suits_amx(matrix, x)) return multiply_bytes_on_amx(matrix, panel, x, first_row, rows, sums, decoded, epilogue);
-  multiply_bytes(matrix, panel, x, first_row, rows, sums, decoded);
+  if (sums_sixteenths(matrix))
+    multiply_sixteenths(matrix, panel, x, first_row, rows, sums);
+  else
+    multiply_bytes(matrix, panel, x, first_row, rows, sums, decoded);
   if (epilogue) finish_rows(epilogue, 0, rows);
 }
 
@@ -203,12 +211,13 @@ void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first
   if (is_split(matrix)) return multiply_split(matrix, panel, x, rows, sums, NULL);
   if (matrix->activation_bytes == 2) return multiply_two_bytes(matrix, panel, x, first_row, rows, sums, decoded);
   if (matrix->activation_bytes) return multiply_one_byte(matrix, panel, x, first_row, rows, sums, decoded, NULL);
-  if (suits_amx(matrix, x)) return multiply_fixed_panel_on_amx(matrix, panel, x, first_row, rows, sums, decoded);
+  if (suits_amx(matrix, x) || (FOLDS_ROWS && is_fixed(matrix->format) && rows >= FEWEST_FOLDED_ROWS))
+    return multiply_fixed_groups(matrix, panel, x, first_row, rows, sums, decoded);
   if (has_bfloat_quads(matrix)) return multiply_bfloat_quads(matrix, panel, x, first_row, rows, sums);
   Format format = is_integer(matrix->format) ? FLOAT32 : matrix->format;
   Format later_format = decoded_format(format);
   int first = first_tile_m(format, rows);
-  int later_tiles = CEIL_DIV(rows - first, FOLDS && is_fixed(format) ? FOLDING_M : TILE_ROWS);
+  int later_tiles = CEIL_DIV(rows - first, TILE_ROWS);
   int shortest = later_tiles ? (rows - first) / later_tiles : 0;
   int taller = rows - first - shortest * later_tiles;
   // The first tile reads the whole group, so with others to follow, prefetching runs a group further ahead.
@@ -235,7 +244,7 @@ void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first
       if (index == 0 && later_tiles && has_leading_tile(format)) {
         run_leading_tile(&tile, format);
         if (later_format != format) tile.weights = decoded->bytes;
-      } else if (FOLDS && index && is_fixed(format)) {
+      } else if (FOLDS_TILES && index && is_fixed(format)) {
         run_folding_tile(&tile, tile_m);
       } else {
         run_tile(&tile, index ? later_format : format, tile_m);

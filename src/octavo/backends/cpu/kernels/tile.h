@@ -115,15 +115,10 @@ INLINE void load_fixed_slice(const uint8_t *quad, Format format, int pair, int s
   weights[1] = v_multiply_bytes(magnitudes, factors ^ even_factors);
 }
 
-// Zen and Zen 2, which fold on AVX2, have three adders to one multiplier.
-#define FOLDS_EVERY_ROW (LANES == 8)
-
 // Folding, after Winograd: (w0 + x1)(w1 + x0) = w0 x0 + w1 x1 + w0 w1 + x0 x1. The last two terms belong to the column
 // and to the row alone, so one multiplication and two additions do the work of two multiplications, and in integers the
 // result is the very same. A tile folds as many rows as keeps the adders and the multipliers equally busy.
-INLINE bool folds_row(Format format, int row) {
-  return FOLDS_EVERY_ROW || (format == FIXED12 ? row % 2 : row % 3);
-}
+INLINE bool folds_row(Format format, int row) { return format == FIXED12 ? row % 2 : row % 3; }
 
 // A group's sums are exact integers, and groups are added in order. A group's first tile finds the columns' cross terms,
 // if it folds. With `stores` it leaves them for the others, and so it does the weights that it decodes.

@@ -19,8 +19,10 @@
 #define NOINLINE static __attribute__((noinline))
 #ifdef __clang__
 #define UNROLL _Pragma("unroll")
+#define UNROLL_ALL UNROLL
 #else
 #define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL_ALL _Pragma("GCC unroll 256")
 #endif
 
 #if defined(GENERIC_LANES)
@@ -113,10 +115,15 @@ INLINE Words v_alternate_lanes(Words a, Words b, const int first) {
 #endif
 }
 
-// Sums of each 16-bit half, and of each byte, that wrap around.
+// Sums and differences of each 16-bit half, and sums of each byte, that wrap around.
 INLINE Words v_add_pairs(Words a, Words b) {
   typedef uint16_t Pairs __attribute__((vector_size(sizeof(Words))));
   return (Words)((Pairs)a + (Pairs)b);
+}
+
+INLINE Words v_subtract_pairs(Words a, Words b) {
+  typedef uint16_t Pairs __attribute__((vector_size(sizeof(Words))));
+  return (Words)((Pairs)a - (Pairs)b);
 }
 
 INLINE Words v_add_quads(Words a, Words b) {
@@ -132,18 +139,12 @@ INLINE Words v_byte_field(Words x, const int shift, const uint8_t mask) {
 #endif
 
 // The two steps of v_dot_quads, for where it takes two: to sums in int16, and from those to int32. v_dot_codes
-// takes just those two, for unsigned bytes in `a` and sums of two that are known to fit. v_dot_sixteenths is the first
-// step with each sum of two shifted right by four.
+// takes just those two, for unsigned bytes in `a` and sums of two that are known to fit.
 #ifndef DOTS_BY_PAIRS
 #define DOTS_BY_PAIRS false
 INLINE Words v_dot_byte_pairs(Words sum, Words a, Words b) { return v_add_pairs(sum, v_multiply_bytes(a, b)); }
 INLINE Ints v_multiply_pairs(Words a, Words b) { return v_dot_pairs((Ints){0}, a, b); }
 INLINE Ints v_dot_codes(Ints sum, Words a, Words b) { return v_dot_quads(sum, a, b); }
-INLINE Words v_dot_sixteenths(Words sum, Words a, Words b, const bool subtracts) {
-  typedef int16_t Pairs __attribute__((vector_size(sizeof(Words))));
-  Pairs sixteenths = (Pairs)v_multiply_bytes(a, b) >> 4;
-  return v_add_pairs(sum, (Words)(subtracts ? -sixteenths : sixteenths));
-}
 #endif
 
 // Loads up to `count` floats, and zeros after them.

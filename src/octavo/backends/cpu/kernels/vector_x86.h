@@ -104,13 +104,11 @@ INLINE Words v_dot_byte_pairs(Words sum, Words unsigned_bytes, Words signed_byte
   return sum;
 }
 
-INLINE Words v_dot_sixteenths(Words sum, Words unsigned_bytes, Words signed_bytes, const bool subtracts) {
-  Words sixteenths = (Words)X86(srai_epi16)(X86(maddubs_epi16)((Register)unsigned_bytes, (Register)signed_bytes), 4);
-  if (subtracts)
-    __asm__("vpsubw %1, %0, %0" : "+v"(sum) : "v"(sixteenths));
-  else
-    __asm__("vpaddw %1, %0, %0" : "+v"(sum) : "v"(sixteenths));
-  return sum;
+// Keeps the instruction that makes x at this place in the order. Zen and Zen 2 choose among only 36 instructions, so a
+// multiplier stays busy only if what waits for a product comes a few products later.
+INLINE Words v_in_order(Words x) {
+  __asm__ volatile("" : "+v"(x));
+  return x;
 }
 
 INLINE Ints v_dot_codes(Ints sum, Words a, Words b) {

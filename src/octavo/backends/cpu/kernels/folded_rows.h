@@ -1,0 +1,29 @@
+// Products for Zen and Zen 2, whose AVX2 has three adders to one multiplier. Every row folds (see tile.h).
+//
+// Rows go one at a time, and the additions read the weights straight from L1. That takes fewer instructions than a tile
+// does, and leaves registers for the products in flight. The sums are the same integers as those of the other kernels.
+#pragma once
+#include "panel.h"
+
+#define FOLDS_ROWS (FOLDS && LANES == 8)
+
+// With fewer, the pass that readies a group does not pay.
+enum { FEWEST_FOLDED_ROWS = 5 };
+
+// Adds the products of one group of FIXED12 or FIXED16 weights to `sums`, and prefetches the next group's.
+void multiply_fixed_folded(const Matrix *matrix, const uint8_t *group, int inputs, const Operand *x, int slot, int rows,
+                           float (*sums)[PANEL], DecodedGroup *decoded);
+
+// Codes of 4 or 5 bits fold too, in runs of this length, as bytes whose products are summed in int16.
+enum { FOLDED_RUN = 32 };
+
+// The first code of a fold gets this bias, and neither an activation nor a pair's sum exceeds it. With codes up to c,
+// two products then add up to at most (c + 2 limit) (2c + limit + 1), which fits int16.
+INLINE int folded_limit(Format format) { return format == INT4 ? 108 : 90; }
+
+struct ByteRow;
+struct ByteTile;
+struct UnpackedGroup;
+void find_folded_starts(const Matrix *matrix, int count, struct ByteRow *row);
+const uint8_t *unpack_for_folding(const Matrix *matrix, const uint8_t *codes, int inputs, struct UnpackedGroup *out);
+void run_folded_byte_rows(const struct ByteTile *tile, int tile_m);
