@@ -71,7 +71,8 @@ INLINE void add_runs(const Group *group, const Format format, Products *products
 
 // Adds up rows [row, end) of a tile that begins at `first`.
 INLINE void add_rows(const Group *group, const Format format, Products *products, int first, int row, int end) {
-  for (; row + ROWS_AT_ONCE <= end; row += ROWS_AT_ONCE) add_runs(group, format, products, row, row - first, ROWS_AT_ONCE);
+  for (; row + ROWS_AT_ONCE <= end; row += ROWS_AT_ONCE)
+    add_runs(group, format, products, row, row - first, ROWS_AT_ONCE);
   for (; row < end; row++) add_runs(group, format, products, row, row - first, 1);
 }
 

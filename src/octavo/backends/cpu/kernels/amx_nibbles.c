@@ -23,13 +23,17 @@ void pair_activations(const Operand *operand, int slot, int count) {
   for (int run = 0; run < count / RUN; run++) operand->run_sums[slot][run] = row.runs[run].sum;
   for (int run = 0; run < count / RUN; run += 2) {
     Ints bytes = (Ints)v_load_words(row.values + run * RUN);
-    Floats scales = v_select(v_lane_indices() < RUN_QUADS, v_splat(row.runs[run].scale), v_splat(row.runs[run + 1].scale));
+    Floats scales =
+        v_select(v_lane_indices() < RUN_QUADS, v_splat(row.runs[run].scale), v_splat(row.runs[run + 1].scale));
     Words values[QUAD];
-    UNROLL for (int i = 0; i < QUAD; i++)
-      values[i] = (Words)(__builtin_convertvector((Ints)((Words)bytes << (24 - 8 * i)) >> 24, Floats) * (scales / ROUNDER));
+    UNROLL for (int i = 0; i < QUAD; i++) {
+      Ints codes = (Ints)((Words)bytes << (24 - 8 * i)) >> 24;
+      values[i] = (Words)(__builtin_convertvector(codes, Floats) * (scales / ROUNDER));
+    }
     UNROLL for (int odd = 0; odd < 2; odd++) {
       Words pairs = values[odd] >> 16 | values[2 + odd];
-      UNROLL for (int k = 0; k < 2; k++) memcpy((*out)[run + k][odd], (uint32_t *)&pairs + k * RUN_QUADS, sizeof(Words) / 2);
+      UNROLL for (int k = 0; k < 2; k++)
+        memcpy((*out)[run + k][odd], (uint32_t *)&pairs + k * RUN_QUADS, sizeof(Words) / 2);
     }
   }
 }
@@ -47,17 +51,20 @@ INLINE Words v_levels(Bfloats table, Words codes) {
 #endif
 }
 
-INLINE void pair_weights(const uint8_t *codes, int runs, Bfloats table, PairedWeights out, Prefetch *prefetch, int share) {
+INLINE void pair_weights(const uint8_t *codes, int runs, Bfloats table, PairedWeights out, Prefetch *prefetch,
+                         int share) {
   for (int run = 0; run < runs; run++) {
     prefetch_share(prefetch, share);
     UNROLL for (int quad = 0; quad < RUN_QUADS; quad++, codes += LINE) {
-      UNROLL for (int field = 0; field < 4; field++)
-        v_store_words(out[run][field % 2][field / 2 * RUN_QUADS + quad], v_levels(table, v_load_words(codes) >> 4 * field));
+      UNROLL for (int field = 0; field < 4; field++) {
+        Words levels = v_levels(table, v_load_words(codes) >> 4 * field);
+        v_store_words(out[run][field % 2][field / 2 * RUN_QUADS + quad], levels);
+      }
     }
   }
 }
 
-// One group of weights, and the rows that it multiplies. Its work is a series of units: each run, for each tile of rows.
+// One group of weights, and the rows that it multiplies. Its units of work are each run, for each tile of rows.
 typedef struct {
   const PairedWeights *weights;
   const PairedRow *x;
@@ -97,14 +104,16 @@ void multiply_nibbles_on_amx(const Matrix *matrix, int panel, const Operand *x, 
   _Alignas(64) Products products[RING];
   RunFactors factors;
   Bfloats table;
-  UNROLL for (int i = 0; i < 2 * LANES; i++) table[i] = (uint16_t)(((Words)v_splat((float)(i % 16 - matrix->zero)))[0] >> 16);
+  UNROLL for (int i = 0; i < 2 * LANES; i++)
+    table[i] = (uint16_t)(((Words)v_splat((float)(i % 16 - matrix->zero)))[0] >> 16);
   const int height = CEIL_DIV(rows, CEIL_DIV(rows, HEIGHT));
   for (int i = 0; i < RING; i++) memset(products[i][height], 0, (HEIGHT - height) * sizeof products[0][0]);
   const int share = CEIL_DIV(group_bytes(matrix, GROUP), (1 + CEIL_DIV(rows, height)) * GROUP / RUN);
   shape_tiles(height, LINE);
 
   const uint8_t *group = group_at(matrix, panel, 0);
-  for (int start = 0, slot = 0; start < matrix->K; start += GROUP, slot += x->rows, group += group_bytes(matrix, GROUP)) {
+  for (int start = 0, slot = 0; start < matrix->K;
+       start += GROUP, slot += x->rows, group += group_bytes(matrix, GROUP)) {
     const int inputs = MIN(GROUP, matrix->K - start), runs = inputs / RUN;
     Prefetch prefetch = prefetch_after(matrix, group);
     pair_weights(group + scales_bytes(matrix, inputs), runs, table, (void *)decoded->bytes, &prefetch, share);
@@ -120,7 +129,8 @@ void multiply_nibbles_on_amx(const Matrix *matrix, int panel, const Operand *x, 
         advance(&tiles);
         prefetch_share(&prefetch, share);
         const float(*product)[PANEL] = products[unit % RING];
-        EACH_TOTAL totals[r][v] = v_fma(v_load(product[r] + v * LANES), v_load(factors.scales[run] + v * LANES), totals[r][v]);
+        EACH_TOTAL totals[r][v] =
+            v_fma(v_load(product[r] + v * LANES), v_load(factors.scales[run] + v * LANES), totals[r][v]);
       }
       // Rows past the tile's height repeat its last, and are dropped.
       EACH_TOTAL {

@@ -107,7 +107,8 @@ INLINE void add_finished(Finished *span, int rows) {
   for (int row = start; row < end; row++) {
     UNROLL for (int c = 0; c < PANEL; c += LANES) {
       Floats high = __builtin_convertvector((Ints)v_load_words(&span->parts[HIGH_SUMS][row - span->first][c]), Floats);
-      Floats mixed = __builtin_convertvector((Ints)v_load_words(&span->parts[MIXED_SUMS][row - span->first][c]), Floats);
+      Floats mixed =
+          __builtin_convertvector((Ints)v_load_words(&span->parts[MIXED_SUMS][row - span->first][c]), Floats);
       Floats product = v_fma(high, v_splat(256), mixed) * v_load(span->weight_scales + c);
       float *total = &span->totals[row][c];
       v_store(total, v_fma(product, v_splat(span->fixed_rows[row].scale), v_load(total)));

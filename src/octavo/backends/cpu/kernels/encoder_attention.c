@@ -156,12 +156,7 @@ INLINE void attend_vectors(const Context *context, int start, int end, QueryTile
 
 // The tile's queries over keys [start, end) of the context.
 NOINLINE void attend_floats(const Context *context, int start, int end, QueryTile *tile, int vectors) {
-  if (vectors == 1)
-    attend_vectors(context, start, end, tile, 1);
-  else if (vectors == 2)
-    attend_vectors(context, start, end, tile, 2);
-  else
-    attend_vectors(context, start, end, tile, VECTORS);
+  WITH_VECTORS(vectors, attend_vectors, context, start, end, tile);
 }
 
 INLINE size_t copied_floats(size_t keys, int width) { return 2 * ROUND_UP(keys, 32) * width; }

@@ -52,6 +52,10 @@ void pack_for_amx(Context *context, int count, void *room);
 void attend_on_integers(const Context *context, int start, int end, QueryTile *tile, int vectors);
 void attend_on_amx(const Context *context, int start, int end, QueryTile *tile, int vectors);
 
+// Calls `function` with one more argument: a constant equal to `count`.
+#define WITH_VECTORS(count, function, ...) \
+  ((count) == 1 ? function(__VA_ARGS__, 1) : (count) == 2 ? function(__VA_ARGS__, 2) : function(__VA_ARGS__, VECTORS))
+
 INLINE int padded_dim(int dim) { return ROUND_UP(dim, 32); }
 
 // A masked score thus weighs 2^-50, which changes no sum. Less would make products subnormal, and slow.

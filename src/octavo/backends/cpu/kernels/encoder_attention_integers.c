@@ -164,10 +164,5 @@ INLINE void attend_vectors(const Context *context, int start, int end, QueryTile
 
 void attend_on_integers(const Context *context, int start, int end, QueryTile *tile, int vectors) {
   start = start / 2 * 2;  // The biases mask the key that this adds.
-  if (vectors == 1)
-    attend_vectors(context, start, end, tile, 1);
-  else if (vectors == 2)
-    attend_vectors(context, start, end, tile, 2);
-  else
-    attend_vectors(context, start, end, tile, VECTORS);
+  WITH_VECTORS(vectors, attend_vectors, context, start, end, tile);
 }

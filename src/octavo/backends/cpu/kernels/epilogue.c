@@ -16,7 +16,8 @@ void begin_epilogue(const Epilogue *epilogue) {
     prefetch_row(&epilogue->entries[row], epilogue->first, epilogue->count);
 }
 
-INLINE void finish_as(const Epilogue epilogue, int start, int end, const ActivationFunction function, const bool gated) {
+INLINE void finish_as(const Epilogue epilogue, int start, int end, const ActivationFunction function,
+                      const bool gated) {
   const Activation activation = epilogue.matrix->activation;
   const int width = gated ? HALF_PANEL : PANEL;
   for (int row = start; row < end; row++) {

@@ -19,14 +19,11 @@ INLINE void add_folds(const bool of_bytes, const int count, const uint8_t *weigh
     if (n < count * VECTORS) {
       const int fold = n / VECTORS;
       if (n % VECTORS == 0) __builtin_prefetch(*prefetch += prefetch_step);
-      const uint8_t *first = weights + (2 * fold * PANEL + n % VECTORS * LANES) * 4, *second = first + PANEL * 4;
-      Words left = v_splat_word(x + 8 * fold + 4), right = v_splat_word(x + 8 * fold);
-      if (of_bytes)
-        products[n] = v_multiply_bytes(v_add_quads(left, v_load_words(first)), v_add_quads(right, v_load_words(second)));
-      else
-        products[n] = (Words)v_multiply_pairs(v_add_pairs(left, v_load_words(first)),
-                                              v_add_pairs(right, v_load_words(second)));
-      products[n] = v_in_order(products[n]);
+      const uint8_t *lots = weights + (2 * fold * PANEL + n % VECTORS * LANES) * 4;
+      Words w0 = v_load_words(lots), w1 = v_load_words(lots + PANEL * 4);
+      Words x0 = v_splat_word(x + 8 * fold), x1 = v_splat_word(x + 8 * fold + 4);
+      products[n] = v_in_order(of_bytes ? v_multiply_bytes(v_add_quads(w0, x1), v_add_quads(w1, x0))
+                                        : (Words)v_multiply_pairs(v_add_pairs(w0, x1), v_add_pairs(w1, x0)));
     }
     if (n < LAG) continue;
     Words *sum = &sums[(n - LAG) % VECTORS];

@@ -51,8 +51,8 @@ INLINE int run_inputs(const Matrix *matrix, int count) {
   return longest == GROUP && padded % 64 == 0 ? padded : MIN(longest, padded & -padded);
 }
 
-// A run of activations, rounded to bytes with a scale of their own, which is relative to the FixedRow's. Some scales take
-// forms that save an instruction:
+// A run of activations, rounded to bytes with a scale of their own, which is relative to the FixedRow's. Some scales
+// take forms that save an instruction:
 //   - for sums in int16, a whole number, which multiplies the two halves as they are added;
 //   - otherwise for INT4, a power of two times ROUNDER. A sum starts from that float's bits and grows in its fraction,
 //     so that one subtraction both converts and scales it.
@@ -172,7 +172,8 @@ INLINE void load_run(const RunReader *reader, ptrdiff_t input, Floats values[PAN
   ptrdiff_t run = input >> reader->step_shift;
   const uint8_t *steps = reader->steps;
   if (layout->step_format == INT8) {
-    EACH_COLUMN_VECTOR values[v] *= __builtin_convertvector(v_load_signed_bytes(steps + run * PANEL + v * LANES), Floats);
+    EACH_COLUMN_VECTOR values[v] *=
+        __builtin_convertvector(v_load_signed_bytes(steps + run * PANEL + v * LANES), Floats);
   } else if (layout->step_format == INT4) {
     EACH_COLUMN_VECTOR {
       Ints pairs = v_load_signed_bytes(steps + run * HALF_PANEL + v * LANES % HALF_PANEL);

@@ -105,8 +105,8 @@ static void multiply_block(const void *job, int item, const Worker *worker) {
   const Matrix *matrix = block->matrix;
   Scratch *scratch = worker->scratch;
   int panel = item % product->panels, rows = block->x.rows;
-  int first = panel * panel_outputs(matrix);
-  Epilogue epilogue = {matrix, block->entries, scratch->sums, rows, first, MIN(panel_outputs(matrix), matrix->N - first)};
+  int first = panel * panel_outputs(matrix), count = MIN(panel_outputs(matrix), matrix->N - first);
+  Epilogue epilogue = {matrix, block->entries, scratch->sums, rows, first, count};
   for (int c = 0; c < PANEL; c += LANES) {
     Floats start = matrix->bias ? v_load(matrix->bias + panel * PANEL + c) : v_splat(0);
     for (int row = 0; row < rows; row++) v_store(&scratch->sums[row][c], start);

@@ -120,8 +120,8 @@ INLINE void load_fixed_slice(const uint8_t *quad, Format format, int pair, int s
 // result is the very same. A tile folds as many rows as keeps the adders and the multipliers equally busy.
 INLINE bool folds_row(Format format, int row) { return format == FIXED12 ? row % 2 : row % 3; }
 
-// A group's sums are exact integers, and groups are added in order. A group's first tile finds the columns' cross terms,
-// if it folds. With `stores` it leaves them for the others, and so it does the weights that it decodes.
+// A group's sums are exact integers, and groups are added in order. A group's first tile finds the columns' cross
+// terms, if it folds. With `stores` it leaves them for the others, and so it does the weights that it decodes.
 INLINE void fixed_tile(const Tile *tile, const Format format, const int tile_m, const bool stores, const bool folds) {
   const bool finds_crosses = stores || format == FIXED12;
   const int slices = slices_at_once(2 * tile_m);
