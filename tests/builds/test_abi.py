@@ -98,7 +98,7 @@ def test_neither_side_keeps_a_part_of_the_interface_elsewhere():
         ("} EmbedArguments;", "int32_t in_padding; } EmbedArguments;", "in_padding"),
         ("} Call;", "} Call; typedef struct { int32_t size; } Unmirrored;", "structs in C"),
         ("FP8, E8M0,", "E8M0, FP8,", f"FP8 == {abi.Format.FP8.value}"),
-        ("INT8, LUT4", "INT8, LUT4, INT1", "INT1 has no mirror"),
+        ("SMALL_LUT4\n", "SMALL_LUT4, INT1\n", "INT1 has no mirror"),
     ],
 )
 def test_a_change_on_the_c_side_is_caught(old, new, complaint):

@@ -36,6 +36,7 @@ class Format(IntEnum):
     INT6 = 13
     INT8 = 14
     LUT4 = 15
+    SMALL_LUT4 = 16
 
 
 FLOAT_FORMATS: dict[type, Format] = {

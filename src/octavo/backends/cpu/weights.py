@@ -238,8 +238,9 @@ class _IntegerSource:
         matrix.zero = first.zero
         if tables := [part.levels for part in parts if part.levels is not None]:
             assert all((table == (table if gated else tables[0])[0]).all() for table in tables), "a half has one table"
-            matrix.format, matrix.zero = abi.Format.LUT4, 128
             matrix.levels[:] = [*tables[0][0], *tables[-1][0]]
+            is_small = all(-16 <= level < 16 for level in matrix.levels)
+            matrix.format, matrix.zero = (abi.Format.SMALL_LUT4, 16) if is_small else (abi.Format.LUT4, 128)
         matrix.scale_inputs = scale_inputs
         matrix.rotation = first.rotation
         matrix.input_order = abi.address(self.input_order)

@@ -6,7 +6,7 @@
 
 #if FOLDS_ROWS
 
-enum { VECTORS = PANEL / LANES, LONGEST_STEP = 8 };
+enum { VECTORS = PANEL / LANES, LONGEST_STEP = 8, FOLD_BYTES = 2 * PANEL * 4 };
 
 // A product joins its sum this many folds after it starts.
 enum { LAG = 4 };
@@ -19,7 +19,7 @@ INLINE void add_folds(const bool of_bytes, const int count, const uint8_t *weigh
     if (n < count * VECTORS) {
       const int fold = n / VECTORS;
       if (n % VECTORS == 0) __builtin_prefetch(*prefetch += prefetch_step);
-      const uint8_t *lots = weights + (2 * fold * PANEL + n % VECTORS * LANES) * 4;
+      const uint8_t *lots = weights + fold * FOLD_BYTES + n % VECTORS * sizeof(Words);
       Words w0 = v_load_words(lots), w1 = v_load_words(lots + PANEL * 4);
       Words x0 = v_splat_word(x + 8 * fold), x1 = v_splat_word(x + 8 * fold + 4);
       products[n] = v_in_order(of_bytes ? v_multiply_bytes(v_add_quads(w0, x1), v_add_quads(w1, x0))
@@ -87,10 +87,10 @@ void multiply_fixed_folded(const Matrix *matrix, const uint8_t *group, int input
   }
 }
 
-// Bytes
+// Codes
 
 // A start cancels what a run would add up to if all its codes were the zero.
-void find_folded_starts(const Matrix *matrix, int count, ByteRow *row) {
+static void find_byte_starts(const Matrix *matrix, int count, ByteRow *row) {
   Words is_first = (Words)((v_lane_indices() & 1) == 0);
   Words zeros = (matrix->zero + (is_first & folded_limit(matrix->format))) * 0x01010101;
   Words cross = v_multiply_bytes(zeros, v_swap_lanes(zeros, 1));
@@ -103,18 +103,57 @@ void find_folded_starts(const Matrix *matrix, int count, ByteRow *row) {
   }
 }
 
-INLINE void unpack_runs(const Format format, const uint8_t *codes, int inputs, UnpackedGroup *out) {
-  uint8_t *bytes = out->bytes;
-  for (int run = 0; run < inputs / FOLDED_RUN; run++) {
+static void find_wide_starts(int count, int run_inputs, ByteRow *row) {
+  for (int run = 0, i = 0; i < count; run++) {
+    Ints crosses = {0};
+    for (int end = i + run_inputs; i < end; i += 2 * LANES) {
+      Words pairs = v_load_byte_pairs(row->values + i);
+      crosses = v_dot_pairs(crosses, pairs, v_swap_lanes(pairs, 1));
+    }
+    row->runs[run].folded_start = row->runs[run].start - (uint32_t)(crosses[0] + crosses[2] + crosses[4] + crosses[6]);
+  }
+}
+
+void find_folded_starts(const Matrix *matrix, int count, int run_inputs, ByteRow *row) {
+  if (fills_bytes(matrix->format))
+    find_wide_starts(count, run_inputs, row);
+  else
+    find_byte_starts(matrix, count, row);
+}
+
+// Stores the two words of a fold for a vector of columns, and takes their product from `crosses`.
+INLINE void store_fold(const bool of_bytes, Words w0, Words w1, uint8_t *out, Words *crosses) {
+  v_store_words(out, w0);
+  v_store_words(out + PANEL * 4, w1);
+  if (of_bytes)
+    *crosses = v_subtract_pairs(*crosses, v_multiply_bytes(w0, w1));
+  else
+    *crosses -= (Words)v_multiply_pairs(w0, w1);
+}
+
+// Two neighbouring bytes of each word, as int16.
+INLINE Words widen_pair(Words quads, const int first) {
+  Words places = 0x80018000 + 0x00010001 * (first + (Words)(v_lane_indices() % 4) * 4);
+  return (Words)_mm256_shuffle_epi8((Register)quads, (Register)places);
+}
+
+INLINE void unpack_as(const Format format, const Matrix *matrix, const uint8_t *codes, int inputs, UnpackedGroup *out) {
+  const Levels levels = levels_of(matrix);
+  const int length = run_inputs(matrix, inputs);
+  uint8_t *fold = out->bytes;
+  for (int run = 0; run * length < inputs; run++) {
     Words crosses[VECTORS] = {0};
-    UNROLL for (int i = 0; i < FOLDED_RUN; i += STRIDE, codes += value_bits(format) * LINE) {
-      UNROLL for (int quad = 0; quad < STRIDE / QUAD; quad += 2, bytes += 2 * QUAD * PANEL) EACH_COLUMN_VECTOR {
-        const uint8_t *slice = codes + v % BYTE_SLICES * sizeof(Words);
-        Words first = load_codes(slice, format, quad, v / BYTE_SLICES, NULL) + folded_limit(format) * 0x01010101;
-        Words second = load_codes(slice, format, quad + 1, v / BYTE_SLICES, NULL);
-        v_store_words(bytes + v * sizeof(Words), first);
-        v_store_words(bytes + v * sizeof(Words) + QUAD * PANEL, second);
-        crosses[v] = v_subtract_pairs(crosses[v], v_multiply_bytes(first, second));
+    for (int i = 0; i < length; i += STRIDE, codes += value_bits(format) * LINE) {
+      UNROLL for (int quad = 0; quad < STRIDE / QUAD; quad += fills_bytes(format) ? 1 : 2, fold += FOLD_BYTES) {
+        EACH_COLUMN_VECTOR {
+          const uint8_t *slice = codes + v % BYTE_SLICES * sizeof(Words);
+          Words first = load_codes(slice, format, quad, v / BYTE_SLICES, &levels);
+          Words next = load_codes(slice, format, quad | 1, v / BYTE_SLICES, &levels);
+          if (fills_bytes(format))
+            store_fold(false, widen_pair(first, 0), widen_pair(first, 2), fold + v * sizeof(Words), &crosses[v]);
+          else
+            store_fold(true, first + folded_limit(format) * 0x01010101, next, fold + v * sizeof(Words), &crosses[v]);
+        }
       }
     }
     EACH_COLUMN_VECTOR v_store_words(out->crosses[run] + v * LANES, crosses[v]);
@@ -122,29 +161,33 @@ INLINE void unpack_runs(const Format format, const uint8_t *codes, int inputs, U
 }
 
 const uint8_t *unpack_for_folding(const Matrix *matrix, const uint8_t *codes, int inputs, UnpackedGroup *out) {
-  if (matrix->format == INT4)
-    unpack_runs(INT4, codes, inputs, out);
-  else
-    unpack_runs(INT5, codes, inputs, out);
+  WITH_INTEGER_FORMAT(matrix->format, if (folds_format(FORMAT)) unpack_as(FORMAT, matrix, codes, inputs, out))
   return out->bytes;
 }
 
-void run_folded_byte_rows(const ByteTile *tile, int tile_m) {
-  enum { FOLDS_A_RUN = FOLDED_RUN / QUAD / 2 };
-  const int runs = tile->inputs / FOLDED_RUN;
+INLINE void fold_rows(const bool of_bytes, const ByteTile *tile, int tile_m) {
+  const int folds = FOLDED_RUN / (of_bytes ? 2 * QUAD : QUAD), steps = of_bytes ? 1 : tile->run_inputs / FOLDED_RUN;
+  const int runs = tile->inputs / FOLDED_RUN / steps;
   const UnpackedGroup *unpacked = tile->unpacked;
   const uint8_t *prefetch = tile->prefetch;
-  const ptrdiff_t prefetch_step = CEIL_DIV(tile->prefetch_step, tile_m);
+  const ptrdiff_t prefetch_step = CEIL_DIV(tile->prefetch_step * BYTE_SLICES * FOLDED_RUN / STRIDE, folds * tile_m);
   for (int r = 0; r < tile_m; r++) {
     const ByteRow *row = &tile->rows[r];
+    Words widened[GROUP / 2 / LANES];
+    for (int i = 0; !of_bytes && i < tile->inputs; i += 2 * LANES)
+      widened[i / (2 * LANES)] = v_load_byte_pairs(row->values + i);
+    const uint8_t *weights = unpacked->bytes, *x = of_bytes ? (const uint8_t *)row->values : (const uint8_t *)widened;
     Floats totals[VECTORS] = {0};
     for (ptrdiff_t run = 0; run < runs; run++) {
       Words sums[VECTORS], start = v_splat_word(&row->runs[run].folded_start);
-      EACH_COLUMN_VECTOR sums[v] = v_add_pairs(start, v_load_words(unpacked->crosses[run] + v * LANES));
-      add_folds(true, FOLDS_A_RUN, unpacked->bytes + run * FOLDED_RUN * PANEL,
-                (const uint8_t *)row->values + run * FOLDED_RUN, sums, &prefetch, prefetch_step);
       EACH_COLUMN_VECTOR {
-        Floats sum = end_run(&row->runs[run], INT4, true, (Ints)sums[v]);
+        Words crosses = v_load_words(unpacked->crosses[run] + v * LANES);
+        sums[v] = of_bytes ? v_add_pairs(start, crosses) : start + crosses;
+      }
+      for (int left = steps; left; left--, weights += folds * FOLD_BYTES, x += folds * 8)
+        add_folds(of_bytes, folds, weights, x, sums, &prefetch, prefetch_step);
+      EACH_COLUMN_VECTOR {
+        Floats sum = end_run(&row->runs[run], INT8, of_bytes, (Ints)sums[v]);
         totals[v] = v_fma(sum, v_load(unpacked->factors.scales[run] + v * LANES), totals[v]);
       }
     }
@@ -153,5 +196,8 @@ void run_folded_byte_rows(const ByteTile *tile, int tile_m) {
     EACH_COLUMN_VECTOR v_store(out + v * LANES, v_fma(totals[v], scale, v_load(out + v * LANES)));
   }
 }
+
+void run_folded_byte_rows(const ByteTile *tile, int tile_m) { fold_rows(true, tile, tile_m); }
+void run_folded_wide_rows(const ByteTile *tile, int tile_m) { fold_rows(false, tile, tile_m); }
 
 #endif

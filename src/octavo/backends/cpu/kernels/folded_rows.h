@@ -14,16 +14,17 @@ enum { FEWEST_FOLDED_ROWS = 5 };
 void multiply_fixed_folded(const Matrix *matrix, const uint8_t *group, int inputs, const Operand *x, int slot, int rows,
                            float (*sums)[PANEL], DecodedGroup *decoded);
 
-// Codes of 4 or 5 bits fold too, in runs of this length, as bytes whose products are summed in int16.
+// Codes fold too, this many at a time. Those of 4 or 5 bits fold as bytes, and those of 8 are widened to int16.
 enum { FOLDED_RUN = 32 };
 
-// The first code of a fold gets this bias, and neither an activation nor a pair's sum exceeds it. With codes up to c,
-// two products then add up to at most (c + 2 limit) (2c + limit + 1), which fits int16.
+// As bytes, the first code of a fold gets this bias, and neither an activation nor a pair's sum exceeds it. With codes
+// up to c, two products then add up to at most (c + 2 limit) (2c + limit + 1), which fits int16.
 INLINE int folded_limit(Format format) { return format == INT4 ? 108 : 90; }
 
 struct ByteRow;
 struct ByteTile;
 struct UnpackedGroup;
-void find_folded_starts(const Matrix *matrix, int count, struct ByteRow *row);
+void find_folded_starts(const Matrix *matrix, int count, int run_inputs, struct ByteRow *row);
 const uint8_t *unpack_for_folding(const Matrix *matrix, const uint8_t *codes, int inputs, struct UnpackedGroup *out);
 void run_folded_byte_rows(const struct ByteTile *tile, int tile_m);
+void run_folded_wide_rows(const struct ByteTile *tile, int tile_m);

@@ -78,9 +78,9 @@ static void add_offsets(const ByteTile *tile, int tile_m) {
 
 typedef void TileKernel(const ByteTile *tile, int tile_m);
 
-static TileKernel *choose_tile(const Matrix *matrix, bool direct) {
+static TileKernel *choose_tile(const Matrix *matrix, bool direct, bool folds) {
   Format format = matrix->format;
-  if (folds_pairs(matrix) && !direct) return run_folded_byte_rows;
+  if (FOLDS_ROWS && folds) return fills_bytes(format) ? run_folded_wide_rows : run_folded_byte_rows;
   if (format == INT4 || sums_in_pairs(matrix)) return direct ? run_nibble_tile : run_unpacked_nibble_tile;
   return DOTS_BY_PAIRS && !fills_bytes(format) ? run_six_bit_tile : run_byte_tile;
 }
@@ -93,7 +93,8 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
   int shortest = rows / tiles;
   int taller = rows % tiles;
   bool direct = matrix->format == INT4 && tiles == 1;
-  TileKernel *run_tile = choose_tile(matrix, direct);
+  bool folds = folds_rows(matrix) && rows >= FEWEST_FOLDED_ROWS;
+  TileKernel *run_tile = choose_tile(matrix, direct, folds);
   // The tiles share the prefetching of as many bytes as the group has, a group ahead if the first reads it all at once.
   int whole_bytes = group_bytes(matrix, GROUP);
   int step = CEIL_DIV(whole_bytes, tiles * BYTE_SLICES * GROUP / STRIDE);
@@ -107,7 +108,7 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
     tile.codes = group + scales_bytes(matrix, tile.inputs);
     tile.prefetch = group + lead_bytes;
     read_factors(matrix, group, tile.inputs, &unpacked->factors);
-    if (folds_pairs(matrix) && !direct)
+    if (FOLDS_ROWS && folds)
       tile.codes = unpack_for_folding(matrix, tile.codes, tile.inputs, unpacked);
     else if (!direct)
       tile.codes = unpack_codes(matrix, tile.codes, tile.inputs, unpacked);

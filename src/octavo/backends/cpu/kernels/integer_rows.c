@@ -125,8 +125,8 @@ void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRo
   bool is_long_run = !DOTS_BY_PAIRS && matrix->format == INT8 && length == count && count % (4 * LANES) == 0;
   if (is_long_run && !remainders) return round_long_run(matrix, values, count, row, fixed);
   Format format = matrix->format;
-  bool in_pairs = sums_in_pairs(matrix), bounds_pairs = folds_pairs(matrix) || (DOTS_BY_PAIRS && fills_bytes(format));
-  float largest = folds_pairs(matrix) ? folded_limit(format) : bounds_pairs ? LARGEST_PAIR : 127;
+  bool in_pairs = sums_in_pairs(matrix), bounds_pairs = DOTS_BY_PAIRS && (fills_bytes(format) || folds_rows(matrix));
+  float largest = !bounds_pairs ? 127 : fills_bytes(format) ? LARGEST_PAIR : folded_limit(format);
   if (folds_codes(format)) largest = FOLD_BIAS;
   count = ROUND_UP(count, STRIDE);
   float peaks[MAX_RUNS], steps[MAX_RUNS], peak = find_peaks(values, count, length, bounds_pairs, peaks);
@@ -143,5 +143,5 @@ void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRo
     }
   }
   sum_runs(matrix, count, length, row, steps);
-  if (folds_pairs(matrix)) find_folded_starts(matrix, count, row);
+  if (folds_rows(matrix)) find_folded_starts(matrix, count, length, row);
 }

@@ -91,7 +91,7 @@ INLINE bool has_form(const Matrix *matrix, const Matrix *form) {
   FORM(q4_k, STREAM_ROWS, INT4, 32, .scales = K_TYPE, .offsets = K_TYPE)               \
   FORM(q6_k, STREAM_ROWS, INT6, 16, .scales = K_TYPE, .zero = 32)                      \
   FORM(q4_0, STREAM_ROWS, INT4, 32, .scales = PLAIN(FLOAT16, 32))                      \
-  FORM(mxfp4, STREAM_ROWS, LUT4, 32, .scales = PLAIN(E8M0, 32))                        \
+  FORM(mxfp4, STREAM_ROWS, SMALL_LUT4, 32, .scales = PLAIN(E8M0, 32), .zero = 16)      \
   FORM(int4, STREAM_ROWS, INT4, 64, .scales = PLAIN(BFLOAT16, 64))                     \
   FORM(int5, 1, INT5, 64, .scales = PLAIN(BFLOAT16, 64), .zero = 16)                   \
   FORM(int6, 1, INT6, 64, .scales = PLAIN(BFLOAT16, 64))                               \
@@ -105,7 +105,7 @@ INLINE bool has_form(const Matrix *matrix, const Matrix *form) {
   FORM(q5_1, 1, INT5, 32, .scales = PLAIN(FLOAT16, 32), .offsets = PLAIN(FLOAT16, 32)) \
   FORM(iq4_nl, 1, LUT4, 32, .scales = PLAIN(FLOAT16, 32))                              \
   FORM(iq4_xs, 1, LUT4, 32, .scales = K_TYPE)                                          \
-  FORM(nvfp4, 2, LUT4, 16, .scales = STEPPED(FLOAT32, GROUP, FP8))                     \
+  FORM(nvfp4, 2, SMALL_LUT4, 16, .scales = STEPPED(FLOAT32, GROUP, FP8), .zero = 16)   \
   FORM(gptq, 1, INT4, 128, .scales = PLAIN(FLOAT16, 128))                              \
   FORM(awq, 1, INT4, 128, .scales = PLAIN(FLOAT16, 128), .offsets = STEPPED(FLOAT16, 128, INT8))
 

@@ -13,7 +13,7 @@ typedef struct {
 
 // A group's codes as bytes in INT8's order, for tiles that would otherwise each decode them.
 typedef struct UnpackedGroup {
-  _Alignas(64) uint8_t bytes[GROUP * PANEL];
+  _Alignas(64) uint8_t bytes[GROUP * PANEL * (FOLDS_ROWS ? 2 : 1)];  // folded_rows.c widens 8-bit codes
   uint32_t crosses[MAX_RUNS][PANEL];
   RunFactors factors;
 } UnpackedGroup;

@@ -8,8 +8,9 @@
 // others. A plane of w bits takes w lines. Quad q of half h is its field f = 2q + h, which starts at bit fw % 8 of each
 // byte of line fw / 8.
 //
-//   INT8   has the top bit flipped if dots are signed
-//   LUT4   lies as INT4 does. Each code picks one of the matrix's `levels`, and from there on it is INT8
+//   INT8         has the top bit flipped if dots are signed
+//   LUT4         lies as INT4 does. Each code picks one of the matrix's `levels`, and from there on it is INT8
+//   SMALL_LUT4   the same for levels from -16 to 15, such as FP4's, which become INT5
 #pragma once
 #include <stddef.h>
 
@@ -18,7 +19,10 @@
 
 enum { MAX_RUNS = GROUP / STRIDE };
 
-INLINE bool fills_bytes(Format format) { return format == INT8 || format == LUT4; }
+// Of a code as it is multiplied.
+INLINE int code_bits(Format format) { return format == LUT4 ? 8 : format == SMALL_LUT4 ? 5 : value_bits(format); }
+INLINE bool has_levels(Format format) { return format == LUT4 || format == SMALL_LUT4; }
+INLINE bool fills_bytes(Format format) { return code_bits(format) == 8; }
 
 // With 8-bit codes even a sum of two products could leave int16, so there activations are scaled until each pair of
 // them adds up to at most 128. That costs a third of a bit, where moving signs about would cost a quarter of the speed.
@@ -28,19 +32,23 @@ INLINE bool fills_bytes(Format format) { return format == INT8 || format == LUT4
 // second is needed only once for a run, where the codes are small enough: 32 of 4 or 5 bits, or 16 of 6.
 INLINE bool sums_in_pairs(const Matrix *matrix) {
   if (!DOTS_BY_PAIRS || fills_bytes(matrix->format)) return false;
-  int furthest = MAX(matrix->zero, (1 << value_bits(matrix->format)) - 1 - matrix->zero);
+  int furthest = MAX(matrix->zero, (1 << code_bits(matrix->format)) - 1 - matrix->zero);
   return matrix->format == INT4 || MIN(matrix->scale_inputs, 32) / 2 * furthest * 127 <= INT16_MAX;
 }
 
 // Whether it is for sixteenths.c. Like the next, a macro, so that even an unoptimised build drops the calls it guards.
-#define sums_sixteenths(matrix)                                                                    \
+#define sums_sixteenths(matrix)                                                                      \
   (DOTS_BY_PAIRS && (matrix)->format == INT8 && (matrix)->rotation == 64 && (matrix)->zero == 128 && \
    (matrix)->scale_inputs == GROUP && !(matrix)->offsets.base_inputs)
 
-// Whether many rows go to folded_rows.c.
-#define folds_pairs(matrix)                                                                                   \
-  (FOLDS_ROWS && ((matrix)->format == INT4 || (matrix)->format == INT5) && (matrix)->K % FOLDED_RUN == 0 && \
-   (matrix)->scale_inputs >= FOLDED_RUN && sums_in_pairs(matrix))
+// Whether many rows go to folded_rows.c. Folding small codes costs the activations a little range, which those of two
+// bytes are there to keep.
+#define folds_rows(matrix) (FOLDS_ROWS && suits_folded_rows(matrix))
+INLINE bool folds_format(Format format) { return code_bits(format) >= 4 && code_bits(format) != 6; }
+INLINE bool suits_folded_rows(const Matrix *matrix) {
+  if (!folds_format(matrix->format) || matrix->K % FOLDED_RUN || matrix->scale_inputs < FOLDED_RUN) return false;
+  return fills_bytes(matrix->format) || (sums_in_pairs(matrix) && matrix->activation_bytes == 1);
+}
 
 // How many of a group's `count` activations share a scale: a number that leaves no run short. Unless they are rotated,
 // an outlier costs its whole run precision. Short runs also win back what bounding pairs loses.
@@ -92,23 +100,24 @@ INLINE Words load_field(const uint8_t *plane, const int bits, const int field, c
   return v_byte_field(line, field * bits % 8 - place, (uint8_t)(((1 << bits) - 1) << place));
 }
 
-// For each half of a panel, the bytes that LUT4's codes become.
+// For each half of a panel, the bytes that a LUT's codes become.
 typedef struct {
   int8_t bytes[2][16];
 } Levels;
 
 INLINE Levels levels_of(const Matrix *matrix) {
   Levels levels;
-  for (int i = 0; i < 32; i++) levels.bytes[i / 16][i % 16] = (int8_t)code_byte(LUT4, matrix->levels[i] + 128);
+  for (int i = 0; i < 32; i++)
+    levels.bytes[i / 16][i % 16] = (int8_t)code_byte(matrix->format, matrix->levels[i] + matrix->zero);
   return levels;
 }
 
-// One slice of the bytes of one quad of a stride, for one half of the panel. Only LUT4 needs `levels`.
+// One slice of the bytes of one quad of a stride, for one half of the panel. Only a LUT needs `levels`.
 INLINE Words load_codes(const uint8_t *stride, const Format format, int quad, int half, const Levels *levels) {
   const int low_bits = low_plane_bits(format), high_bits = value_bits(format) - low_bits;
   Words codes = load_field(stride, low_bits, 2 * quad + half, 0);
   if (high_bits) codes |= load_field(stride + low_bits * LINE, high_bits, 2 * quad + half, low_bits);
-  return format == LUT4 ? v_lookup(levels->bytes[half], codes) : codes | quad_bias(format, quad);
+  return has_levels(format) ? v_lookup(levels->bytes[half], codes) : codes | quad_bias(format, quad);
 }
 
 // For loops that read weights once, and do little else.
@@ -132,6 +141,7 @@ INLINE void prefetch_stream(const Format format, const uint8_t *reading, const i
   switch (format) {                                                                     \
     FORMAT_CASE(INT2, s) FORMAT_CASE(INT3, s) FORMAT_CASE(INT4, s) FORMAT_CASE(INT5, s) \
     FORMAT_CASE(INT6, s) FORMAT_CASE(INT8, s) FORMAT_CASE(LUT4, s)                      \
+    FORMAT_CASE(SMALL_LUT4, s)                                                          \
   }
 
 // Finds the scales, or the offsets, of a group's runs.

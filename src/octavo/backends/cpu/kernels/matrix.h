@@ -14,7 +14,7 @@
 //   SPLIT16            scales as in FIXED16, then for each 64 inputs the tiles [half][high, low] of amx_split.c
 //   FP8                float32 scales [run][column], then codes [input pair][16 words]. Byte 2i + h of word c is input
 //                      i of column 16h + c.
-//   INT2 to LUT4       see integers.h
+//   INT2 and later     see integers.h
 //
 // The fixed formats serve integer dot products, which take twice as many terms an instruction as float32 does. A
 // group's weights and activations are scaled to the Euclidean lengths below, so by Cauchy-Schwarz no sum leaves int32.
@@ -48,7 +48,7 @@ INLINE int value_bits(Format format) {
   static const int bits[] = {[FLOAT32] = 32, [FLOAT16] = 16, [BFLOAT16] = 16, [FIXED16] = 16, [FIXED12] = 12,
                              [FP8] = 8,      [E8M0] = 8,     [INT2] = 2,      [INT3] = 3,     [INT4] = 4,
                              [INT5] = 5,     [INT6] = 6,     [INT8] = 8,      [LUT4] = 4,     [SPLIT16] = 16,
-                             [BFLOAT16_QUADS] = 16};
+                             [BFLOAT16_QUADS] = 16, [SMALL_LUT4] = 4};
   return bits[format];
 }
 INLINE int value_bytes(Format format) { return value_bits(format) / 8; }

@@ -12,7 +12,7 @@ typedef struct Pool Pool;
 
 typedef enum {
   FLOAT32, FLOAT16, BFLOAT16, FIXED16, FIXED12, SPLIT16, FP8, E8M0, BFLOAT16_QUADS,
-  INT2, INT3, INT4, INT5, INT6, INT8, LUT4
+  INT2, INT3, INT4, INT5, INT6, INT8, LUT4, SMALL_LUT4
 } Format;
 typedef enum { CACHE_FLOAT32, CACHE_FLOAT16, CACHE_E4M3, CACHE_E5M2, CACHE_INT16, CACHE_INT8 } CacheFormat;
 
@@ -57,7 +57,7 @@ typedef struct Matrix {
   RunLayout scales, offsets;
   int32_t zero, rotation;
   int32_t activation_bytes;  // 1 or 2. With 0 activations stay float32, and the weights are dequantised
-  int8_t levels[32];      // LUT4: what each code stands for in columns 0-15 of a panel, and then in columns 16-31
+  int8_t levels[32];      // of a LUT: what each code stands for in columns 0-15 of a panel, and then in columns 16-31
 } Matrix;
 
 // A LoRA adapter: its A [lora_rank, K] and its B [N, lora_rank]. Both are NULL in an empty slot.
