@@ -83,6 +83,16 @@ def test_the_space_before_a_text_equals_transformers(tmp_path, model_type, kind,
     assert_same(Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path))
 
 
+@pytest.mark.parametrize("depth", [1, 2])
+def test_the_space_before_a_text_reaches_a_step_in_nested_sequences(tmp_path, depth):
+    library = write_tokenizer(tmp_path, "byte_level", tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
+    file = json.loads(library.to_str())
+    for _ in range(depth):
+        file["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [file["pre_tokenizer"]]}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(file))
+    assert Tokenizer(tmp_path).encode("red") == library.encode(" red").ids != library.encode("red").ids
+
+
 def test_a_chat_keeps_its_own_tokens_where_special_ones_are_split(tmp_path):
     write_tokenizer(tmp_path, "byte_level", split_special_tokens=True, chat_template="{{ messages[0].content }}</s>")
     tokenizer = Tokenizer(tmp_path)

@@ -24,6 +24,7 @@ from tokenizers import models, normalizers, pre_tokenizers
 from octavo.text.detokenizer import CHARACTER_OF_BYTE
 from octavo.text.gguf_splitters import SPLITTERS
 from octavo.text.split_pattern import SplitPattern, UnknownPatternError
+from octavo.text.tokenizer_steps import list_steps
 
 Sides: TypeAlias = tuple[str, str]
 """The characters just before a cut, and just after it."""
@@ -61,13 +62,13 @@ class Cuts:
         added = backend.get_added_tokens_decoder().values()
         self._stages: list[Stage] = [_AddedTokens([token.content for token in added])]
         if (normalizer := backend.normalizer) is not None:
-            self._stages += map(_normalizer_stage, _steps(normalizer))
+            self._stages += map(_normalizer_stage, list_steps(normalizer))
             if late := [normalizer.normalize_str(token.content) for token in added if token.normalized]:
                 self._stages.append(_AddedTokens(late))
             if getattr(backend.model, "ignore_merges", False):
                 # A chat's reader ends a word in a control token that normalising spells, and the rest may be a token.
                 self._stages.append(_AddedTokens([token.content for token in added]))
-        for step in _steps(backend.pre_tokenizer):
+        for step in list_steps(backend.pre_tokenizer):
             self._stages += _pre_tokenizer_stages(step)
         self._merges = _Merges(backend)
 
@@ -162,20 +163,6 @@ class _Merges:
     def _tokens(self) -> Collection[str]:
         tokens: dict[str, int] = self._backend.get_vocab(with_added_tokens=False)
         return tokens
-
-
-def _steps(step: Any) -> list[Any]:
-    """A file may nest sequences, which the library runs but cannot list. So a flat copy is listed."""
-    if not isinstance(step, normalizers.Sequence | pre_tokenizers.Sequence):
-        return [] if step is None else [step]
-    key = "normalizers" if isinstance(step, normalizers.Sequence) else "pretokenizers"
-
-    def leaves(state: dict[str, Any]) -> list[dict[str, Any]]:
-        return [leaf for part in state[key] for leaf in leaves(part)] if key in state else [state]
-
-    flat: Any = type(step)([])
-    flat.__setstate__(json.dumps({"type": "Sequence", key: leaves(json.loads(step.__getstate__()))}).encode())
-    return list(flat)
 
 
 def _normalizer_stage(step: Any) -> Stage:

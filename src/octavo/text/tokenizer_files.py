@@ -10,6 +10,7 @@ from tokenizers import AddedToken, decoders, pre_tokenizers
 from octavo.checkpoint.json_file import read_json_object
 from octavo.core.errors import StartupError
 from octavo.text.chat_template import ChatRenderer
+from octavo.text.tokenizer_steps import list_steps
 from octavo.text.vocabulary_files import Vocabulary, read_vocabulary
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -145,11 +146,12 @@ def _set_prefix_space(backend: tokenizers.Tokenizer, folder: Path, config: dict[
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
         backend.decoder = decoders.Sequence(steps if adds_space is False else [*steps, decoders.Strip(" ", 1, 0)])
     elif kind in ("GPT2Tokenizer", "Qwen2Tokenizer") and isinstance(adds_space, bool):
-        splitter = backend.pre_tokenizer
-        splits: Any = splitter if isinstance(splitter, pre_tokenizers.Sequence) else [splitter]
+        splits = list_steps(backend.pre_tokenizer)
         for step in splits:
             if isinstance(step, pre_tokenizers.ByteLevel):
                 step.add_prefix_space = adds_space
+        if isinstance(backend.pre_tokenizer, pre_tokenizers.Sequence):  # Its steps were copies.
+            backend.pre_tokenizer = pre_tokenizers.Sequence(splits)
 
 
 def _read_chat_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
