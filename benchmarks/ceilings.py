@@ -2,8 +2,8 @@
 
     python ceilings.py roofline.json 'MODEL [FLAGS]' [--best] [single=RATE prefill=RATE ...]
 
-A step reads the weights and its sequences' caches once, and multiplies at the peak of the instructions that its format
-uses; it takes the longer of the two. Attention is int16, as the cache is. All other work counts as free. The ceilings
+A step reads the weights and its sequences' caches once, and multiplies at the peak of the fastest instructions for its
+format; it takes the longer of the two. Attention is int16, as the cache is. All other work counts as free. The ceilings
 are roofline.c's medians, or with `--best` its best runs.
 """
 
@@ -54,10 +54,11 @@ class Work:
 
 def measure_work(flags: list[str], config: dict[str, int], peaks: dict[str, float]) -> Work:
     info = LLM(**{name: value for name, value in vars(parse_args(flags)[0]).items() if name in FLAGS}).llm_engine.info
-    int16 = peaks.get("int16", peaks["float32"])
+    int16 = max(peaks.get("int16", peaks["float32"]), peaks.get("int16_folded", 0))
     matrix = peaks.get("matrix_int8", 0)
-    if info.model.weight_dtype.startswith("int"):
-        products = max(matrix, peaks.get("int8", int16))
+    if (dtype := info.model.weight_dtype).startswith("int"):
+        ways = ["int8", "int8_in_pairs", *["int4_folded"] * (dtype in ("int4", "int5"))]
+        products = max(matrix, int16, *(peaks.get(way, 0) for way in ways))
     else:
         products = max(matrix / 4, int16) if "int16" in peaks else int16
     head = config["vocab_size"] * config["hidden_size"]
