@@ -132,10 +132,17 @@ void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRo
   float peaks[MAX_RUNS], steps[MAX_RUNS], peak = find_peaks(values, count, length, bounds_pairs, peaks);
   bool usable = is_usable(peak);
   fixed->scale = row_scale(peak, in_pairs ? largest * INT16_MAX : largest);
-  for (int run = 0, i = 0; i < count; run++) {
+  float factors[MAX_RUNS];  // in a loop of their own, where the runs' divisions overlap
+  for (int run = 0; run * length < count; run++) {
     steps[run] = set_scale(format, in_pairs, usable ? peaks[run] / peak : 1, &row->runs[run]) * fixed->scale;
-    Floats factor = v_splat(usable ? 1 / steps[run] : 0);
-    for (int end = i + length; i < end; i += LANES) {
+    factors[run] = usable ? 1 / steps[run] : 0;
+  }
+  for (int run = 0, i = 0; i < count; run++) {
+    Floats factor = v_splat(factors[run]);
+    int end = i + length;
+    for (; !remainders && i + 4 * LANES <= end; i += 4 * LANES)
+      v_store_words(row->values + i, round_vectors(values + i, factor));
+    for (; i < end; i += LANES) {
       Floats value = v_load(values + i), rounded = v_fma(value, factor, v_splat(ROUNDER));
       LaneBytes codes = v_low_bytes((Ints)rounded);
       memcpy(row->values + i, &codes, sizeof codes);
