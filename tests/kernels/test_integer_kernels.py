@@ -149,6 +149,17 @@ def test_no_mixture_of_extreme_codes_and_activations_saturates_a_fold(make_backe
     np.testing.assert_allclose(linear(backend, x, matrix), x @ (codes.astype(float) - zero).T, rtol=1e-6)
 
 
+@pytest.mark.parametrize("ends", [(-16, 15), (-17, 15), (-16, 16)])
+@pytest.mark.parametrize("rows", [1, 3, 16])
+def test_levels_that_just_fit_five_bits_or_just_do_not_overflow_nothing(make_backend, ends, rows):
+    patterns = np.tile(np.arange(16)[:, None] >> np.arange(4) & 1, 16)
+    levels, x = np.array([ends[0], *range(14), ends[1]]), (1 - 2 * patterns[:rows]).astype(np.float32)
+    scales = RunValues(np.ones((16, 2), F16))
+    weight = IntegerTensor(4, (patterns * 15).astype(np.uint8), 0, 32, scales, levels=for_each_row(levels, 16))
+    backend, expected = make_backend(False), x @ levels[patterns * 15].T
+    np.testing.assert_allclose(linear(backend, x, backend.load_matrix([weight])), expected, rtol=1e-6)
+
+
 def rotated(values):
     signs = np.array([[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)])
     return (values.reshape(-1, 64) @ signs / 8).reshape(values.shape)

@@ -5,7 +5,7 @@
 #pragma once
 #include "panel.h"
 
-#define FOLDS_ROWS (FOLDS && LANES == 8)
+#define FOLDS_ROWS (FOLDS && DOTS_BY_PAIRS && LANES == 8)
 
 // With fewer, the pass that readies a group does not pay.
 enum { FEWEST_FOLDED_ROWS = 5 };
@@ -17,8 +17,9 @@ void multiply_fixed_folded(const Matrix *matrix, const uint8_t *group, int input
 // Codes fold too, this many at a time. Those of 4 or 5 bits fold as bytes, and those of 8 are widened to int16.
 enum { FOLDED_RUN = 32 };
 
-// As bytes, the first code of a fold gets this bias, and neither an activation nor a pair's sum exceeds it. With codes
-// up to c, two products then add up to at most (c + 2 limit) (2c + limit + 1), which fits int16.
+// For folding as bytes: the bias of a fold's first code, and the most that an activation, or a pair's sum, may be.
+// Rounding may add 1 to a pair's sum. With codes up to c, two products then add up to at most
+// (c + 2 limit) (2c + limit + 1), which fits int16.
 INLINE int folded_limit(Format format) { return format == INT4 ? 108 : 90; }
 
 struct ByteRow;

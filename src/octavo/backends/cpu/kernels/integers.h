@@ -25,7 +25,8 @@ INLINE bool has_levels(Format format) { return format == LUT4 || format == SMALL
 INLINE bool fills_bytes(Format format) { return code_bits(format) == 8; }
 
 // With 8-bit codes even a sum of two products could leave int16, so there activations are scaled until each pair of
-// them adds up to at most 128. That costs a third of a bit, where moving signs about would cost a quarter of the speed.
+// them adds up to at most 126, or 127 once rounded. That costs a third of a bit, where moving signs about would cost a
+// quarter of the speed.
 #define LARGEST_PAIR 126.0f
 
 // Without a dot product of four bytes, x86 takes one step to sums of two, in int16, and another to sums of four. The
@@ -36,13 +37,14 @@ INLINE bool sums_in_pairs(const Matrix *matrix) {
   return matrix->format == INT4 || MIN(matrix->scale_inputs, 32) / 2 * furthest * 127 <= INT16_MAX;
 }
 
-// Whether it is for sixteenths.c. Like the next, a macro, so that even an unoptimised build drops the calls it guards.
+// Whether sixteenths.c multiplies the matrix. This and folds_rows are macros, so that even an unoptimised build drops
+// the calls that they guard, which it could not link.
 #define sums_sixteenths(matrix)                                                                      \
   (DOTS_BY_PAIRS && (matrix)->format == INT8 && (matrix)->rotation == 64 && (matrix)->zero == 128 && \
    (matrix)->scale_inputs == GROUP && !(matrix)->offsets.base_inputs)
 
-// Whether many rows go to folded_rows.c. Folding small codes costs the activations a little range, which those of two
-// bytes are there to keep.
+// Whether folded_rows.c multiplies the matrix, given enough rows. Folding codes as bytes costs the activations of any
+// number of rows 0.5 to 0.8 bit, so matrices that ask for activations of two bytes do not fold.
 #define folds_rows(matrix) (FOLDS_ROWS && suits_folded_rows(matrix))
 INLINE bool folds_format(Format format) { return code_bits(format) >= 4 && code_bits(format) != 6; }
 INLINE bool suits_folded_rows(const Matrix *matrix) {
@@ -122,11 +124,11 @@ INLINE Words load_codes(const uint8_t *stride, const Format format, int quad, in
 
 // For loops that read weights once, and do little else.
 INLINE void prefetch_stream(const Format format, const uint8_t *reading, const int bytes) {
-  enum { SHORT_LEAD_BYTES = 1280, ZEN_1_LEAD_BYTES = 768 };
+  enum { SHORT_LEAD_BYTES = 1280, OLD_ZEN_LEAD_BYTES = 768 };
   if (TUNED_FOR_AMD && format != INT8)
     prefetch_in_order(reading + SHORT_LEAD_BYTES, bytes);
   else if (FOLDS_ROWS)
-    prefetch_in_order(reading + ZEN_1_LEAD_BYTES, bytes);
+    prefetch_in_order(reading + OLD_ZEN_LEAD_BYTES, bytes);
   else
     prefetch_across_pages(reading + PREFETCH_BYTES, bytes);
 }
@@ -205,7 +207,7 @@ void hadamard(float *values, int count, int size);
 void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRow *row, FixedRow *fixed,
                     float *remainders);
 
-// The two for a matrix that sums_sixteenths.
+// As round_to_bytes and multiply_bytes, where sums_sixteenths holds.
 void round_for_sixteenths(const float *values, int count, ByteRow *row, FixedRow *fixed);
 void multiply_sixteenths(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
                          float (*sums)[PANEL]);

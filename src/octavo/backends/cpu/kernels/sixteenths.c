@@ -89,6 +89,8 @@ INLINE void multiply_tile(const int tile_m, const bool streams, Group *group, co
   }
 }
 
+#define WITH_ROWS(rows, statement) WITH_TILE_M(rows, if ((int)TILE_M <= ROWS) statement)
+
 void multiply_sixteenths(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
                          float (*sums)[PANEL]) {
   const int whole_bytes = group_bytes(matrix, GROUP), tiles = CEIL_DIV(rows, ROWS);
@@ -103,16 +105,9 @@ void multiply_sixteenths(const Matrix *matrix, int panel, const Operand *x, int 
     group.prefetch = bytes + whole_bytes + PREFETCH_BYTES;
     const ByteRow *values = (const ByteRow *)x->data + slot;
     const FixedRow *fixed = x->fixed_rows + slot;
-    for (int row = 0; row < rows;) {
-      if (rows == 1)
-        multiply_tile(1, true, &group, values, fixed, sums), row++;
-      else if (rows == ROWS)
-        multiply_tile(ROWS, true, &group, values, fixed, sums), row += ROWS;
-      else if (row + ROWS <= rows)
-        multiply_tile(ROWS, false, &group, values + row, fixed + row, sums + row), row += ROWS;
-      else
-        multiply_tile(1, false, &group, values + row, fixed + row, sums + row), row++;
-    }
+    if (tiles == 1) WITH_ROWS(rows, multiply_tile(TILE_M, true, &group, values, fixed, sums))
+    for (int row = 0; tiles > 1 && row < rows; row += ROWS)
+      WITH_ROWS(MIN(ROWS, rows - row), multiply_tile(TILE_M, false, &group, values + row, fixed + row, sums + row))
   }
 }
 
