@@ -91,6 +91,8 @@ class DeviceInfo:
     bfloat16_bits: int = 16
     """What a bfloat16 weight takes once it is loaded."""
     flops_per_core: float | None = None
+    few_rows_share: float = 1.0
+    """Of `flops`, what the few rows of a draft can count on."""
 
     @property
     def is_gpu(self) -> bool:

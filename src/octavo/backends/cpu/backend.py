@@ -68,6 +68,7 @@ class CpuBackend:
             free_memory_bytes=host.free_memory_bytes(),
             flops=variant.flops_per_core * threads,
             flops_per_core=variant.flops_per_core,
+            few_rows_share=variant.few_rows_share,
             bfloat16_bits=12 if self._packer.integer_products else 16,
         )
 

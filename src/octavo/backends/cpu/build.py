@@ -30,6 +30,8 @@ class Variant:
     flops_per_core: float
     bfloat16_products: bool = False
     """Whether bfloat16 weights multiply as they are."""
+    few_rows_share: float = 1.0
+    """Of `flops_per_core`, what a few rows reach on the slowest of its processors."""
 
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
@@ -49,7 +51,7 @@ X86 = (
     Variant("avx512-vnni", (*_AVX512, "-mavx512vnni"), True, 2e11),
     Variant("avx512", _AVX512, True, 1.2e11),
     Variant("avx2-vnni", (*_AVX2, "-DWANTS_AVX_VNNI"), True, 1.5e11),
-    Variant("avx2-zen2", (*_AVX2, "-DFOLDS=true", "-DTUNED_FOR_AMD=true"), True, 1e11),
+    Variant("avx2-zen2", (*_AVX2, "-DFOLDS=true", "-DTUNED_FOR_AMD=true"), True, 1e11, few_rows_share=0.3),
     Variant("avx2", (*_AVX2, "-DTUNED_FOR_AMD=true"), True, 1.2e11),
 )
 

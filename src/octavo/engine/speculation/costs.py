@@ -41,7 +41,7 @@ class PassCost:
     @classmethod
     def of(cls, sizes: ModelInfo | DrafterInfo, weight_bytes: int, device: DeviceInfo, ranks: int = 1) -> "PassCost":
         """`weight_bytes` is what each of the `ranks` reads, as they share the arithmetic."""
-        active, flops = sizes.num_active_parameters, ranks * device.flops
+        active, flops = sizes.num_active_parameters, ranks * device.flops * device.few_rows_share
         if not device.is_gpu and sizes.weight_dtype.startswith("int"):
             flops *= _BYTE_PRODUCTS_GAIN
         return cls(weight_bytes / _bandwidth(device), active / sizes.num_parameters, 2 * active / flops)
@@ -66,7 +66,7 @@ class Costs:
         self._cache_read_seconds = cache_bytes / _bandwidth(device)
         state_bytes = parallel.pipeline * sum(state.num_bytes(0) for state in model.recurrent_states)
         self._state_seconds = 2 * state_bytes / _bandwidth(device)  # Read and written once, however many the rows.
-        self._attention_seconds = cache_bytes * _ATTENTION_FLOPS_PER_BYTE / device.flops
+        self._attention_seconds = cache_bytes * _ATTENTION_FLOPS_PER_BYTE / (device.flops * device.few_rows_share)
 
     def step(self, rows: float, sequences: int, mean_context: float) -> float:
         attention = sequences * self._cache_read_seconds + rows * self._attention_seconds

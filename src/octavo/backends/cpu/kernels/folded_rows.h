@@ -8,7 +8,7 @@
 #define FOLDS_ROWS (FOLDS && DOTS_BY_PAIRS && LANES == 8)
 
 // With fewer, the pass that readies a group does not pay.
-enum { FEWEST_FOLDED_ROWS = 5 };
+enum { FEWEST_FOLDED_ROWS = 4 };
 
 // Adds the products of one group of FIXED12 or FIXED16 weights to `sums`, and prefetches the next group's.
 void multiply_fixed_folded(const Matrix *matrix, const uint8_t *group, int inputs, const Operand *x, int slot, int rows,

@@ -92,13 +92,13 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
   int tiles = CEIL_DIV(rows, BYTE_TILE_ROWS);
   int shortest = rows / tiles;
   int taller = rows % tiles;
-  bool direct = matrix->format == INT4 && tiles == 1;
   bool folds = folds_rows(matrix) && rows >= FEWEST_FOLDED_ROWS;
+  bool direct = matrix->format == INT4 && tiles == 1 && !folds;
   TileKernel *run_tile = choose_tile(matrix, direct, folds);
-  // The tiles share the prefetching of as many bytes as the group has, a group ahead if the first reads it all at once.
+  // The tiles share the prefetching of as many bytes as the group has, a group ahead unless one pass is all.
   int whole_bytes = group_bytes(matrix, GROUP);
   int step = CEIL_DIV(whole_bytes, tiles * BYTE_SLICES * GROUP / STRIDE);
-  int lead_bytes = PREFETCH_BYTES + (tiles > 1 || !(direct || matrix->format == INT8) ? whole_bytes : 0);
+  int lead_bytes = PREFETCH_BYTES + (tiles * BYTE_SLICES > 1 || !(direct || matrix->format == INT8) ? whole_bytes : 0);
   ByteTile tile = {.unpacked = unpacked, .prefetch_step = step};
 
   const uint8_t *group = group_at(matrix, panel, 0);

@@ -220,9 +220,10 @@ void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first
   int later_tiles = CEIL_DIV(rows - first, TILE_ROWS);
   int shortest = later_tiles ? (rows - first) / later_tiles : 0;
   int taller = rows - first - shortest * later_tiles;
-  // The first tile reads the whole group, so with others to follow, prefetching runs a group further ahead.
+  // The first pass reads the whole group. With other tiles or slices to follow, prefetching runs a group further ahead.
+  bool is_one_pass = !later_tiles && slices_at_once(is_fixed(format) || format == FP8 ? 2 * first : first) == SLICES;
   int whole_bytes = group_bytes(matrix, GROUP);
-  int lead_bytes = PREFETCH_BYTES + (later_tiles ? whole_bytes : 0);
+  int lead_bytes = PREFETCH_BYTES + (is_one_pass ? 0 : whole_bytes);
   float pace = 1.0f / (float)(1 + later_tiles);
 
   const uint8_t *group = group_at(matrix, panel, 0);
