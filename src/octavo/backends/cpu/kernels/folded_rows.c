@@ -8,7 +8,7 @@
 
 enum { VECTORS = PANEL / LANES, LONGEST_STEP = 8, FOLD_BYTES = 2 * PANEL * 4 };
 
-// A product joins its sum this many folds after it starts.
+// A product joins its sum this many products after it starts.
 enum { LAG = 4 };
 
 // Adds `count` folds to each sum. A fold takes a word of each column from two lots of PANEL words, and two words of x.

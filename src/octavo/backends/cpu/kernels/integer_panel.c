@@ -95,7 +95,7 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
   bool folds = folds_rows(matrix) && rows >= FEWEST_FOLDED_ROWS;
   bool direct = matrix->format == INT4 && tiles == 1 && !folds;
   TileKernel *run_tile = choose_tile(matrix, direct, folds);
-  // The tiles share the prefetching of as many bytes as the group has, a group ahead unless one pass is all.
+  // The tiles share the prefetching of as many bytes as the group has, a group ahead if it takes several passes.
   int whole_bytes = group_bytes(matrix, GROUP);
   int step = CEIL_DIV(whole_bytes, tiles * BYTE_SLICES * GROUP / STRIDE);
   int lead_bytes = PREFETCH_BYTES + (tiles * BYTE_SLICES > 1 || !(direct || matrix->format == INT8) ? whole_bytes : 0);
