@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,6 +14,7 @@ from octavo.backends.accelerator import Accelerator
 from octavo.core.cache_layout import CacheGroup, CacheLayout
 from octavo.core.errors import SettingError
 from octavo.core.transfers import Item, Place, TransferOrder
+from octavo.runner import stores
 from octavo.runner.stores import FolderStore, MemoryStore, check_folder
 from octavo.runner.transfers import Transfers
 
@@ -45,6 +47,32 @@ def test_writers_that_share_a_folder_keep_to_one_limit(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(0, 400, 100)))
     assert 10_000 < sum(path.stat().st_size for path in tmp_path.glob("prefixes/" + "?" * 32 + "*")) <= 20_000
+
+
+def test_a_file_that_is_finished_while_the_folder_is_measured_is_counted(tmp_path, monkeypatch):
+    written, listed, finished = threading.Event(), threading.Event(), threading.Event()
+    mark_used, iterdir = stores._mark_used, Path.iterdir
+
+    def pause_after_writing(descriptor):
+        mark_used(descriptor)
+        written.set()
+        listed.wait()
+
+    def pause_after_listing(folder):
+        paths = list(iterdir(folder))
+        listed.set()
+        finished.wait(0.3)  # In vain, if the writer waits for the measuring.
+        return paths
+
+    first, second = (FolderStore(str(tmp_path), 3_000) for _ in range(2))
+    monkeypatch.setattr(stores, "_mark_used", pause_after_writing)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(first.put, name(0), 0, PAGE).add_done_callback(lambda _: finished.set())
+        written.wait()
+        monkeypatch.setattr(Path, "iterdir", pause_after_listing)
+        second.put(name(1), 0, PAGE)
+    second.put(name(2), 0, PAGE)
+    assert sum(name(number) in second for number in range(3)) == 2
 
 
 def test_a_link_in_place_of_the_folder_is_refused(tmp_path):

@@ -18,7 +18,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -149,16 +149,22 @@ class FolderStore:
                 file.writelines((header, _checksum(header, content), content.data))
                 file.flush()
                 _mark_used(file.fileno())
-            aside.replace(self._folder / name.hex())
+            with self._locked_ledger():  # Whoever is measuring would find the file under neither name.
+                aside.replace(self._folder / name.hex())
         except OSError as error:
             _remove(aside)
             if error.errno != errno.ENOENT or not self._folder.is_dir():  # Or another process has just evicted it.
                 self._rest(error)
 
-    def _reserve(self, descriptor: int, size: int) -> None:
-        """The new file gets its size under the lock, so that whoever measures the folder next counts it."""
+    @contextlib.contextmanager
+    def _locked_ledger(self) -> Iterator[BinaryIO]:
         with open(self._folder / _LEDGER, "a+b", buffering=0, opener=_private) as ledger:
             fcntl.flock(ledger, fcntl.LOCK_EX)
+            yield ledger
+
+    def _reserve(self, descriptor: int, size: int) -> None:
+        """The new file gets its size under the lock, so that whoever measures the folder next counts it."""
+        with self._locked_ledger() as ledger:
             stated = os.pread(ledger.fileno(), 32, 0)
             used = int(stated) if stated.isdigit() and self._has_measured else self._trim(self._limit)
             if used + size > self._limit:
