@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from octavo.backends.gpu.backend import TracingBackend
 from octavo.backends.gpu.runtime.cards import TARGETS
 from octavo.backends.gpu.runtime.device import Gpu
 from octavo.backends.gpu.runtime.graphs import CapturedStep
+from octavo.backends.gpu.tracing_backend import TracingBackend
 from octavo.core.cache_layout import lay_out_cache
 from octavo.core.engine_args import EngineArgs
 from octavo.core.plan import Chunk, ChunkPictures, PlacedTile, SamplingRule, StepPlan, TowerOrder, TowerRun

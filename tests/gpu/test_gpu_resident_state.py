@@ -9,12 +9,13 @@ import torch
 
 from octavo.backends.accelerator import NOT_CARRIED, Penalties
 from octavo.backends.base import StepLimits
-from octavo.backends.gpu.backend import GpuBackend, TracingBackend
+from octavo.backends.gpu.backend import GpuBackend
 from octavo.backends.gpu.runtime.batch import send_batch
 from octavo.backends.gpu.runtime.cards import TARGETS
 from octavo.backends.gpu.runtime.device import Gpu
 from octavo.backends.gpu.runtime.graphs import CapturedStep, graph_shapes
 from octavo.backends.gpu.runtime.tables import TablePool
+from octavo.backends.gpu.tracing_backend import TracingBackend
 from octavo.core.cache_layout import lay_out_cache
 from octavo.core.engine_args import EngineArgs
 from octavo.core.plan import Chunk, SamplingRule

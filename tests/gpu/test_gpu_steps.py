@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from octavo import LLM, SamplingParams
-from octavo.backends.gpu.backend import TracingBackend
 from octavo.backends.gpu.runtime.batch import Download
 from octavo.backends.gpu.runtime.cards import TARGETS
 from octavo.backends.gpu.runtime.device import Gpu
+from octavo.backends.gpu.tracing_backend import TracingBackend
 from octavo.core.adapter import Adapter
 from octavo.core.cache_layout import lay_out_cache
 from octavo.core.engine_args import EngineArgs

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from octavo.backends.base import Buffer
-from octavo.backends.gpu.backend import TracingBackend
 from octavo.backends.gpu.opening import activation_type
 from octavo.backends.gpu.runtime.cards import Target
 from octavo.backends.gpu.runtime.device import Gpu
 from octavo.backends.gpu.runtime.specialisation import Specialisation
+from octavo.backends.gpu.tracing_backend import TracingBackend
 from octavo.core.cache_layout import lay_out_cache
 from octavo.core.engine_args import EngineArgs
 from octavo.core.memory import LARGE_GPU_BUDGET, MAX_COUNT, sequence_limit
