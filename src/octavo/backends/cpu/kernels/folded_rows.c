@@ -106,17 +106,15 @@ static void find_byte_starts(const Matrix *matrix, int count, ByteRow *row) {
 static void find_wide_starts(int count, int run_inputs, ByteRow *row) {
   for (int run = 0, i = 0; i < count; run++) {
     Ints crosses = {0};
-    for (int end = i + run_inputs; i < end; i += 2 * LANES) {
-      Words pairs = v_load_byte_pairs(row->values + i);
-      crosses = v_dot_pairs(crosses, pairs, v_swap_lanes(pairs, 1));
-    }
-    row->runs[run].folded_start = row->runs[run].start - (uint32_t)(crosses[0] + crosses[2] + crosses[4] + crosses[6]);
+    for (int end = i + run_inputs; i < end; i += 2 * LANES)
+      crosses = add_row_crosses(crosses, v_load_byte_pairs(row->values + i));
+    row->runs[run].folded_start = row->runs[run].start - total_row_cross(crosses);
   }
 }
 
-void find_folded_starts(const Matrix *matrix, int count, int run_inputs, ByteRow *row) {
+void find_folded_starts(const Matrix *matrix, int count, ByteRow *row) {
   if (fills_bytes(matrix->format))
-    find_wide_starts(count, run_inputs, row);
+    find_wide_starts(count, run_inputs(matrix, count), row);
   else
     find_byte_starts(matrix, count, row);
 }

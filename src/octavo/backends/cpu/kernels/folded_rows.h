@@ -25,7 +25,7 @@ INLINE int folded_limit(Format format) { return format == INT4 ? 108 : 90; }
 struct ByteRow;
 struct ByteTile;
 struct UnpackedGroup;
-void find_folded_starts(const Matrix *matrix, int count, int run_inputs, struct ByteRow *row);
+void find_folded_starts(const Matrix *matrix, int count, struct ByteRow *row);
 const uint8_t *unpack_for_folding(const Matrix *matrix, const uint8_t *codes, int inputs, struct UnpackedGroup *out);
 void run_folded_byte_rows(const struct ByteTile *tile, int tile_m);
 void run_folded_wide_rows(const struct ByteTile *tile, int tile_m);

@@ -150,5 +150,4 @@ void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRo
     }
   }
   sum_runs(matrix, count, length, row, steps);
-  if (folds_rows(matrix)) find_folded_starts(matrix, count, length, row);
 }

@@ -17,17 +17,11 @@ enum { FIXED_M = TILE_ROWS * 2 / 3, SCALED_M = 3 };
 #define COARSE_CODE 128.0f
 #define REMAINDER_FACTOR 4096.0f
 
-// The sum, over a group's quads, of the first pair of inputs times the second.
 static uint32_t row_cross(const int16_t *x, int count) {
-  typedef uint64_t Quads __attribute__((vector_size(sizeof(Words))));
   Ints sums = {0};
-  for (int i = 0; i < count; i += 2 * LANES) {
-    Words pairs = v_load_words(x + i) & (Words)(v_lane_indices() < ROUND_UP(count - i, QUAD) / 2);
-    sums = v_dot_pairs(sums, pairs, (Words)((Quads)pairs >> 32));
-  }
-  uint32_t total = 0;
-  UNROLL for (int lane = 0; lane < LANES; lane += 2) total += (uint32_t)sums[lane];
-  return total;
+  for (int i = 0; i < count; i += 2 * LANES)
+    sums = add_row_crosses(sums, v_load_words(x + i) & (Words)(v_lane_indices() < ROUND_UP(count - i, QUAD) / 2));
+  return total_row_cross(sums);
 }
 
 // Whether most of a group's values would keep fewer bits than bfloat16 gives them. Zeros lose nothing.
@@ -90,7 +84,10 @@ void prepare_inputs(const Matrix *matrix, const float *x, int first, int end, co
     if (!matrix->activation_bytes) prepare_group(matrix, values, count, operand, group, row);
     for (int byte = 0; byte < matrix->activation_bytes; byte++, slot++, values = buffer) {
       float *remainders = byte + 1 < matrix->activation_bytes ? buffer : NULL;
-      round_to_bytes(matrix, values, count, (ByteRow *)operand->data + slot, operand->fixed_rows + slot, remainders);
+      ByteRow *bytes = (ByteRow *)operand->data + slot;
+      round_to_bytes(matrix, values, count, bytes, operand->fixed_rows + slot, remainders);
+      if (folds_rows(matrix) && operand->rows * rows_per_entry(matrix) >= FEWEST_FOLDED_ROWS)
+        find_folded_starts(matrix, count, bytes);
     }
     if (suits_amx(matrix, operand) && has_nibble_runs(matrix)) pair_activations(operand, slot - 1, count);
   }
@@ -221,7 +218,7 @@ void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first
   int shortest = later_tiles ? (rows - first) / later_tiles : 0;
   int taller = rows - first - shortest * later_tiles;
   // The first pass reads the whole group. With other tiles or slices to follow, prefetching runs a group further ahead.
-  bool is_one_pass = !later_tiles && slices_at_once(is_fixed(format) || format == FP8 ? 2 * first : first) == SLICES;
+  bool is_one_pass = !later_tiles && slices_at_once(format, first) == SLICES;
   int whole_bytes = group_bytes(matrix, GROUP);
   int lead_bytes = PREFETCH_BYTES + (is_one_pass ? 0 : whole_bytes);
   float pace = 1.0f / (float)(1 + later_tiles);

@@ -22,9 +22,10 @@ typedef struct {
 #define EACH_VECTOR UNROLL for (int s = 0; s < slices; s++) UNROLL for (int h = 0; h < 2; h++)
 #define EACH_SUM UNROLL for (int r = 0; r < tile_m; r++) EACH_VECTOR
 
-INLINE int slices_at_once(int tile_m) {
-  int slices = SLICES;
-  while (slices > 1 && 2 * tile_m * slices > ACCUMULATORS) slices /= 2;
+// Tiles of integers, and of FP8 with its scales, leave half of the registers to their weights.
+INLINE int slices_at_once(Format format, int tile_m) {
+  int slices = SLICES, room = is_fixed(format) || format == FP8 ? ACCUMULATORS / 2 : ACCUMULATORS;
+  while (slices > 1 && 2 * tile_m * slices > room) slices /= 2;
   return slices;
 }
 
@@ -43,7 +44,7 @@ INLINE void load_float_slice(const uint8_t *line, Format format, int slice, Floa
 
 // Each output is one chain of fused multiply-adds, in the order of the inputs.
 INLINE void float_tile(const Tile *tile, const Format format, const int tile_m) {
-  const int slices = slices_at_once(tile_m);
+  const int slices = slices_at_once(format, tile_m);
   const int line_bytes = PANEL * value_bytes(format);
   const float(*x)[GROUP] = tile->activations;
   const uint8_t *prefetch = tile->prefetch;
@@ -75,7 +76,7 @@ INLINE Floats load_scaled(const uint8_t *quad, int input, int slice, int half, F
 
 // The same chains as float_tile computes on the dequantised weights.
 INLINE void scaled_tile(const Tile *tile, const int tile_m, const bool stores) {
-  const int slices = slices_at_once(2 * tile_m);  // the scales take registers too
+  const int slices = slices_at_once(FP8, tile_m);
   float(*decoded)[PANEL] = (void *)tile->decoded->bytes;
   const float(*x)[GROUP] = tile->activations;
   const uint8_t *prefetch = tile->prefetch;
@@ -120,11 +121,23 @@ INLINE void load_fixed_slice(const uint8_t *quad, Format format, int pair, int s
 // result is the very same. A tile folds as many rows as keeps the adders and the multipliers equally busy.
 INLINE bool folds_row(Format format, int row) { return format == FIXED12 ? row % 2 : row % 3; }
 
+// A row's cross term is the sum, over its quads, of the first pair of inputs times the second. Even lanes gather it.
+INLINE Ints add_row_crosses(Ints sums, Words pairs) {
+  typedef uint64_t Quads __attribute__((vector_size(sizeof(Words))));
+  return v_dot_pairs(sums, pairs, (Words)((Quads)pairs >> 32));
+}
+
+INLINE uint32_t total_row_cross(Ints sums) {
+  uint32_t total = 0;
+  UNROLL for (int lane = 0; lane < LANES; lane += 2) total += (uint32_t)sums[lane];
+  return total;
+}
+
 // A group's sums are exact integers, and groups are added in order. A group's first tile finds the columns' cross
 // terms, if it folds. With `stores` it leaves them for the others, and so it does the weights that it decodes.
 INLINE void fixed_tile(const Tile *tile, const Format format, const int tile_m, const bool stores, const bool folds) {
   const bool finds_crosses = stores || format == FIXED12;
-  const int slices = slices_at_once(2 * tile_m);
+  const int slices = slices_at_once(format, tile_m);
   const int quads = CEIL_DIV(tile->inputs, QUAD);
   DecodedGroup *decoded = tile->decoded;
   const uint8_t *prefetch = tile->prefetch;
