@@ -117,6 +117,13 @@ def test_the_16_lane_kernels_on_generic_vectors():
     run_kernel_tests([sys.executable], variant.name, build.ensure_library(variant))
 
 
+def test_the_16_lane_kernels_without_vnni_on_a_model_of_their_byte_products(tmp_path):
+    model = ROOT / "tests" / "kernels" / "byte_pairs_model.h"
+    flags = ("-DGENERIC_LANES=16", "-iquote", str(build.SOURCES), "-include", str(model), "-O0", "-Wno-psabi")
+    build.compile_library(build.Variant("avx512", flags, True, 0), tmp_path / "kernels.so")
+    run_kernel_tests([sys.executable], "avx512", tmp_path / "kernels.so", "integer_k or self_test")
+
+
 def test_the_amx_kernels_on_a_model_of_its_instructions(tmp_path):
     model = ROOT / "tests" / "kernels" / "amx_model.h"
     flags = ("-DGENERIC_LANES=16", "-DWANTS_AMX", "-include", str(model), "-O0", "-Wno-psabi")
