@@ -5,9 +5,13 @@ import sys
 
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
+from trl.generation.vllm_client import VLLMClient
 from vllm import SamplingParams
+from vllm.utils.network_utils import get_open_port
 
-model, folder, sleeps, prompt = sys.argv[1:]
+model, folder, sleeps, prompt, url = sys.argv[1:]
+check = VLLMClient._check_weight_transfer
+VLLMClient._check_weight_transfer = lambda client, _: check(client, "cuda")  # It insists on that, for NCCL's sake.
 config = GRPOConfig(
     output_dir=folder,
     use_cpu=True,
@@ -23,7 +27,9 @@ config = GRPOConfig(
     save_strategy="no",
     report_to="none",
     use_vllm=True,
-    vllm_mode="colocate",
+    vllm_mode="server" if url else "colocate",
+    vllm_server_base_url=url or None,
+    vllm_group_port=get_open_port(),
     vllm_max_model_length=64,
     vllm_enable_sleep_mode=sleeps == "True",
 )
@@ -38,6 +44,9 @@ trainer = GRPOTrainer(
 def served_logprobs():
     generation = trainer.vllm_generation
     generation.sync_weights()
+    if url:
+        tokens = trainer.processing_class(prompt).input_ids
+        return [at[0] for at in generation.vllm_client.get_sequence_logprobs([tokens], [1], 1)["actual_logprobs"][0]]
     generation.llm.wake_up()
     [output] = generation.llm.generate(prompt, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     return [

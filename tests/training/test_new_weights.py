@@ -245,6 +245,10 @@ def test_one_tensor_a_call_counts_as_one_update(pair):
     with pytest.raises(ValidationError, match="lacks"):
         llm.reset_prefix_cache()
     assert bits(llm) == bits(start(new))
+    llm.llm_engine.model_executor.driver_worker.model_runner.reload_weights(
+        weights_iterator=iter(read_checkpoint(old).items()), is_checkpoint_format=True
+    )
+    assert bits(llm) == bits(start(old))
 
 
 @pytest.mark.parametrize("settings", [{}, pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.full)], ids=str)

@@ -5,11 +5,16 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
+import numpy as np
 import pytest
 import torch
 
+from octavo.distributed.weight_transfer.base import ParamMeta, WeightSource
+from octavo.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
 from octavo.distributed.weight_transfer.nccl_common import trainer_init
+from octavo.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo, NCCLTrainerWeightTransferEngine
 from octavo.sampling_params import BeamSearchParams
 from octavo.utils.network_utils import get_open_port
 from tests.support.new_weights import PROMPT, bits, start, write_like, write_pair
@@ -218,6 +223,60 @@ def test_an_embedding_that_a_pause_aborts_is_a_503(pair):
         server.wait_for_log("Stepping")
         assert server.fetch("/pause", b"")[0] == 200
         assert embedding.getresponse().status == 503
+
+
+class Source(WeightSource):
+    def __init__(self, tensors, alter=list):
+        self.tensors = {name: torch.from_numpy(tensor) for name, tensor in tensors.items()}
+        self.alter, self.num_gathered = alter, 0
+
+    @cached_property
+    def metadata(self):
+        return [ParamMeta(name, tensor.dtype, tuple(tensor.shape)) for name, tensor in self.tensors.items()]
+
+    def iter_full(self):
+        for item in self.alter(list(self.tensors.items())):
+            self.num_gathered += 1
+            yield item
+
+
+def test_the_trainers_engine_sends_whole_updates_and_says_why_not(pair):
+    def engine(source, rank=0, world_size=2):
+        info = NCCLTrainerInitInfo("127.0.0.1", get_open_port(), world_size, rank=rank)
+        return NCCLTrainerWeightTransferEngine.trainer_init(info, client=client, source=source)
+
+    tensors = read_checkpoint(pair[1])
+    with ServerProcess(pair[0], *FLAGS, "-q", "int8", env=DEV_MODE) as server:
+        client = HTTPVLLMWeightSyncClient(server.ready().url + "/")
+        before = logprobs(server)
+        assert server.fetch("/server_info?config_format=json")[1]["vllm_config"]["model_config"]["quantization"] is None
+        with pytest.raises(RuntimeError, match="world_size must be"):
+            engine(Source(tensors), world_size=1)
+        engine(helper := Source(tensors), rank=1).send_weights()
+        assert helper.num_gathered == len(tensors)
+
+        for source, error, cause in (
+            (Source(tensors, reversed), ValueError, "in the place of"),
+            (Source(tensors, lambda items: items[:-1]), ValueError, "shorter"),
+            (Source(tensors, lambda items: items * 2), ValueError, "longer"),
+            (Source(tensors | {UP: np.zeros(1 << 22, np.float32)}), RuntimeError, "larger than the model"),
+        ):
+            with pytest.raises(error, match=cause):
+                (failed := engine(source)).send_weights()
+            with pytest.raises(RuntimeError, match="call trainer_init again"):
+                failed.send_weights()
+        with pytest.raises(RuntimeError, match="lacks"):
+            engine(Source({UP: tensors[UP]})).send_weights()
+        assert logprobs(server) == before
+
+        working = engine(Source(tensors))
+        working.send_weights()
+        assert server.fetch("/reset_encoder_cache", b"") == (200, {"success": True})
+        sent = logprobs(server)
+        assert reload(server, pair[1])[0] == 200 and logprobs(server) == sent != before
+        working.source = Source(read_checkpoint(pair[0]))
+        working.send_weights()
+        assert logprobs(server) == before
 
 
 TRAINER = """

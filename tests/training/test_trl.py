@@ -4,23 +4,32 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from octavo import LLM, SamplingParams
 from octavo.checkpoint.source import ModelSource
+from tests.support.server_process import ServerProcess
 
 PROMPT = "Once upon a time there was a small owl."
+FLAGS = ["--max-model-len", "64", "--logprobs-mode", "processed_logprobs"]
+FLAGS += ["--weight-transfer-config", '{"backend": "nccl"}']
+DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("sleeps", [False, True])
-def test_grpo_trains(sleeps, smollm, tiny_model, tmp_path):
+@pytest.mark.parametrize("mode", ["colocated", "sleeping", "server"])
+def test_grpo_trains(mode, smollm, tiny_model, tmp_path):
+    sleeps = mode == "sleeping"
     model = ModelSource(smollm).metadata_folder() if sleeps else tiny_model("llama")
     script = Path(__file__).with_name("grpo.py")
     command = [sys.executable, "-m", "octavo", "run", script, model, tmp_path, str(sleeps), PROMPT]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    with ServerProcess(model, *FLAGS, env=DEV_MODE) if mode == "server" else nullcontext() as server:
+        command.append(server.ready().url if server else "")
+        variables = os.environ | {"HF_HUB_OFFLINE": "1", "no_proxy": "127.0.0.1"}
+        done = subprocess.run(command, capture_output=True, text=True, env=variables)
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout.splitlines()[-1])
 

@@ -78,6 +78,18 @@ def test_a_tile_is_read_once_for_each_salt_until_the_cache_is_reset(engine_of, r
     assert engine.reset_prefix_cache()
     run(engine, make_prompt(vision, 5, tile, 1).request())
     assert len(tiles) == 3
+    engine.reset_encoder_cache()
+    run(engine, make_prompt(vision, 6, tile, 1).request())
+    assert len(tiles) == 4
+
+
+def test_a_reset_spares_the_outputs_that_a_request_waits_for(engine_of, readings):
+    engine = engine_of("qwen3_vl", max_num_batched_tokens=16, enable_prefix_caching=False)
+    prompt = make_prompt(engine.info.model.vision, (2, 2, 0), (6, 6, 1), 2)
+    [expected] = run(engine, prompt.request())
+    engine.reset_encoder_cache()
+    [answer] = run(engine, prompt.request(), after_each_step=engine.reset_encoder_cache)
+    assert answer.token_ids == expected.token_ids and len(readings[0]) == 4
 
 
 def test_a_prefix_hit_needs_no_output(engine_of, readings, monkeypatch):

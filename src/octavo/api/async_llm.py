@@ -62,7 +62,7 @@ class AsyncLLM(AsyncPoolingMethods, AsyncTrainingMethods, RefusedMethods):
         self._replicas = Replicas(engine_args)
         self._control = self._replicas.control
         self._trainer = self._replicas.trainer
-        self.trainer_view = trainer_view(engine_args, self.info.max_model_len, self.model_config.dtype)
+        self.trainer_view = trainer_view(engine_args, self.model_config)
         self._identity = object()
         """What a prepared prompt knows this engine by, without keeping it alive."""
 
@@ -246,6 +246,10 @@ class AsyncLLM(AsyncPoolingMethods, AsyncTrainingMethods, RefusedMethods):
     async def reset_mm_cache(self) -> None:
         """Forget the resized pictures that are kept for later requests."""
         self.pictures.forget()
+
+    async def reset_encoder_cache(self) -> None:
+        """Forget the tower's outputs, but for those that open requests need."""
+        await asyncio.wrap_future(self._replicas.reset_encoder_cache())
 
     async def is_paused(self) -> bool:
         return self._replicas.is_paused

@@ -33,7 +33,7 @@ class LLMEngine(Replicas, TrainingMethods, RefusedMethods):
         self._due: SimpleQueue[str] = SimpleQueue()
         self._control = self.control
         self._trainer = self.trainer
-        self.model_executor = model_executor(self.trainer.take)
+        self.model_executor = model_executor(self.trainer.take, self.collective_rpc)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:

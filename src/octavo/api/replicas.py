@@ -215,6 +215,9 @@ class Replicas:
     def reset_prefix_cache(self, recompute_running: bool = False) -> Future[bool]:
         return self.ask(lambda engine: engine.reset_prefix_cache(recompute_running), all)
 
+    def reset_encoder_cache(self) -> Future[None]:
+        return self.ask(lambda engine: engine.reset_encoder_cache(), lambda _: None)
+
     def has_work(self) -> Future[bool]:
         return self.ask(lambda engine: engine.has_work, any)
 

@@ -48,6 +48,10 @@ class Sender:
             for sending in [pair.send([part], 1, 0) for pair in self._pairs]:
                 sending.wait()
 
+    @property
+    def is_destroyed(self) -> bool:
+        return not self._pairs
+
     def destroy(self) -> None:
         self._pairs = []
         self.group.store = None

@@ -29,8 +29,14 @@ MODULES: Mapping[str, Mapping[str, str]] = {
     "config.pooler": {"core.pooling_params": "PoolerConfig"},
     "distributed": {"compat.functions": _CLEAN_UP},
     "distributed.parallel_state": {"compat.functions": _CLEAN_UP},
-    "distributed.weight_transfer.base": {"compat.training": "WeightTransferInitRequest, WeightTransferUpdateRequest"},
+    "distributed.weight_transfer.base": {
+        "compat.training": "ParamMeta, WeightSource, WeightTransferInitRequest, WeightTransferUpdateRequest"
+    },
+    "distributed.weight_transfer.clients": {"api.weight_sync": "HTTPVLLMWeightSyncClient"},
     "distributed.weight_transfer.nccl_common": {"api.weight_transfer": "trainer_init"},
+    "distributed.weight_transfer.nccl_engine": {
+        "api.weight_sync": "NCCLTrainerInitInfo, NCCLTrainerWeightTransferEngine"
+    },
     "distributed.weight_transfer.packed_tensor": {"api.weight_transfer": "packed_nccl_broadcast_producer"},
     "engine.arg_utils": {"compat.arg_utils": "AsyncEngineArgs, EngineArgs"},
     "engine.async_llm_engine": {"api.async_llm": "AsyncLLMEngine", "compat.arg_utils": "AsyncEngineArgs"},

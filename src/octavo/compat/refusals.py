@@ -27,7 +27,7 @@ _ABSENT_ROUTES = {
     "start the server with VLLM_SERVER_DEV_MODE=1": (
         "/reset_prefix_cache /pause /resume /is_paused /sleep /wake_up /is_sleeping /collective_rpc /server_info "
         "/get_world_size /init_weight_transfer_engine /shutdown_weight_transfer_engine /start_weight_update "
-        "/update_weights /finish_weight_update /reset_mm_cache"
+        "/update_weights /finish_weight_update /reset_mm_cache /reset_encoder_cache"
     ),
     "start the server with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1": "/v1/load_lora_adapter /v1/unload_lora_adapter",
     "the server was started with --disable-fastapi-docs": "/openapi.json",
@@ -42,7 +42,6 @@ _ABSENT_ROUTES = {
     "/pause aborts all requests, and a client aborts its own by hanging up": "/abort_requests",
     "a draft model keeps its weights, and an MTP layer's go in an ordinary update": "/start_draft_weight_update",
     "Octavo keeps no versions or checksums of its weights": "/weight_info /update_weight_version /weight_checker",
-    "the tower's outputs are keyed by their pixels, so they never go stale": "/reset_encoder_cache",
     _PROFILER: "/start_profile /stop_profile",
 }
 WHY_ABSENT: Mapping[str, str] = {path: why for why, paths in _ABSENT_ROUTES.items() for path in paths.split()}

@@ -5,11 +5,15 @@ import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from octavo.compat.model_config import ModelSummary
 from octavo.core.checks import wrong
 from octavo.core.engine_args import EngineArgs
 from octavo.core.errors import UnsupportedError, ValidationError
+
+if TYPE_CHECKING:
+    import torch
 
 _RELOAD_PARAMETERS = ("weights_iterator", "weights_path", "is_checkpoint_format")
 
@@ -22,6 +26,23 @@ class WeightTransferInitRequest:
 @dataclass
 class WeightTransferUpdateRequest:
     update_info: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ParamMeta:
+    name: str
+    dtype: "torch.dtype"
+    shape: tuple[int, ...]
+
+
+class WeightSource(Protocol):
+    """A trainer subclasses it, to list its tensors and then gather them one at a time."""
+
+    @property
+    def metadata(self) -> list[ParamMeta]: ...
+
+    def iter_full(self) -> Iterator[tuple[str, "torch.Tensor"]]:
+        """Each whole tensor, in the order of `metadata`."""
 
 
 def request_field(request: object, name: str) -> Any:
@@ -55,8 +76,11 @@ def run_rpc(
         raise ValidationError("reload_weights takes weights_iterator or weights_path, not both.", "kwargs")
 
 
-def model_executor(take: Callable[[Iterable[tuple[str, Any]]], None]) -> SimpleNamespace:
-    """`llm_engine.model_executor`, as far as `.driver_worker.model_runner.model.load_weights`, which TRL calls."""
+def model_executor(take: Callable[[Iterable[tuple[str, Any]]], None], rpc: Callable[..., object]) -> SimpleNamespace:
+    """`llm_engine.model_executor`, as far as the two ways in which TRL gives weights to its model runner."""
+
+    def reload_weights(*args: Any, **kwargs: Any) -> None:
+        rpc("reload_weights", args=args, kwargs=kwargs)
 
     def load_weights(weights: Iterable[tuple[str, Any]]) -> set[str]:
         names = set()
@@ -69,16 +93,26 @@ def model_executor(take: Callable[[Iterable[tuple[str, Any]]], None]) -> SimpleN
         take(noting_names())
         return names
 
-    runner = SimpleNamespace(model=SimpleNamespace(load_weights=load_weights))
+    runner = SimpleNamespace(model=SimpleNamespace(load_weights=load_weights), reload_weights=reload_weights)
     return SimpleNamespace(driver_worker=SimpleNamespace(model_runner=runner))
 
 
-def trainer_view(args: EngineArgs, max_model_len: int, dtype: str) -> dict[str, Any]:
+def trainer_view(args: EngineArgs, summary: ModelSummary) -> dict[str, Any]:
     """The part of vLLM's config that trainers read from /server_info."""
-    model = {"model": args.model, "dtype": dtype, "max_model_len": max_model_len, "logprobs_mode": args.logprobs_mode}
+    # Trainers ask whether plain tensors will do. Under --quantization they will, so only the checkpoint's counts.
+    stored = getattr(summary.hf_config, "quantization_config", None) or {}
+    model = {
+        "model": args.model,
+        "dtype": summary.dtype,
+        "quantization": stored.get("quant_method"),
+        "max_model_len": summary.max_model_len,
+        "logprobs_mode": args.logprobs_mode,
+        "enable_sleep_mode": args.enable_sleep_mode,
+        "return_sampling_mask": False,
+    }
     sizes = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
     return {
-        "model_config": model | {"enable_sleep_mode": args.enable_sleep_mode, "return_sampling_mask": False},
+        "model_config": model,
         "parallel_config": {name: getattr(args, name) for name in sizes},
         "lora_config": {"max_lora_rank": args.max_lora_rank, "max_loras": args.max_loras} if args.enable_lora else None,
         "weight_transfer_config": args.weight_transfer_config,

@@ -141,6 +141,9 @@ class Engine:
             self._discard_plans()
         return self._scheduler.reset_prefix_cache()
 
+    def reset_encoder_cache(self) -> None:
+        self._scheduler.reset_encoder_cache()
+
     def stage_weights(self, weights: NewWeights | None) -> str:
         """Load new weights beside the old, or with None those that `sleep` dropped. Returns why that failed, if so."""
         self._is_suspended = True

@@ -245,6 +245,10 @@ class Scheduler:
             self._tower.clear()
         return True
 
+    def reset_encoder_cache(self) -> None:
+        if self._tower:
+            self._tower.drop_unclaimed()
+
     def stats(self) -> EngineStats:
         pool, totals, has_adapters = self._cache.pool, self._totals, self._config.max_adapters > 0
         return EngineStats(

@@ -157,6 +157,10 @@ class TowerQueue:
         self._num_tokens = self._num_claimed_tokens = 0
         self._order = TowerOrder(clears=True)
 
+    def drop_unclaimed(self) -> None:
+        for key in list(self._unclaimed):
+            self._drop(key)
+
     def _claim(self, sequence: SequenceState, needed: dict[bytes, tuple[int, Tile]]) -> bool:
         outputs = self._outputs
         extra = sum(size for key, (size, _) in needed.items() if key not in outputs or key in self._unclaimed)

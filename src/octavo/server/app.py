@@ -82,6 +82,7 @@ LORA_ROUTES = (
 DEV_ROUTES = (
     ("POST", "/reset_prefix_cache", operations.reset_prefix_cache),
     ("POST", "/reset_mm_cache", operations.reset_mm_cache),
+    ("POST", "/reset_encoder_cache", operations.reset_encoder_cache),
     *training.ROUTES,
 )
 TOKENIZER_ROUTES = (("GET", "/tokenizer_info", _tokens("tokenizer_info")),)

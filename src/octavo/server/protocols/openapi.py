@@ -214,6 +214,7 @@ REPLIES: dict[str, tuple[type[BaseModel] | str, ...]] = {
     "tokenizer_info": (AnyObject,),
     "reset_prefix_cache": (Success,),
     "reset_mm_cache": (Success,),
+    "reset_encoder_cache": (Success,),
     **{handler.__name__: (AnyObject,) for _, _, handler in training.ROUTES},
     "health": (),
     "load": (Load,),

@@ -63,6 +63,12 @@ async def reset_mm_cache(service: Service, request: Request) -> Response:
     return json_response({"success": True})
 
 
+async def reset_encoder_cache(service: Service, request: Request) -> Response:
+    """Forget the tower's outputs, but for those that open requests need."""
+    await service.llm.reset_encoder_cache()
+    return json_response({"success": True})
+
+
 async def openapi(service: Served, request: Request) -> Response:
     """This description."""
     from octavo.server.protocols.openapi import describe
