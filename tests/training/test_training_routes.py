@@ -279,6 +279,17 @@ def test_the_trainers_engine_sends_whole_updates_and_says_why_not(pair):
         assert logprobs(server) == before
 
 
+def test_a_refused_trainer_hears_at_once_and_may_use_its_port_again(process):
+    info = NCCLTrainerInitInfo("127.0.0.1", get_open_port(), 2, rank=0)
+    refusals = []
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="answered 401") as refusal:
+            NCCLTrainerWeightTransferEngine.trainer_init(
+                info, client=HTTPVLLMWeightSyncClient(process.url), source=Source({})
+            )
+        refusals.append(refusal)  # Its traceback keeps the first try's objects alive.
+
+
 TRAINER = """
 import json, sys
 from accelerate import PartialState

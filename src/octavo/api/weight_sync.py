@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from concurrent.futures import FIRST_EXCEPTION, wait
+from concurrent.futures import wait
 from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.error import HTTPError
@@ -10,7 +10,7 @@ from urllib.request import Request, urlopen
 
 import torch
 
-from octavo.api.weight_transfer import Sender, trainer_init
+from octavo.api.weight_transfer import Sender
 from octavo.compat.training import ParamMeta, WeightSource
 from octavo.core.background import in_background
 
@@ -68,13 +68,12 @@ class NCCLTrainerWeightTransferEngine:
     ) -> Self:
         if init_info.rank != 0:
             return cls(client, source, None)
-        info = {name: getattr(init_info, name) for name in ("master_address", "master_port", "world_size")}
-        opening = in_background(lambda: trainer_init(info))
-        joining = in_background(lambda: client.init_weight_transfer_engine(info | {"rank_offset": 1}))
-        ends: list[Any] = [opening, joining]
-        for end in wait(ends, return_when=FIRST_EXCEPTION).done:  # Each would wait minutes for one that has failed.
-            end.result()
-        return cls(client, source, opening.result())
+        address, port, size = init_info.master_address, init_info.master_port, init_info.world_size
+        info = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": size}
+        joining = in_background(lambda: client.init_weight_transfer_engine(info))
+        group = Sender(address, port, size, lambda: joining.done() and joining.result())
+        joining.result()
+        return cls(client, source, group)
 
     def send_weights(self) -> None:
         listed = self.source.metadata

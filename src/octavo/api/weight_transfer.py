@@ -6,6 +6,7 @@ A tensor travels as its length and then its bytes: Gloo ends a process that is s
 """
 
 import socket
+import time
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from types import SimpleNamespace
@@ -27,20 +28,36 @@ class Sender:
 
     device = torch.device("cpu")
 
-    def __init__(self, address: str, port: int, world_size: int) -> None:
+    def __init__(self, address: str, port: int, world_size: int, check: Callable[[], object] = lambda: None) -> None:
+        """`check` is called while a server is awaited, and may raise to give up."""
         # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         listener = socket.create_server((address, port), family=family).detach()
-        store = dist.TCPStore(
-            address, port, None, True, _TRAINER_PATIENCE, wait_for_workers=False, master_listen_fd=listener
+        self.group = SimpleNamespace(
+            store=dist.TCPStore(
+                address, port, None, True, _TRAINER_PATIENCE, wait_for_workers=False, master_listen_fd=listener
+            )
         )
-        self.group = SimpleNamespace(store=store)
         self._pairs = []
-        rank = 1
-        while rank < world_size:
-            num_ranks = int(store.get(f"ranks/{rank}"))
-            self._pairs.append(_pair(store, rank, address, _TRAINER_PATIENCE, is_trainer=True))
-            rank += num_ranks
+        try:
+            rank = 1
+            while rank < world_size:
+                num_ranks = self._await_server(rank, check)
+                self._pairs.append(_pair(self.group.store, rank, address, _TRAINER_PATIENCE, is_trainer=True))
+                rank += num_ranks
+        except BaseException:
+            self.destroy()  # Frees the port for another try.
+            raise
+
+    def _await_server(self, rank: int, check: Callable[[], object]) -> int:
+        """Returns how many ranks it stands for."""
+        deadline = time.monotonic() + _TRAINER_PATIENCE.total_seconds()
+        while not self.group.store.check([f"ranks/{rank}"]):
+            check()
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"No server joined as rank {rank} within {_TRAINER_PATIENCE}.")
+            time.sleep(0.01)
+        return int(self.group.store.get(f"ranks/{rank}"))
 
     def broadcast(self, tensor: torch.Tensor, src: int = 0, stream: object = None) -> None:
         data = host_bytes(tensor)
