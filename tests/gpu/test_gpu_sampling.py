@@ -48,7 +48,8 @@ def test_a_vocabulary_of_150_000(gpu, monkeypatch):
     ops, one = GpuBackend(gpu), np.int32([1])
     tokens = ops.sample(ops.from_host(logits), draws)
     np.testing.assert_array_equal(tokens, PORTABLE.sample(logits.copy(), draws))
-    lengths, first_winners = shortlists[0][1][:, :2].T.tolist()
+    width = 2 + 37 * 64  # A list's length and first winner, and room for the runs of 37 parts.
+    lengths, first_winners = shortlists[0][1][: len(draws) * width].view(-1, width)[:, :2].T.tolist()
     assert 20 <= lengths[1] < 30 and max(lengths[0], lengths[3]) < 30  # Of 2,344 runs.
     assert first_winners[2] != tokens[2]
     actual, expected = (own.score(own.from_host(logits), one, one, 20, normalise=True) for own in (ops, PORTABLE))
