@@ -8,7 +8,6 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -16,6 +15,7 @@ from octavo.backends.gpu.runtime.cards import TARGETS
 from octavo.cli.main import main
 from tests.models.test_qwen_hybrids import PUBLISHED as QWEN_HYBRIDS
 from tests.support.gpu_rig import ON_CARD
+from tests.support.oldest_triton import oldest_triton
 from tests.support.published_models import PUBLISHED
 from tests.support.tiny.mamba_hybrids import PUBLISHED as MAMBA_HYBRIDS
 
@@ -51,7 +51,6 @@ WITH_TOWERS = {
 """At transformers' default widths."""
 OTHERS = HYBRIDS | {name: config | {"dtype": "bfloat16"} for name, config in WITH_TOWERS.items()}
 FLAGS = ["--enable-lora", "--quantization", "int4", "--kv-cache-dtype", "fp8", "-tp", "2"]
-OLDEST_TRITON = Path(os.environ.get("OCTAVO_TEST_OLDEST_TRITON", ".venv/oldest-triton")).absolute()
 DRIVER = """
 import contextlib, dataclasses, io, json, sys
 from octavo.backends.gpu.runtime.cards import TARGETS
@@ -114,15 +113,11 @@ def test_pictures_bring_their_own_kernels(archs, tmp_path):
 
 @pytest.mark.parametrize("archs", [pytest.param(ARCHS, marks=compiles, id="3.3")])
 def test_under_the_oldest_triton(archs, tmp_path):
-    if not OLDEST_TRITON.is_dir():
-        pytest.skip("`make test-full` installs it.")
     jobs = [*zip(MODELS, archs, strict=True), (DENSE, archs[0], *FLAGS), (DENSE, archs[-1], "--kv-cache-dtype", "int8")]
     jobs += zip(HYBRIDS, archs, strict=False)
     if os.environ.get("OCTAVO_TEST_EVERY_PAIR"):
         jobs = [(model, arch, *flags) for arch in archs for model, _, *flags in jobs]
-    path = os.pathsep.join(filter(None, [str(OLDEST_TRITON), os.environ.get("PYTHONPATH")]))
-    linker = max(Path("/usr/bin").glob("ld.lld*"), key=str)  # That Triton has none of its own for AMD.
-    version, kernels = check(tmp_path, jobs, PYTHONPATH=path, TRITON_HIP_LLD_PATH=str(linker))
+    version, kernels = check(tmp_path, jobs, **oldest_triton())
     assert version.startswith("3.3.") and "IS_DELTA=True" in kernels and "IS_DELTA=False" in kernels
 
 

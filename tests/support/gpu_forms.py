@@ -33,6 +33,7 @@ def launch_all(gpu):
     ops.linear(gpu.empty(2048, 1024), ops.load_matrix([weights]))
     for form in ("nvfp4", "int4 with levels", "int3 with steps", "int2 with steps and offsets"):
         ops.linear(gpu.empty(1, 512), ops.load_matrix([FORMS[form](rng, 16384, 512)]))
+    ops.linear(gpu.empty(1, 512), ops.load_matrix([integer(3, 128)(rng, 16384, 512)]))  # A group fills its tile.
     first = np.zeros(1, np.int32)
     batch = ops.upload(Batch(first, first, np.int32([0, 1]), first[None, None], first))
     for width, (heads, coding) in LATENTS.items():

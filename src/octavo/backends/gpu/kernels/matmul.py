@@ -342,7 +342,7 @@ def _int4_values(
         values = words.to(tl.int16).to(bases.dtype.element_ty, bitcast=True).to(tl.float32)
     else:
         step = k_tile * (BLOCK_K // int4.QUARTER) + quarter
-        values = group_values(bases, steps, rows, None, step, K, 4, GROUP_SIZE, BASE_GROUP_SIZE, 32)
+        values = group_values(bases, steps, rows, None, step, K, 4, GROUP_SIZE, BASE_GROUP_SIZE, 32, 32)
     return values
 
 

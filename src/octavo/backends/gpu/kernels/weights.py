@@ -28,6 +28,8 @@ NARROWING = 16
 _BASE_GROUP_SIZE = 256
 _THIN = 64
 _GROUP_PLANES = ("scales", "scale_steps", "offsets", "offset_steps")
+_NEEDS_TWO_SPANS = tl.constexpr(triton.__version__.startswith("3.3."))
+"""That version cannot compile a product of unpacked codes whose tile has one scale for each row."""
 
 
 @dataclass(frozen=True)
@@ -292,11 +294,14 @@ def dequantise_tile(
         # The code becomes the low bits of 2 ** 23: a conversion instruction would run at an eighth of the rate.
         values = (values.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True) - (8388608.0 + zero)
 
+    LONGEST_SPAN: tl.constexpr = BLOCK_K // 2 if _NEEDS_TWO_SPANS and BITS < 8 else BLOCK_K
     if KIND != "plain":
-        values *= group_values(scales, scale_steps, rows, is_row, k_tile, K, BITS, GROUP_SIZE, BASE_GROUP_SIZE, BLOCK_K)
+        values *= group_values(
+            scales, scale_steps, rows, is_row, k_tile, K, BITS, GROUP_SIZE, BASE_GROUP_SIZE, BLOCK_K, LONGEST_SPAN
+        )
     if offsets is not None:
         values += group_values(
-            offsets, offset_steps, rows, is_row, k_tile, K, BITS, GROUP_SIZE, BASE_GROUP_SIZE, BLOCK_K
+            offsets, offset_steps, rows, is_row, k_tile, K, BITS, GROUP_SIZE, BASE_GROUP_SIZE, BLOCK_K, LONGEST_SPAN
         )
     return values
 
@@ -315,11 +320,12 @@ def _unpack(packed: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _look_up(levels: tl.tensor, rows: tl.tensor, is_row: tl.tensor, codes: tl.tensor) -> tl.tensor:
     """Each code's level in float32. A row's 16 bytes stay in registers, as a gather would go through the cache."""
-    words = levels + rows[:, None] * 4
-    mask = is_row[:, None]
+    words = tl.load(levels + rows[:, None] * 4 + tl.arange(0, 4)[None, :], mask=is_row[:, None], other=0)
+    even, odd = tl.split(words.reshape(rows.shape[0], 1, 2, 2))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
     is_odd = (codes & 4) != 0
-    low = tl.where(is_odd, tl.load(words + 1, mask=mask, other=0), tl.load(words, mask=mask, other=0))
-    high = tl.where(is_odd, tl.load(words + 3, mask=mask, other=0), tl.load(words + 2, mask=mask, other=0))
+    low, high = tl.where(is_odd, second, first), tl.where(is_odd, fourth, third)
     level = tl.where(codes >= 8, high, low) >> (codes.to(tl.int32) & 3) * 8 & 255
     return (level ^ 0x4B000080).to(tl.float32, bitcast=True) - 8388736.0  # As for other codes, 128 higher.
 
@@ -336,12 +342,13 @@ def group_values(
     GROUP_SIZE: tl.constexpr,
     BASE_GROUP_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    LONGEST_SPAN: tl.constexpr,
 ) -> tl.tensor:
     """[rows, BLOCK_K]: each weight's scale or offset, loaded once for each SPAN of inputs, which lies in one group.
 
     Without `is_row`, all are there.
     """
-    SPAN: tl.constexpr = BLOCK_K if GROUP_SIZE % BLOCK_K == 0 else GROUP_SIZE & -GROUP_SIZE
+    SPAN: tl.constexpr = LONGEST_SPAN if GROUP_SIZE % LONGEST_SPAN == 0 else GROUP_SIZE & -GROUP_SIZE
     firsts = (k_tile * BLOCK_K + tl.arange(0, BLOCK_K // SPAN) * SPAN)[None, :]
     mask = True if is_row is None else is_row[:, None] & (firsts < K)
     places = rows[:, None] * ((K - 1) // GROUP_SIZE + 1) + firsts // GROUP_SIZE
