@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
+from types import SimpleNamespace
 from typing import Any, Self
 
 from octavo.api.engine_thread import Submitted
@@ -33,7 +34,11 @@ class LLMEngine(Replicas, TrainingMethods, RefusedMethods):
         self._due: SimpleQueue[str] = SimpleQueue()
         self._control = self.control
         self._trainer = self.trainer
-        self.model_executor = model_executor(self.trainer.take, self.collective_rpc)
+
+    @property
+    def model_executor(self) -> SimpleNamespace:
+        """Made anew, as a kept one would refer back to the engine, and a dropped model would wait for the collector."""
+        return model_executor(self.trainer.take, self.collective_rpc)
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
