@@ -48,7 +48,8 @@ INLINE bool sums_in_pairs(const Matrix *matrix) {
 #define folds_rows(matrix) (FOLDS_ROWS && suits_folded_rows(matrix))
 INLINE bool folds_format(Format format) { return code_bits(format) >= 4 && code_bits(format) != 6; }
 INLINE bool suits_folded_rows(const Matrix *matrix) {
-  if (!folds_format(matrix->format) || matrix->K % FOLDED_RUN || matrix->scale_inputs < FOLDED_RUN) return false;
+  if (!folds_format(matrix->format) || sums_sixteenths(matrix)) return false;
+  if (matrix->K % FOLDED_RUN || matrix->scale_inputs < FOLDED_RUN) return false;
   return fills_bytes(matrix->format) || (sums_in_pairs(matrix) && matrix->activation_bytes == 1);
 }
 
