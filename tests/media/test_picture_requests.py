@@ -18,6 +18,7 @@ from safetensors.numpy import save_file
 
 from octavo import LLM, AsyncEngineArgs, AsyncLLM, LoRARequest, SamplingParams
 from octavo.core.errors import ValidationError
+from octavo.runner.pictures import Pictures
 from octavo.server.args import ServerArgs
 from octavo.server.in_process import InProcessClient
 from octavo.server.service import Service
@@ -226,6 +227,25 @@ def test_an_adapter_that_changes_the_tower_is_refused_before_a_stream_starts(pic
     engine = AsyncLLM(args := AsyncEngineArgs(str(picture_model), **SETTINGS, enable_lora=True))
     assert asyncio.run(statuses()) == [200, 400]
     engine.shutdown()
+
+
+def test_the_tower_reads_a_picture_again_after_a_reset(picture_model, monkeypatch):
+    async def counts():
+        client = InProcessClient(Service(engine, args, ServerArgs(), []))
+        chat = json.dumps({"messages": [user(image_part(A))], "max_tokens": 1}).encode()
+        seen = []
+        for path, body in ((CHAT, chat), (CHAT, chat), ("/reset_encoder_cache", b""), (CHAT, chat)):
+            assert (await client.post(path, body)).status == 200
+            seen.append(len(tiles))
+        return seen
+
+    tiles, read = [], Pictures._read
+    monkeypatch.setattr(Pictures, "_read", lambda *arguments: tiles.append(None) or read(*arguments))
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
+    engine = AsyncLLM(args := AsyncEngineArgs(str(picture_model), **SETTINGS, enable_prefix_caching=False))
+    first, *later = asyncio.run(counts())
+    engine.shutdown()
+    assert first > 0 and later == [first, first, 2 * first]
 
 
 def result(output):

@@ -56,7 +56,7 @@ def test_a_file_that_is_finished_while_the_folder_is_measured_is_counted(tmp_pat
     def pause_after_writing(descriptor):
         mark_used(descriptor)
         written.set()
-        listed.wait()
+        listed.wait(60)
 
     def pause_after_listing(folder):
         paths = list(iterdir(folder))
@@ -68,7 +68,7 @@ def test_a_file_that_is_finished_while_the_folder_is_measured_is_counted(tmp_pat
     monkeypatch.setattr(stores, "_mark_used", pause_after_writing)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(first.put, name(0), 0, PAGE).add_done_callback(lambda _: finished.set())
-        written.wait()
+        assert written.wait(60)
         monkeypatch.setattr(Path, "iterdir", pause_after_listing)
         second.put(name(1), 0, PAGE)
     second.put(name(2), 0, PAGE)

@@ -2,15 +2,18 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from octavo import AsyncEngineArgs, AsyncLLM
 from octavo.distributed.weight_transfer.base import ParamMeta, WeightSource
 from octavo.distributed.weight_transfer.clients import HTTPVLLMWeightSyncClient
 from octavo.distributed.weight_transfer.nccl_common import trainer_init
@@ -18,6 +21,7 @@ from octavo.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo, 
 from octavo.sampling_params import BeamSearchParams
 from octavo.utils.network_utils import get_open_port
 from tests.support.new_weights import PROMPT, bits, start, write_like, write_pair
+from tests.support.packed_checkpoints import write_packed
 from tests.support.server_process import ServerProcess, read_events
 from tests.support.tiny_adapters import read_checkpoint
 
@@ -271,7 +275,6 @@ def test_the_trainers_engine_sends_whole_updates_and_says_why_not(pair):
 
         working = engine(Source(tensors))
         working.send_weights()
-        assert server.fetch("/reset_encoder_cache", b"") == (200, {"success": True})
         sent = logprobs(server)
         assert reload(server, pair[1])[0] == 200 and logprobs(server) == sent != before
         working.source = Source(read_checkpoint(pair[0]))
@@ -288,6 +291,20 @@ def test_a_refused_trainer_hears_at_once_and_may_use_its_port_again(process):
                 info, client=HTTPVLLMWeightSyncClient(process.url), source=Source({})
             )
         refusals.append(refusal)  # Its traceback keeps the first try's objects alive.
+
+
+def test_a_trainer_whose_port_is_taken_disturbs_no_server():
+    client = mock.Mock(HTTPVLLMWeightSyncClient)
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(OSError, match="in use"):
+        info = NCCLTrainerInitInfo(*taken.getsockname(), 2, rank=0)
+        NCCLTrainerWeightTransferEngine.trainer_init(info, client=client, source=Source({}))
+    assert client.mock_calls == []
+
+
+def test_a_quantised_checkpoint_says_so_to_trainers(tmp_path):
+    engine = AsyncLLM(AsyncEngineArgs(str(write_packed(tmp_path, "awq").folder), skip_tokenizer_init=True))
+    engine.shutdown()
+    assert engine.trainer_view["model_config"]["quantization"] == "awq"
 
 
 TRAINER = """

@@ -14,8 +14,8 @@ from octavo.api.weight_transfer import Sender
 from octavo.compat.training import ParamMeta, WeightSource
 from octavo.core.background import in_background
 
-_REFUSAL_SECONDS = 2.0
-"""How long a server that has hung up may take to say why."""
+_REFUSAL_SECONDS = 10.0
+"""How long the server may take to answer, once either side has hung up."""
 
 
 class HTTPVLLMWeightSyncClient:
@@ -70,10 +70,7 @@ class NCCLTrainerWeightTransferEngine:
             return cls(client, source, None)
         address, port, size = init_info.master_address, init_info.master_port, init_info.world_size
         info = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": size}
-        joining = in_background(lambda: client.init_weight_transfer_engine(info))
-        group = Sender(address, port, size, lambda: joining.done() and joining.result())
-        joining.result()
-        return cls(client, source, group)
+        return cls(client, source, Sender(address, port, size, lambda: client.init_weight_transfer_engine(info)))
 
     def send_weights(self) -> None:
         listed = self.source.metadata
@@ -100,7 +97,8 @@ class NCCLTrainerWeightTransferEngine:
                     raise
             receiving.result()
         except BaseException:
-            self.shutdown()  # The server drops the update when its trainer hangs up.
+            self.shutdown()
+            wait([receiving], _REFUSAL_SECONDS)  # If it came late, it would spoil the next try.
             raise
         self.client.finish_weight_update()
 

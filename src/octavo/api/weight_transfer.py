@@ -8,6 +8,7 @@ A tensor travels as its length and then its bytes: Gloo ends a process that is s
 import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +18,7 @@ import torch
 from numpy.typing import NDArray
 
 from octavo.api.tensor_spool import host_bytes
+from octavo.core.background import in_background
 
 dist: Any = torch.distributed  # It declares few of its names.
 
@@ -28,8 +30,8 @@ class Sender:
 
     device = torch.device("cpu")
 
-    def __init__(self, address: str, port: int, world_size: int, check: Callable[[], object] = lambda: None) -> None:
-        """`check` is called while a server is awaited, and may raise to give up."""
+    def __init__(self, address: str, port: int, world_size: int, invite: Callable[[], object] = lambda: None) -> None:
+        """`invite` asks the servers to join. It runs once the port is ours, and its failure ends the wait for them."""
         # Left to itself, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         listener = socket.create_server((address, port), family=family).detach()
@@ -39,21 +41,24 @@ class Sender:
             )
         )
         self._pairs = []
+        invitation = in_background(invite)
         try:
             rank = 1
             while rank < world_size:
-                num_ranks = self._await_server(rank, check)
+                num_ranks = self._await_server(rank, invitation)
                 self._pairs.append(_pair(self.group.store, rank, address, _TRAINER_PATIENCE, is_trainer=True))
                 rank += num_ranks
+            invitation.result()
         except BaseException:
             self.destroy()  # Frees the port for another try.
             raise
 
-    def _await_server(self, rank: int, check: Callable[[], object]) -> int:
+    def _await_server(self, rank: int, invitation: Future[object]) -> int:
         """Returns how many ranks it stands for."""
         deadline = time.monotonic() + _TRAINER_PATIENCE.total_seconds()
         while not self.group.store.check([f"ranks/{rank}"]):
-            check()
+            if invitation.done():
+                invitation.result()
             if time.monotonic() > deadline:
                 raise RuntimeError(f"No server joined as rank {rank} within {_TRAINER_PATIENCE}.")
             time.sleep(0.01)
