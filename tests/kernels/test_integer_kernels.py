@@ -179,6 +179,16 @@ def test_the_largest_rotated_codes_and_activations_overflow_nothing(make_backend
     np.testing.assert_allclose(actual, signs @ (patterns * 255 - 128).T, atol=4 * 16 * 15 / 63)
 
 
+@pytest.mark.parametrize("rows", [1, 2, 25])
+def test_long_rotated_rows_are_rounded_alike_whole_or_in_parts(make_backend, rows):
+    """Three threads share the groups of one or two rows, and a thread rounds four groups at a time."""
+    weight, values = make("int8", 33, 2368)
+    x, crowd, alone = normal(rows, 2368), make_backend(False), make_backend(False, threads=1)
+    whole = linear(alone, x, alone.load_matrix([weight]))
+    assert relative_error(whole, x @ values.T) < 0.012
+    np.testing.assert_array_equal(linear(crowd, x, crowd.load_matrix([weight])), whole)
+
+
 def test_rotated_sums_lose_far_less_than_rounding_the_weights_did_and_have_no_bias(make_backend):
     """The activations are whole numbers that round to themselves, so only AVX2's shifts are left."""
     rng, backend = np.random.default_rng(0), make_backend(False)

@@ -2,15 +2,20 @@
 #pragma once
 #include "integers.h"
 
+// Peaks are kept as the bits of magnitudes, which sort as those do, with NaN above infinity. This makes NaN infinite.
+INLINE float highest_peak(Words peaks) {
+  return v_max_lanes(v_select((Floats)peaks < INFINITY, (Floats)peaks, v_splat(INFINITY)));
+}
+
 // The largest magnitude, among the sums of pairs too if asked, or infinity if any value is not finite.
 INLINE float peak_of(const float *values, int count, bool of_pairs) {
-  Words peaks = {0};  // The bits of magnitudes sort as they do, with NaN above infinity.
+  Words peaks = {0};
   for (int i = 0; i < count; i += LANES) {
     Floats x = v_load(values + i);
     peaks = v_max_words(peaks, (Words)v_abs(x));
     if (of_pairs) peaks = v_max_words(peaks, (Words)v_abs(x + (Floats)v_swap_lanes((Words)x, 1)));
   }
-  return v_max_lanes(v_select((Floats)peaks < INFINITY, (Floats)peaks, v_splat(INFINITY)));
+  return highest_peak(peaks);
 }
 
 // Gives the peak of each run of `length`, and returns the largest.

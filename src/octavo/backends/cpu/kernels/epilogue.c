@@ -1,40 +1,54 @@
 // See epilogue.h. Each activation function has a loop of its own.
 #include "epilogue.h"
 
+#include <stddef.h>
+
 enum { ROWS_AHEAD = 16 };
 
 // Rows lie too far apart for the hardware prefetcher, and are often still in another core's cache.
-INLINE void prefetch_row(const Entry *entry, int first, int count) {
-  for (int c = first; c < first + count; c += LINE / sizeof(float)) {
-    __builtin_prefetch(entry->out + c, 1);
-    if (entry->residual) __builtin_prefetch(entry->residual + c);
+INLINE void prefetch_row(const Entry *entry, ptrdiff_t first, const int width, const bool has_residual) {
+  UNROLL for (int c = 0; c < width; c += LINE / sizeof(float)) {
+    __builtin_prefetch(entry->out + first + c, 1);
+    if (has_residual) __builtin_prefetch(entry->residual + first + c);
   }
 }
 
 void begin_epilogue(const Epilogue *epilogue) {
-  for (int row = 0; row < MIN(epilogue->rows, ROWS_AHEAD); row++)
-    prefetch_row(&epilogue->entries[row], epilogue->first, epilogue->count);
+  for (int row = 0; row < MIN(epilogue->rows, ROWS_AHEAD); row++) {
+    const Entry *entry = &epilogue->entries[row];
+    prefetch_row(entry, epilogue->first, HALF_PANEL, entry->residual);
+    if (!epilogue->matrix->gated) prefetch_row(entry, epilogue->first + HALF_PANEL, HALF_PANEL, entry->residual);
+  }
 }
 
-INLINE void finish_as(const Epilogue epilogue, int start, int end, const ActivationFunction function,
-                      const bool gated) {
+typedef enum { STORES, ADDS_RESIDUAL, LEAVES_IN_SUMS } Ending;
+
+INLINE void finish_as(const Epilogue epilogue, int start, int end, const ActivationFunction function, const bool gated,
+                      const Ending ending) {
   const Activation activation = epilogue.matrix->activation;
   const int width = gated ? HALF_PANEL : PANEL;
-  for (int row = start; row < end; row++) {
-    const Entry entry = epilogue.entries[row];
-    float *sums = epilogue.sums[row];
-    if (row + ROWS_AHEAD < epilogue.rows) prefetch_row(&epilogue.entries[row + ROWS_AHEAD], epilogue.first, width);
+  const ptrdiff_t first = epilogue.first;
+  const Entry *entry = epilogue.entries + start, *prefetch_end = epilogue.entries + MAX(0, epilogue.rows - ROWS_AHEAD);
+  for (float *sums = epilogue.sums[start]; entry < epilogue.entries + end; entry++, sums += PANEL) {
+    const float *residual = entry->residual;
+    float *out = ending == LEAVES_IN_SUMS ? sums : entry->out + first;
+    if (entry < prefetch_end) prefetch_row(entry + ROWS_AHEAD, first, width, ending == ADDS_RESIDUAL);
     UNROLL for (int c = 0; c < width; c += LANES) {
       Floats value = gated ? v_gate(v_load(sums + c), v_load(sums + HALF_PANEL + c), function, &activation)
                            : v_activate(v_load(sums + c), function, activation.alpha);
-      if (epilogue.count < width) {
-        v_store(sums + c, value);
-        continue;
-      }
-      if (entry.residual) value += v_load(entry.residual + epilogue.first + c);
-      v_store(entry.out + epilogue.first + c, value);
+      v_store(out + c, ending == ADDS_RESIDUAL ? value + v_load(residual + first + c) : value);
     }
   }
+}
+
+INLINE void finish_with(const Epilogue *epilogue, int start, int end, const ActivationFunction function,
+                        const bool gated) {
+  if (epilogue->count < panel_outputs(epilogue->matrix))
+    finish_as(*epilogue, start, end, function, gated, LEAVES_IN_SUMS);
+  else if (epilogue->entries->residual)
+    finish_as(*epilogue, start, end, function, gated, ADDS_RESIDUAL);
+  else
+    finish_as(*epilogue, start, end, function, gated, STORES);
 }
 
 // Of a matrix's last panel, if it is not whole. finish_as has left the activations in the sums.
@@ -49,9 +63,9 @@ static void store_tails(const Epilogue *epilogue, int start, int end) {
 #define FUNCTION_CASE(name)                         \
   case name:                                        \
     if (epilogue->matrix->gated)                    \
-      finish_as(*epilogue, start, end, name, true); \
+      finish_with(epilogue, start, end, name, true); \
     else                                            \
-      finish_as(*epilogue, start, end, name, false); \
+      finish_with(epilogue, start, end, name, false); \
     break;
 
 void finish_rows(const Epilogue *epilogue, int start, int end) {

@@ -57,7 +57,8 @@ DEFINE_TILE(run_unpacked_nibble_tile, INT4, INT8, DOTS_BY_PAIRS)
 DEFINE_TILE(run_six_bit_tile, INT6, INT8, false)
 DEFINE_TILE(run_byte_tile, INT8, INT8, false)
 
-// Two rows at once share their loads, and have enough sums to hide the latency of a multiply-add.
+// For the tiles that leave the offsets out. Two rows at once share their loads, and have enough sums to hide the
+// latency of a multiply-add.
 INLINE void add_offsets_to(const ByteTile *tile, int first, const int count) {
   Floats sums[2][PANEL / LANES];
 #define EACH_OFFSET_SUM UNROLL for (int r = 0; r < count; r++) EACH_COLUMN_VECTOR
@@ -85,13 +86,23 @@ static TileKernel *choose_tile(const Matrix *matrix, bool direct, bool folds) {
   return DOTS_BY_PAIRS && !fills_bytes(format) ? run_six_bit_tile : run_byte_tile;
 }
 
+// The codes that a group's tiles read, where no leading tile unpacks them.
+static const uint8_t *ready_group(const Matrix *matrix, const uint8_t *group, const ByteTile *tile, bool direct,
+                                  bool folds, bool pairs) {
+  const uint8_t *codes = group + scales_bytes(matrix, tile->inputs);
+  read_factors(matrix, group, tile->inputs, &tile->unpacked->factors);
+  if (FOLDS_ROWS && folds) return unpack_for_folding(matrix, codes, tile->inputs, tile->unpacked);
+  if (!direct) codes = unpack_codes(matrix, codes, tile->inputs, tile->unpacked);
+  return HAS_I8MM && pairs ? pair_codes(codes, tile->inputs, tile->unpacked->bytes) : codes;
+}
+
 void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],
                     DecodedGroup *decoded) {
   if (stream_bytes(matrix, panel, x, first_row, rows, sums)) return;
-  UnpackedGroup *unpacked = (UnpackedGroup *)decoded;
-  int tiles = CEIL_DIV(rows, BYTE_TILE_ROWS);
-  int shortest = rows / tiles;
-  int taller = rows % tiles;
+  LeadingTile *lead = rows > BYTE_TILE_ROWS ? find_leading_tile(matrix) : NULL;
+  int shared_rows = lead ? rows - LEADING_ROWS : rows, later_tiles = CEIL_DIV(shared_rows, BYTE_TILE_ROWS);
+  int shortest = shared_rows / later_tiles, taller = shared_rows % later_tiles;
+  int tiles = later_tiles + (lead != NULL);
   bool folds = folds_rows(matrix) && rows >= FEWEST_FOLDED_ROWS;
   bool direct = matrix->format == INT4 && tiles == 1 && !folds;
   TileKernel *run_tile = choose_tile(matrix, direct, folds);
@@ -99,30 +110,27 @@ void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first
   int whole_bytes = group_bytes(matrix, GROUP);
   int step = CEIL_DIV(whole_bytes, tiles * BYTE_SLICES * GROUP / STRIDE);
   int lead_bytes = PREFETCH_BYTES + (tiles * BYTE_SLICES > 1 || !(direct || matrix->format == INT8) ? whole_bytes : 0);
-  ByteTile tile = {.unpacked = unpacked, .prefetch_step = step};
+  UnpackedGroup *unpacked = (UnpackedGroup *)decoded;
+  ByteTile tile = {.unpacked = unpacked, .has_offsets = matrix->offsets.base_inputs, .prefetch_step = step};
 
   const uint8_t *group = group_at(matrix, panel, 0);
   for (int start = 0, slot = first_row; start < matrix->K; start += GROUP, slot += x->rows, group += whole_bytes) {
     tile.inputs = MIN(GROUP, matrix->K - start);
     tile.run_inputs = run_inputs(matrix, tile.inputs);
-    tile.codes = group + scales_bytes(matrix, tile.inputs);
     tile.prefetch = group + lead_bytes;
-    read_factors(matrix, group, tile.inputs, &unpacked->factors);
-    if (FOLDS_ROWS && folds)
-      tile.codes = unpack_for_folding(matrix, tile.codes, tile.inputs, unpacked);
-    else if (!direct)
-      tile.codes = unpack_codes(matrix, tile.codes, tile.inputs, unpacked);
-    if (suits_i8mm(rows)) tile.codes = pair_codes(tile.codes, tile.inputs, unpacked->bytes);
-    for (int index = 0, row = 0; row < rows; index++) {
-      int tile_m = shortest + (index < taller);
+    tile.codes = lead ? unpacked->bytes : ready_group(matrix, group, &tile, direct, folds, suits_i8mm(rows));
+    for (int index = lead ? -1 : 0, row = 0; row < rows; index++) {
+      int tile_m = index < 0 ? LEADING_ROWS : shortest + (index < taller);
       tile.rows = (const ByteRow *)x->data + slot + row;
       tile.fixed_rows = x->fixed_rows + slot + row;
       tile.sums = sums + row;
-      if (suits_i8mm(rows))
+      if (index < 0)
+        lead(matrix, group, &tile);
+      else if (suits_i8mm(rows))
         run_i8mm_tile(&tile, matrix->format, tile_m);
       else
         run_tile(&tile, tile_m);
-      if (matrix->offsets.base_inputs) add_offsets(&tile, tile_m);
+      if (tile.has_offsets && (folds || suits_i8mm(rows))) add_offsets(&tile, tile_m);
       row += tile_m;
       tile.prefetch += step * BYTE_SLICES * CEIL_DIV(tile.inputs, STRIDE);
     }

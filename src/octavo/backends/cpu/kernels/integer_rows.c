@@ -1,30 +1,12 @@
 // Readies activations for integer weights: reordered and rotated as the weights were, and rounded to bytes.
 #include "byte_rounding.h"
+#include "hadamard.h"
 
-// The transform's steps within a vector.
-INLINE Floats hadamard_lanes(Floats x, const int size) {
-  UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
-    Floats signs = v_select((v_lane_indices() & distance) != 0, v_splat(-1), v_splat(1));
-    if (distance < size) x = v_fma(x, signs, (Floats)v_swap_lanes((Words)x, distance));
-  }
-  return x;
-}
-
-// The usual size, in registers. `out` may be `values`.
 static void hadamard_64(const float *values, int count, float *out) {
-  enum { SIZE = 64, VECTORS = SIZE / LANES };
-  for (int start = 0; start < count; start += SIZE) {
-    Floats x[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; v++) x[v] = hadamard_lanes(v_load(values + start + v * LANES) * 0.125f, SIZE);
-    UNROLL for (int distance = 1; distance < VECTORS; distance *= 2) {
-      UNROLL for (int v = 0; v < VECTORS; v++) {
-        if (v & distance) continue;
-        Floats low = x[v], high = x[v + distance];
-        x[v] = low + high;
-        x[v + distance] = low - high;
-      }
-    }
-    UNROLL for (int v = 0; v < VECTORS; v++) v_store(out + start + v * LANES, x[v]);
+  for (int start = 0; start < count; start += ROTATION) {
+    Floats x[ROTATED_VECTORS];
+    rotate_64(values + start, x);
+    UNROLL for (int v = 0; v < ROTATED_VECTORS; v++) v_store(out + start + v * LANES, x[v]);
   }
 }
 
@@ -44,7 +26,7 @@ void hadamard(float *values, int count, int size) {
 
 const float *arrange_inputs(const Matrix *matrix, const float *x, int start, int count, float *buffer) {
   if (!matrix->input_order && matrix->rotation <= 1 && count % STRIDE == 0) return x + start;
-  if (!matrix->input_order && matrix->rotation == 64) return hadamard_64(x + start, count, buffer), buffer;
+  if (!matrix->input_order && matrix->rotation == ROTATION) return hadamard_64(x + start, count, buffer), buffer;
   if (count % STRIDE) memset(buffer + count / STRIDE * STRIDE, 0, STRIDE * sizeof(float));
   if (matrix->input_order)
     for (int i = 0; i < count; i++) buffer[i] = x[matrix->input_order[start + i]];
@@ -58,10 +40,17 @@ const float *arrange_inputs(const Matrix *matrix, const float *x, int start, int
 INLINE Words join_halves(Words halves) { return halves - ((halves & 0x8000) << 1); }
 INLINE uint32_t part_halves(uint32_t number) { return number + ((number & 0x8000) << 1); }
 
+// Gives each lane the sum of those that are in one run of `quads` with it, and a multiple of `first` lanes away.
+INLINE Words sum_quads(Words x, const int first, int quads) {
+  UNROLL for (int distance = first; distance < LANES; distance *= 2)
+    if (distance < quads) x += v_swap_lanes(x, distance);
+  return x;
+}
+
 // Fills in all but the scales of a row's runs.
-INLINE void sum_runs(const Matrix *matrix, int count, int length, ByteRow *row, const float *steps) {
-  Format format = matrix->format;
-  bool in_pairs = sums_in_pairs(matrix);
+INLINE void sum_runs(const Matrix *matrix, Format format, int count, int length, ByteRow *row, const float *steps) {
+  const bool in_pairs = sums_in_pairs(matrix), has_offsets = matrix->offsets.base_inputs;
+  const int quads = length / QUAD;
   uint32_t zero = code_byte(format, matrix->zero) * 0x01010101u;
   uint32_t biased = zero | quad_bias(format, 0);
   Words is_even = (Words)((v_lane_indices() & 1) == 0);
@@ -72,18 +61,20 @@ INLINE void sum_runs(const Matrix *matrix, int count, int length, ByteRow *row, 
     Words x = v_load_words(row->values + QUAD * quad);
     Words joined = v_add_quads(zeros, v_swap_lanes(x, 1));
     Words of_zeros = in_pairs ? join_halves(v_multiply_bytes(zeros, x)) : (Words)v_dot_codes((Ints){0}, zeros, x);
-    v_store_words(plain + quad, of_zeros);
-    if (folds_codes(format))
-      v_store_words(folded + quad, (Words)v_dot_quads(-zeros_cross, joined, v_swap_lanes(joined, 1)));
-    if (matrix->offsets.base_inputs)
-      v_store_words(sums + quad, (Words)v_dot_quads((Ints){0}, (Words){0} + 0x01010101, x));
+    v_store_words(plain + quad, sum_quads(of_zeros, 1, quads));
+    if (folds_codes(format)) {
+      Words crosses = (Words)v_dot_quads(-zeros_cross, joined, v_swap_lanes(joined, 1));
+      v_store_words(folded + quad, sum_quads(crosses, 2, quads));
+    }
+    if (has_offsets)
+      v_store_words(sums + quad, sum_quads((Words)v_dot_quads((Ints){0}, (Words){0} + 0x01010101, x), 1, quads));
   }
-  for (int run = 0, quad = 0; quad < count / QUAD; run++) {
+  for (int run = 0; run * length < count; run++) {
     uint32_t start = 0, folded_start = 0, sum = 0;
-    for (int end = quad + length / QUAD; quad < end; quad += 4) {
-      start -= plain[quad] + plain[quad + 1] + plain[quad + 2] + plain[quad + 3];
-      if (folds_codes(format)) folded_start -= folded[quad] + folded[quad + 2];
-      if (matrix->offsets.base_inputs) sum += sums[quad] + sums[quad + 1] + sums[quad + 2] + sums[quad + 3];
+    for (int quad = 0; quad < quads; quad += LANES) {
+      start -= plain[run * quads + quad];
+      if (folds_codes(format)) folded_start -= folded[run * quads + quad];
+      if (has_offsets) sum += sums[run * quads + quad];
     }
     ByteRun *own = &row->runs[run];
     uint32_t origin = format == INT4 ? own->multipliers : 0;
@@ -102,29 +93,8 @@ INLINE float set_scale(Format format, bool in_pairs, float share, ByteRun *run) 
   return share;
 }
 
-// The same bytes as below, for INT8 where the whole group is one run. A sum of the codes is all that it needs besides.
-static void round_long_run(const Matrix *matrix, const float *values, int count, ByteRow *row, FixedRow *fixed) {
-  float peak = peak_of(values, count, false), scale = row_scale(peak, 127);
-  Floats factor = v_splat(is_usable(peak) ? 1 / scale : 0);
-  Ints sums = {0};
-  for (int i = 0; i < count; i += 4 * LANES) {
-    Words bytes = round_vectors(values + i, factor);
-    v_store_words(row->values + i, bytes);
-    sums = v_dot_quads(sums, (Words){0} + 0x01010101, bytes);
-  }
-  int32_t sum = (int32_t)v_sum_lanes(__builtin_convertvector(sums, Floats));
-  int32_t zero = UNSIGNED_DOT ? matrix->zero : matrix->zero - 128;
-  row->runs[0] = (ByteRun){.start = (uint32_t)(-zero * sum), .scale = 1, .sum = (float)sum * scale};
-  fixed->scale = scale;
-}
-
-void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRow *row, FixedRow *fixed,
-                    float *remainders) {
-  if (sums_sixteenths(matrix)) return round_for_sixteenths(values, count, row, fixed);
-  int length = run_inputs(matrix, count);
-  bool is_long_run = !DOTS_BY_PAIRS && matrix->format == INT8 && length == count && count % (4 * LANES) == 0;
-  if (is_long_run && !remainders) return round_long_run(matrix, values, count, row, fixed);
-  Format format = matrix->format;
+INLINE void round_runs(const Matrix *matrix, Format format, int length, const float *values, int count, ByteRow *row,
+                       FixedRow *fixed, float *remainders) {
   bool in_pairs = sums_in_pairs(matrix), bounds_pairs = DOTS_BY_PAIRS && (fills_bytes(format) || folds_rows(matrix));
   float largest = !bounds_pairs ? 127 : fills_bytes(format) ? LARGEST_PAIR : folded_limit(format);
   if (folds_codes(format)) largest = FOLD_BIAS;
@@ -137,17 +107,30 @@ void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRo
     steps[run] = set_scale(format, in_pairs, usable ? peaks[run] / peak : 1, &row->runs[run]) * fixed->scale;
     factors[run] = usable ? 1 / steps[run] : 0;
   }
-  for (int run = 0, i = 0; i < count; run++) {
-    Floats factor = v_splat(factors[run]);
-    int end = i + length;
-    for (; !remainders && i + 4 * LANES <= end; i += 4 * LANES)
-      v_store_words(row->values + i, round_vectors(values + i, factor));
-    for (; i < end; i += LANES) {
-      Floats value = v_load(values + i), rounded = v_fma(value, factor, v_splat(ROUNDER));
-      LaneBytes codes = v_low_bytes((Ints)rounded);
-      memcpy(row->values + i, &codes, sizeof codes);
-      if (remainders) v_store(remainders + i, v_fma(ROUNDER - rounded, v_splat(steps[run]), value));
-    }
+  // Whole vectors of codes where it can, which sum_runs reads back without waiting for their lines to arrive.
+  int i = 0, run_shift = 32 - __builtin_clz(length - 1);
+  for (; !remainders && i + 4 * LANES <= count; i += 4 * LANES) {
+    Ints codes[4];
+    UNROLL for (int v = 0, at = i; v < 4; v++, at += LANES)
+      codes[v] = (Ints)v_fma(v_load(values + at), v_splat(factors[at >> run_shift]), v_splat(ROUNDER));
+    v_store_words(row->values + i, v_join_low_bytes(codes));
   }
-  sum_runs(matrix, count, length, row, steps);
+  for (; i < count; i += LANES) {
+    Floats value = v_load(values + i), rounded = v_fma(value, v_splat(factors[i >> run_shift]), v_splat(ROUNDER));
+    LaneBytes codes = v_low_bytes((Ints)rounded);
+    memcpy(row->values + i, &codes, sizeof codes);
+    if (remainders) v_store(remainders + i, v_fma(ROUNDER - rounded, v_splat(steps[i >> run_shift]), value));
+  }
+  sum_runs(matrix, format, count, length, row, steps);
+}
+
+void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRow *row, FixedRow *fixed,
+                    float *remainders) {
+  if (sums_sixteenths(matrix)) return round_for_sixteenths(values, count, row, fixed);
+  int length = run_inputs(matrix, count);
+  // The commonest kind gets a copy with constants, and so without short loops.
+  if (matrix->format == INT4 && length == 32 && !remainders)
+    round_runs(matrix, INT4, 32, values, count, row, fixed, NULL);
+  else
+    round_runs(matrix, matrix->format, length, values, count, row, fixed, remainders);
 }

@@ -10,58 +10,81 @@ enum { STREAM_ROWS = LANES == 16 ? 4 : 2, VECTORS = PANEL / LANES };
 #define EACH_STREAM_SUM UNROLL for (int r = 0; r < tile_m; r++) EACH_COLUMN_VECTOR
 
 // Adds the products of one stride, whose activations start at `input`.
-INLINE void add_stride(const Matrix *form, const int tile_m, const uint8_t *codes, const Levels *levels,
-                       const ByteRow *rows, ptrdiff_t input, Ints sums[][VECTORS]) {
+INLINE void add_stride(const Matrix *form, const int tile_m, const bool leads, const ByteTile *tile,
+                       const uint8_t *codes, const Levels *levels, ptrdiff_t input, Ints sums[][VECTORS],
+                       Ints crosses[VECTORS]) {
   const Format format = form->format;
+  Words weights[STRIDE / QUAD][VECTORS];
   UNROLL for (int quad = 0; quad < STRIDE / QUAD; quad++) EACH_COLUMN_VECTOR {
-    Words weights = load_codes(codes + v % BYTE_SLICES * sizeof(Words), format, quad, v / BYTE_SLICES, levels);
+    Words own = load_codes(codes + v % BYTE_SLICES * sizeof(Words), format, quad, v / BYTE_SLICES, levels);
+    weights[quad][v] = own;
+    if (leads) v_store_words(tile->unpacked->bytes + (input + quad * QUAD) * PANEL + v * sizeof(Words), own);
+    if (leads && folds_codes(format) && quad % 2) crosses[v] = v_dot_quads(crosses[v], weights[quad ^ 1][v], own);
     UNROLL for (int r = 0; r < tile_m; r++) {
-      Words x = v_splat_word(rows[r].values + input + quad * QUAD);
-      sums[r][v] = add_quad(sums_in_pairs(form), sums[r][v], weights, x);
+      Words x = v_splat_word(tile->rows[r].values + input + quad * QUAD);
+      sums[r][v] = add_quad(sums_in_pairs(form), sums[r][v], own, x);
     }
   }
 }
 
-// `form` is a constant with the same layout as `matrix`.
-INLINE void stream(const Matrix *form, const int tile_m, const Matrix *matrix, const uint8_t *group, const Operand *x,
-                   int slot, float (*out)[PANEL]) {
+// `form` is a constant with the matrix's layout. A tile that `leads` also fills in what later ones read.
+INLINE void stream_group(const Matrix *form, const int tile_m, const bool leads, const Levels *levels,
+                         const uint8_t *group, const ByteTile tile) {
   const Format format = form->format;
-  const int length = run_inputs(form, GROUP), unrolled = MIN(length, 2 * STRIDE);
-  const int prefetch_step = group_bytes(form, GROUP) / (GROUP / unrolled);
+  const int length = run_inputs(form, GROUP), unrolled = MIN(length, 2 * STRIDE), inputs = tile.inputs;
+  const int step_bytes = group_bytes(form, GROUP) / (GROUP / unrolled);
   const bool has_offsets = form->offsets.base_inputs;
+  const uint8_t *offset_bases = group + runs_bytes(form, &form->scales, inputs);
+  const RunReader scales = run_reader(form, &form->scales, group, inputs);
+  const RunReader offsets = has_offsets ? run_reader(form, &form->offsets, offset_bases, inputs) : scales;
+  const uint8_t *codes = group + scales_bytes(form, inputs), *prefetch = tile.prefetch;
+  const ByteRow *rows = tile.rows;
+
+  Floats totals[STREAM_ROWS][VECTORS], factors[VECTORS];
+  EACH_STREAM_SUM totals[r][v] = (Floats){0};
+  for (ptrdiff_t run = 0; run * length < inputs; run++) {
+    Ints sums[STREAM_ROWS][VECTORS], crosses[VECTORS] = {0};
+    EACH_STREAM_SUM sums[r][v] = begin_run(&rows[r].runs[run], false, NULL);
+    for (int i = 0; i < (length == GROUP ? inputs : length); i += unrolled) {
+      if (leads)
+        prefetch_beside_arithmetic(prefetch, step_bytes / 2);
+      else
+        prefetch_stream(format, prefetch, step_bytes);
+      prefetch += leads ? tile.prefetch_step * (unrolled / STRIDE) : step_bytes;
+      UNROLL for (int k = 0; k < unrolled; k += STRIDE, codes += value_bits(format) * LINE)
+        add_stride(form, tile_m, leads, &tile, codes, levels, run * length + i + k, sums, crosses);
+    }
+    load_run(&scales, run * length, factors);
+    if (leads) EACH_COLUMN_VECTOR {
+      v_store(tile.unpacked->factors.scales[run] + v * LANES, factors[v]);
+      if (folds_codes(format)) v_store_words(tile.unpacked->crosses[run] + v * LANES, (Words)crosses[v]);
+    }
+    EACH_STREAM_SUM {
+      Floats sum = end_run(&rows[r].runs[run], format, sums_in_pairs(form), sums[r][v]);
+      totals[r][v] = v_fma(sum, factors[v], totals[r][v]);
+    }
+  }
+
+  const FixedRow *fixed = tile.fixed_rows;
+  EACH_STREAM_SUM totals[r][v] = v_fma(totals[r][v], v_splat(fixed[r].scale), v_load(&tile.sums[r][v * LANES]));
+  for (ptrdiff_t run = 0; has_offsets && run * length < inputs; run++) {
+    load_run(&offsets, run * length, factors);
+    if (leads) EACH_COLUMN_VECTOR v_store(tile.unpacked->factors.offsets[run] + v * LANES, factors[v]);
+    EACH_STREAM_SUM totals[r][v] = v_fma(factors[v], v_splat(rows[r].runs[run].sum), totals[r][v]);
+  }
+  EACH_STREAM_SUM v_store(&tile.sums[r][v * LANES], totals[r][v]);
+}
+
+INLINE void stream(const Matrix *form, const int tile_m, const Matrix *matrix, const uint8_t *group, const Operand *x,
+                   int slot, float (*sums)[PANEL]) {
   const Levels levels = levels_of(matrix);
   for (int left = matrix->K; left > 0; left -= GROUP, slot += x->rows, group += group_bytes(form, GROUP)) {
-    const int inputs = MIN(GROUP, left);
-    const ByteRow *rows = (const ByteRow *)x->data + slot;
-    const uint8_t *offset_bases = group + runs_bytes(form, &form->scales, inputs);
-    const RunReader scales = run_reader(form, &form->scales, group, inputs);
-    const RunReader offsets = has_offsets ? run_reader(form, &form->offsets, offset_bases, inputs) : scales;
-    const uint8_t *codes = group + scales_bytes(form, inputs), *prefetch = group;
-
-    Floats totals[STREAM_ROWS][VECTORS], factors[VECTORS];
-    EACH_STREAM_SUM totals[r][v] = (Floats){0};
-    for (ptrdiff_t run = 0; run * length < inputs; run++) {
-      Ints sums[STREAM_ROWS][VECTORS];
-      EACH_STREAM_SUM sums[r][v] = begin_run(&rows[r].runs[run], false, NULL);
-      for (int i = 0; i < (length == GROUP ? inputs : length); i += unrolled, prefetch += prefetch_step) {
-        prefetch_stream(format, prefetch, prefetch_step);
-        UNROLL for (int k = 0; k < unrolled; k += STRIDE, codes += value_bits(format) * LINE)
-          add_stride(form, tile_m, codes, &levels, rows, run * length + i + k, sums);
-      }
-      load_run(&scales, run * length, factors);
-      EACH_STREAM_SUM {
-        Floats sum = end_run(&rows[r].runs[run], format, sums_in_pairs(form), sums[r][v]);
-        totals[r][v] = v_fma(sum, factors[v], totals[r][v]);
-      }
-    }
-
-    const FixedRow *fixed = x->fixed_rows + slot;
-    EACH_STREAM_SUM totals[r][v] = v_fma(totals[r][v], v_splat(fixed[r].scale), v_load(&out[r][v * LANES]));
-    for (ptrdiff_t run = 0; has_offsets && run * length < inputs; run++) {
-      load_run(&offsets, run * length, factors);
-      EACH_STREAM_SUM totals[r][v] = v_fma(factors[v], v_splat(rows[r].runs[run].sum), totals[r][v]);
-    }
-    EACH_STREAM_SUM v_store(&out[r][v * LANES], totals[r][v]);
+    ByteTile tile = {.rows = (const ByteRow *)x->data + slot,
+                     .fixed_rows = x->fixed_rows + slot,
+                     .sums = sums,
+                     .inputs = MIN(GROUP, left),
+                     .prefetch = group};
+    stream_group(form, tile_m, false, &levels, group, tile);
   }
 }
 
@@ -114,8 +137,19 @@ INLINE bool has_form(const Matrix *matrix, const Matrix *form) {
   NOINLINE void stream_##name(const Matrix *matrix, const uint8_t *group, const Operand *x, int slot, int m, \
                               float(*sums)[PANEL]) {                                                         \
     WITH_TILE_M(m, if ((int)TILE_M <= most_rows) stream(&name, TILE_M, matrix, group, x, slot, sums))        \
+  }                                                                                                          \
+  static void lead_##name(const Matrix *matrix, const uint8_t *group, const ByteTile *tile) {                \
+    const Levels levels = levels_of(matrix);                                                                 \
+    if ((int)most_rows == LEADING_ROWS) stream_group(&name, most_rows, true, &levels, group, *tile);         \
   }
 EACH_FORM(DEFINE_FORM)
+
+LeadingTile *find_leading_tile(const Matrix *matrix) {
+#define TRY_LEADING(name, most_rows, ...) \
+  if ((int)most_rows == LEADING_ROWS && has_form(matrix, &name)) return lead_##name;
+  EACH_FORM(TRY_LEADING)
+  return NULL;
+}
 
 bool stream_bytes(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL]) {
   if (rows > STREAM_ROWS) return false;

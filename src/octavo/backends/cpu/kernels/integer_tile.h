@@ -26,14 +26,21 @@ const uint8_t *unpack_codes(const Matrix *matrix, const uint8_t *codes, int inpu
 
 typedef struct ByteTile {
   const uint8_t *codes;
-  const UnpackedGroup *unpacked;
+  UnpackedGroup *unpacked;
   const ByteRow *rows;
   const FixedRow *fixed_rows;
   float (*sums)[PANEL];  // added to
   int inputs, run_inputs;
+  bool has_offsets;
   const uint8_t *prefetch;  // weights that later tiles need
   int prefetch_step;        // how far it moves on for every stride of a slice
 } ByteTile;
+
+// Multiplies a group's first LEADING_ROWS rows, and meanwhile unpacks it for the other tiles, with its factors.
+// Its products leave adders idle, which do the unpacking. Only some forms of weights have one; the others get NULL.
+enum { LEADING_ROWS = 4 };
+typedef void LeadingTile(const Matrix *matrix, const uint8_t *group, const ByteTile *tile);
+LeadingTile *find_leading_tile(const Matrix *matrix);
 
 #define EACH_HALF UNROLL for (int h = 0; h < 2; h++)
 #define EACH_BYTE_SUM UNROLL for (int r = 0; r < tile_m; r++) EACH_HALF
@@ -61,6 +68,19 @@ INLINE Floats end_run(const ByteRun *run, const Format format, const bool in_pai
   return format == INT4 ? (Floats)sum - run->scale : __builtin_convertvector(sum, Floats) * run->scale;
 }
 
+// What a slice of a tile fetches for each stride: weights, which move on by `step`, and the next tile's rows.
+INLINE void prefetch_in_stride(const Format format, const int tile_m, const uint8_t *weights, int step,
+                               const uint8_t **next_rows) {
+  const int weight_lines = value_bits(format) / BYTE_SLICES + 1;
+  const int row_lines = tile_m > 3 ? CEIL_DIV(tile_m, 2 * BYTE_SLICES) : 0;
+  // Among many tiles one line is enough, and Intel's cores have no slots to spare for the rest.
+  if (tile_m <= 3 || __builtin_expect(step > LINE, false))
+    prefetch_beside_arithmetic(weights, weight_lines * LINE);
+  else
+    __builtin_prefetch(weights);
+  UNROLL for (int line = 0; line < row_lines; line++, *next_rows += LINE) __builtin_prefetch(*next_rows);
+}
+
 // `format` is the matrix's, and `layout` that of the tile's codes: the same, or INT8 once they are unpacked.
 INLINE void byte_tile(const ByteTile *tile, const Format format, const Format layout, const bool in_pairs,
                       const int tile_m) {
@@ -69,8 +89,6 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
   const int inputs = tile->inputs;
   const int strides = tile->run_inputs / STRIDE;
   const int prefetch_step = tile->prefetch_step;
-  const int weight_lines = value_bits(format) / BYTE_SLICES + 1;  // to prefetch in each stride
-  const int row_lines = tile_m > 3 ? CEIL_DIV(tile_m, 2 * BYTE_SLICES) : 0;
   const ByteRow *rows = tile->rows;
   const uint8_t *prefetch = tile->prefetch;
   const uint8_t *next_rows = (const uint8_t *)(rows + tile_m);
@@ -85,12 +103,7 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
       EACH_BYTE_SUM sums[r][h] = begin_run(&rows[r].runs[run], folds && folds_byte_row(r), crosses + h * HALF_PANEL);
       int left = strides;
       do {
-        // Among many tiles one line is enough, and Intel's cores have no slots to spare for the rest.
-        if (tile_m <= 3 || __builtin_expect(prefetch_step > LINE, false))
-          prefetch_beside_arithmetic(prefetch, weight_lines * LINE);
-        else
-          __builtin_prefetch(prefetch);
-        UNROLL for (int line = 0; line < row_lines; line++, next_rows += LINE) __builtin_prefetch(next_rows);
+        prefetch_in_stride(format, tile_m, prefetch, prefetch_step, &next_rows);
         UNROLL for (int quad = 0; quad < STRIDE / QUAD; quad++) {
           Words weights[2], partners[2];
           EACH_HALF weights[h] = load_codes(codes, layout, quad, h, NULL);
@@ -118,8 +131,14 @@ INLINE void byte_tile(const ByteTile *tile, const Format format, const Format la
     float(*restrict out)[PANEL] = tile->sums;
     const FixedRow *restrict fixed_rows = tile->fixed_rows;
     EACH_BYTE_SUM {
-      float *sum = &out[r][h * HALF_PANEL + slice * LANES];
-      v_store(sum, v_fma(totals[r][h], v_splat(fixed_rows[r].scale), v_load(sum)));
+      Floats sum = v_load(&out[r][h * HALF_PANEL + slice * LANES]);
+      totals[r][h] = v_fma(totals[r][h], v_splat(fixed_rows[r].scale), sum);
     }
+    for (ptrdiff_t run = 0, i = 0; tile->has_offsets && i < inputs; run++, i += strides * STRIDE) {
+      const float *offsets = tile->unpacked->factors.offsets[run] + slice * LANES;
+      EACH_BYTE_SUM totals[r][h] =
+          v_fma(v_load(offsets + h * HALF_PANEL), v_splat(rows[r].runs[run].sum), totals[r][h]);
+    }
+    EACH_BYTE_SUM v_store(&out[r][h * HALF_PANEL + slice * LANES], totals[r][h]);
   }
 }

@@ -37,11 +37,17 @@ INLINE bool sums_in_pairs(const Matrix *matrix) {
   return matrix->format == INT4 || MIN(matrix->scale_inputs, 32) / 2 * furthest * 127 <= INT16_MAX;
 }
 
-// Whether sixteenths.c multiplies the matrix. This and folds_rows are macros, so that even an unoptimised build drops
-// the calls that they guard, which it could not link.
-#define sums_sixteenths(matrix)                                                                      \
-  (DOTS_BY_PAIRS && (matrix)->format == INT8 && (matrix)->rotation == 64 && (matrix)->zero == 128 && \
-   (matrix)->scale_inputs == GROUP && !(matrix)->offsets.base_inputs)
+// The form of `--quantization int8`.
+INLINE bool is_rotated_int8(const Matrix *matrix) {
+  return matrix->format == INT8 && matrix->rotation == 64 && matrix->zero == 128 && matrix->scale_inputs == GROUP &&
+         !matrix->offsets.base_inputs;
+}
+
+// Whether sixteenths.c or long_runs.c multiplies the matrix. These and folds_rows are macros, so that even an
+// unoptimised build drops the calls that they guard, which it could not link.
+#define sums_sixteenths(matrix) (DOTS_BY_PAIRS && is_rotated_int8(matrix))
+#define has_long_runs(matrix) \
+  (!DOTS_BY_PAIRS && is_rotated_int8(matrix) && !(matrix)->input_order && (matrix)->activation_bytes == 1)
 
 // Whether folded_rows.c multiplies the matrix, given enough rows. Folding codes as bytes costs the activations of any
 // number of rows 0.5 to 0.8 bit, so matrices that ask for activations of two bytes do not fold.
@@ -126,7 +132,9 @@ INLINE Words load_codes(const uint8_t *stride, const Format format, int quad, in
 // For loops that read weights once, and do little else.
 INLINE void prefetch_stream(const Format format, const uint8_t *reading, const int bytes) {
   enum { SHORT_LEAD_BYTES = 1280, OLD_ZEN_LEAD_BYTES = 768 };
-  if (TUNED_FOR_AMD && format != INT8)
+  if (TUNED_FOR_ZEN5)
+    prefetch_in_order(reading + PREFETCH_BYTES, bytes);
+  else if (TUNED_FOR_AMD && format != INT8)
     prefetch_in_order(reading + SHORT_LEAD_BYTES, bytes);
   else if (FOLDS_ROWS)
     prefetch_in_order(reading + OLD_ZEN_LEAD_BYTES, bytes);
@@ -212,6 +220,11 @@ void round_to_bytes(const Matrix *matrix, const float *values, int count, ByteRo
 void round_for_sixteenths(const float *values, int count, ByteRow *row, FixedRow *fixed);
 void multiply_sixteenths(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
                          float (*sums)[PANEL]);
+
+// As prepare_inputs and multiply_bytes, where has_long_runs holds. Any epilogue runs as the tiles finish.
+void round_long_runs(const Matrix *matrix, const float *x, int first, int end, const Operand *operand, int row);
+void multiply_long_runs(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
+                        float (*sums)[PANEL], const Epilogue *epilogue);
 
 // As multiply_panel, for an operand of bytes.
 void multiply_bytes(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],

@@ -17,11 +17,25 @@ enum { FIXED_M = TILE_ROWS * 2 / 3, SCALED_M = 3 };
 #define COARSE_CODE 128.0f
 #define REMAINDER_FACTOR 4096.0f
 
-static uint32_t row_cross(const int16_t *x, int count) {
-  Ints sums = {0};
-  for (int i = 0; i < count; i += 2 * LANES)
-    sums = add_row_crosses(sums, v_load_words(x + i) & (Words)(v_lane_indices() < ROUND_UP(count - i, QUAD) / 2));
-  return total_row_cross(sums);
+typedef struct {
+  uint32_t cross;
+  int fine_codes;  // those beyond COARSE_CODE
+} CodeSums;
+
+// As to_fixed_point, with the codes summed up in registers. Reading them back would wait for their lines to arrive.
+INLINE CodeSums round_and_sum(const float *values, int count, float factor, int16_t *out) {
+  typedef uint16_t Pairs __attribute__((vector_size(sizeof(Words))));
+  Ints crosses = {0};
+  Pairs fine = {0};
+  for (int i = 0; i < count; i += 2 * LANES) {
+    Floats first = v_load(values + i), second = i + LANES < count ? v_load(values + i + LANES) : v_splat(0);
+    Words codes = v_join_low_halves((Ints)(first * factor + ROUNDER), (Ints)(second * factor + ROUNDER));
+    v_store_words(out + i, codes);
+    if (FOLDS) crosses = add_row_crosses(crosses, codes);
+    fine -= (Pairs)((Pairs)codes + (uint16_t)COARSE_CODE > 2 * (uint16_t)COARSE_CODE);  // a true comparison is -1
+  }
+  uint32_t halves = v_sum_words((Words)fine);
+  return (CodeSums){FOLDS ? total_row_cross(crosses) : 0, (int)((halves >> 16) + (halves & 0xffff))};
 }
 
 // Whether most of a group's values would keep fewer bits than bfloat16 gives them. Zeros lose nothing.
@@ -47,8 +61,9 @@ void prepare_group(const Matrix *matrix, const float *values, int count, const O
   float buffer[GROUP];
   if (matrix->input_scales) {
     const float *scales = matrix->input_scales + group * GROUP;
-    for (int i = 0; i < count; i += LANES)
-      v_store(buffer + i, v_load_some(values + i, count - i) * v_load_some(scales + i, count - i));
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) v_store(buffer + i, v_load(values + i) * v_load(scales + i));
+    if (i < count) v_store(buffer + i, v_load_some(values + i, count - i) * v_load_some(scales + i, count - i));
     values = buffer;
   } else if (count % 16) {
     memset(buffer + count / 16 * 16, 0, 16 * sizeof(float));
@@ -62,10 +77,10 @@ void prepare_group(const Matrix *matrix, const float *values, int count, const O
     return;
   }
   float factor = fixed_point_factor(values, count, ACTIVATION_LENGTH, ACTIVATION_LARGEST);
-  to_fixed_point(values, count, factor > 0 ? factor : 0, out);
-  bool coarse = factor > 0 && is_coarse(values, count, factor);
+  CodeSums sums = round_and_sum(values, count, factor > 0 ? factor : 0, out);
+  bool coarse = factor > 0 && 2 * sums.fine_codes < count && is_coarse(values, count, factor);
   if (coarse) keep_remainder(values, count, factor, operand->remainders[slot]);
-  operand->fixed_rows[slot] = (FixedRow){factor == 0 ? 0 : 1 / factor, FOLDS ? row_cross(out, count) : 0, coarse};
+  operand->fixed_rows[slot] = (FixedRow){factor == 0 ? 0 : 1 / factor, sums.cross, coarse};
   if (suits_amx(matrix, operand)) split_activations(out, count);
 }
 
@@ -75,6 +90,7 @@ void prepare_row(const Matrix *matrix, const float *x, const Operand *operand, i
 }
 
 void prepare_inputs(const Matrix *matrix, const float *x, int first, int end, const Operand *operand, int row) {
+  if (has_long_runs(matrix)) return round_long_runs(matrix, x, first, end, operand, row);
   for (int start = first; start < end; start += GROUP) {
     int count = MIN(GROUP, matrix->K - start);
     int group = start / GROUP;
@@ -150,8 +166,10 @@ void dequantise_group(const Matrix *matrix, const uint8_t *group, int inputs, De
 
 // Takes a tile with the group's weights, in `format`.
 static void add_remainders(Tile tile, Format format, const Operand *x, int slot, int rows, float (*sums)[PANEL]) {
+  bool has_any = false;
+  UNROLL for (int row = 0; row < rows; row++) has_any |= x->fixed_rows[slot + row].has_remainder;
   tile.prefetch_step = 0;
-  for (int row = 0; row < rows; row++) {
+  for (int row = 0; has_any && row < rows; row++) {
     if (!x->fixed_rows[slot + row].has_remainder) continue;
     FixedRow remainder = {x->fixed_rows[slot + row].scale / REMAINDER_FACTOR};
     tile.activations = x->remainders[slot + row];
@@ -178,6 +196,8 @@ INLINE void multiply_one_byte(const Matrix *matrix, int panel, const Operand *x,
   if (suits_amx(matrix, x) && has_nibble_runs(matrix))
     return multiply_nibbles_on_amx(matrix, panel, x, rows, sums, decoded, epilogue);
   if (suits_amx(matrix, x)) return multiply_bytes_on_amx(matrix, panel, x, first_row, rows, sums, decoded, epilogue);
+  if (has_long_runs(matrix) && rows > 1 && !suits_i8mm(rows))
+    return multiply_long_runs(matrix, panel, x, first_row, rows, sums, epilogue);
   if (sums_sixteenths(matrix))
     multiply_sixteenths(matrix, panel, x, first_row, rows, sums);
   else

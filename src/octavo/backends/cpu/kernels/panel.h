@@ -3,7 +3,7 @@
 #include "epilogue.h"
 #include "matrix.h"
 
-enum { PREFETCH_BYTES = 3072 };
+enum { PREFETCH_BYTES = TUNED_FOR_ZEN5 ? 6144 : 3072 };
 
 // A core that reads straight through memory gets about three quarters of what it gets from four pages at once, because
 // the hardware's prefetcher runs only so far ahead within a page. So while a window of four pages is read in order, the
@@ -23,9 +23,6 @@ INLINE void prefetch_in_order(const uint8_t *ahead, const int bytes) {
 }
 
 // On AMD's cores, going across pages pays only in loops that do little else.
-#ifndef TUNED_FOR_AMD
-#define TUNED_FOR_AMD false
-#endif
 INLINE void prefetch_beside_arithmetic(const uint8_t *ahead, const int bytes) {
   if (TUNED_FOR_AMD)
     prefetch_in_order(ahead, bytes);
@@ -75,7 +72,7 @@ void prepare_group(const Matrix *matrix, const float *values, int count, const O
 void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],
                     DecodedGroup *decoded);
 
-// The same for all its rows, and then the epilogue, which tiles let begin before the product ends.
+// The same for all its rows, from the epilogue's bias to its store.
 void multiply_and_finish(const Matrix *matrix, int panel, const Operand *x, DecodedGroup *decoded,
                          const Epilogue *epilogue);
 

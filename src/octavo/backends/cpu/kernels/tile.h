@@ -127,11 +127,7 @@ INLINE Ints add_row_crosses(Ints sums, Words pairs) {
   return v_dot_pairs(sums, pairs, (Words)((Quads)pairs >> 32));
 }
 
-INLINE uint32_t total_row_cross(Ints sums) {
-  uint32_t total = 0;
-  UNROLL for (int lane = 0; lane < LANES; lane += 2) total += (uint32_t)sums[lane];
-  return total;
-}
+INLINE uint32_t total_row_cross(Ints sums) { return v_sum_words((Words)(sums & (v_lane_indices() % 2 == 0))); }
 
 // A group's sums are exact integers, and groups are added in order. A group's first tile finds the columns' cross
 // terms, if it folds. With `stores` it leaves them for the others, and so it does the weights that it decodes.

@@ -35,6 +35,12 @@
 #define LANES 4
 #endif
 
+// These choose how to prefetch, and change no result.
+#ifndef TUNED_FOR_AMD
+#define TUNED_FOR_AMD false
+#endif
+#define TUNED_FOR_ZEN5 (TUNED_FOR_AMD && LANES == 16)
+
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
@@ -82,9 +88,15 @@ INLINE Floats v_select(Ints mask, Floats yes, Floats no) { return (Floats)((mask
     M_CASE(7, s) M_CASE(8, s) M_CASE(9, s) M_CASE(10, s) M_CASE(11, s) M_CASE(12, s) \
   }
 
+// A literal, so that the compiler works out the shuffles and masks that follow from it. From an array it does not.
 INLINE Ints v_lane_indices(void) {
-  static const int32_t indices[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return (Ints)v_load_words(indices);
+#if LANES == 16
+  return (Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+#elif LANES == 8
+  return (Ints){0, 1, 2, 3, 4, 5, 6, 7};
+#else
+  return (Ints){0, 1, 2, 3};
+#endif
 }
 
 INLINE Words v_splat_word(const void *from) {
@@ -179,6 +191,11 @@ INLINE float v_sum_lanes(Floats x) {
   return x[0];
 }
 
+INLINE uint32_t v_sum_words(Words x) {
+  UNROLL for (int distance = LANES / 2; distance; distance /= 2) x += v_swap_lanes(x, distance);
+  return x[0];
+}
+
 INLINE float v_max_lanes(Floats x) {
   UNROLL for (int distance = LANES / 2; distance; distance /= 2) x = v_max(x, (Floats)v_swap_lanes((Words)x, distance));
   return x[0];
@@ -211,8 +228,13 @@ INLINE Words v_load_byte_pairs(const void *from) {
 }
 #endif
 
-// The low bytes of four vectors' words, in order.
+// The low halves of two vectors' words, and the low bytes of four vectors', in order.
 #ifndef JOINS_BYTES
+INLINE Words v_join_low_halves(Ints first, Ints second) {
+  Shorts parts[2] = {__builtin_convertvector(first, Shorts), __builtin_convertvector(second, Shorts)};
+  return v_load_words(parts);
+}
+
 INLINE Words v_join_low_bytes(const Ints words[4]) {
   LaneBytes parts[4];
   UNROLL for (int v = 0; v < 4; v++) parts[v] = v_low_bytes(words[v]);

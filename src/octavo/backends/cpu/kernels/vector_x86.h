@@ -36,8 +36,18 @@ INLINE Floats v_max(Floats a, Floats b) { return X86(max_ps)(a, b); }
 #define CONVERTS_BYTES
 INLINE Ints v_load_signed_bytes(const void *from) { return (Ints)X86(cvtepi8_epi32)(v_load_lane_bytes(from)); }
 
-// Packing works within each 16 bytes, which leaves the quads of the four vectors in turn.
 #define JOINS_BYTES
+INLINE Words v_join_low_halves(Ints first, Ints second) {
+#if LANES == 16
+  Ints evens = (Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004 + 0x20000;
+  return (Words)_mm512_permutex2var_epi16((Register)first, (Register)evens, (Register)second);
+#else
+  Register packed = _mm256_packus_epi32((Register)(first & 0xffff), (Register)(second & 0xffff));
+  return (Words)_mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0));
+#endif
+}
+
+// Packing works within each 16 bytes, which leaves the quads of the four vectors in turn.
 INLINE Words v_join_low_bytes(const Ints words[4]) {
   Register first = X86(packs_epi32)((Register)(words[0] & 0xff), (Register)(words[1] & 0xff));
   Register second = X86(packs_epi32)((Register)(words[2] & 0xff), (Register)(words[3] & 0xff));
