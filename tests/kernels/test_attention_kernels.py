@@ -32,6 +32,36 @@ def test_attention_matches_the_portable_op_with_the_same_bits_in_any_chunks(make
         np.testing.assert_array_equal(Context(make_backend(exact), shape).run(chunk_sizes), whole)
 
 
+def step_after_common_prefixes(backend, shape, shares_blocks):
+    """Neighbours have three, two, one or no whole segments in common, and the step gives each up to three tokens."""
+    lengths, common = (800, 795, 785, 800, 540, 300, 790, 300, 270, 262), (0, 780, 780, 780, 530, 280, 0, 200, 260, 256)
+    context = Context(backend, replace(shape, lengths=lengths))
+    for sequence, tokens in enumerate(common):
+        context.qkv[sequence][:tokens] = context.qkv[sequence - 1][:tokens]
+        blocks = tokens // shape.block_size * shares_blocks
+        context.tables[sequence, :blocks] = context.tables[sequence - 1, :blocks]
+    last = {sequence: range(length - 1 - sequence % 3, length) for sequence, length in enumerate(lengths)}
+    for spans in ({sequence: range(span.start) for sequence, span in last.items()}, last):
+        qkv = backend.from_host(np.concatenate([context.qkv[sequence][span] for sequence, span in spans.items()]))
+        rows = backend.to_host(context.forward(qkv, backend.upload(context.batch(spans))))
+    return rows
+
+
+@functools.cache
+def portable_step(shape):
+    return step_after_common_prefixes(PortableBackend(exact=True), shape, shares_blocks=False)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("shape", [Shape(6, 2, 16, 16), Shape(1, 1, 10, 7), Shape(2, 1, 8, 100, window=790)])
+def test_sequences_that_share_blocks_get_what_they_would_alone(make_backend, shape, exact):
+    alone = step_after_common_prefixes(make_backend(exact), shape, shares_blocks=False)
+    np.testing.assert_allclose(alone, portable_step(shape), rtol=0, atol=2e-4 if exact else 1e-3)
+    for threads in (1, 3):
+        shared = step_after_common_prefixes(make_backend(exact, threads=threads), shape, shares_blocks=True)
+        np.testing.assert_array_equal(shared, alone)
+
+
 @pytest.mark.parametrize("exact", [True, False])
 def test_a_nan_reaches_only_the_queries_that_see_it(make_backend, exact):
     shape = Shape(2, 1, 16, 16, window=6, lengths=(40,))

@@ -3,32 +3,8 @@
 // The context is cut into segments at fixed positions. Each gives a query a partial softmax, and the partials are
 // merged in order, so the bits are the same whether one thread computes them or several do, as KV splits. Queries that
 // read the same KV head go through a segment together, as a tile.
-#include "attention.h"
-#include "pool.h"
+#include "attention_work.h"
 #include "rows.h"
-
-enum { PARTIALS_BYTES = 16 << 20 };
-
-// Some queries of one sequence and KV head. Query q is of token q / queries_per_kv, and its head q % queries_per_kv.
-typedef struct {
-  int sequence, kv_head, first_query, queries;
-  int first_segment, segments;
-  float *partials;  // NULL if one thread takes all the segments; else [segment][query][partial_floats]
-} QueryTile;
-
-typedef struct {
-  int tile, segment;  // the segment counts only for a tile with partials
-} Item;
-
-typedef struct {
-  const AttentionArguments *attention;
-  int queries_per_kv, tile_queries, partial_floats, tile_count, item_count, split_count;
-  QueryTile *tiles;
-  Item *items;
-  int *split_tiles;
-  uint8_t *strips;  // for each thread, `strips_bytes`
-  size_t strips_bytes;
-} Work;
 
 typedef struct {
   Tile tile;
@@ -37,10 +13,6 @@ typedef struct {
   int context_starts[MAX_QUERIES], context_ends[MAX_QUERIES];
 } Scratch;
 _Static_assert(sizeof(Scratch) <= WORKER_SCRATCH_BYTES, "a tile must fit");
-
-static int row_of(const Work *work, const QueryTile *tile, int query) {
-  return work->attention->batch->row_starts[tile->sequence] + (tile->first_query + query) / work->queries_per_kv;
-}
 
 static int head_of(const Work *work, const QueryTile *tile, int query) {
   return tile->kv_head * work->queries_per_kv + (tile->first_query + query) % work->queries_per_kv;
@@ -56,37 +28,32 @@ static float *output_at(const Work *work, const QueryTile *tile, int query) {
   return row_at(&attention->out, row_of(work, tile, query)) + head_of(work, tile, query) * attention->cache.head_dim;
 }
 
-static int context_end(const Work *work, const QueryTile *tile, int query) {
-  const Batch *batch = work->attention->batch;
-  int row = row_of(work, tile, query);
-  return batch->positions[row] + 1 + (work->attention->looks_ahead && batch->lookahead ? batch->lookahead[row] : 0);
-}
-
-static int context_start(const Work *work, const QueryTile *tile, int query) {
-  return MAX(0, work->attention->batch->positions[row_of(work, tile, query)] + 1 - work->attention->window);
-}
-
-static void load_tile(const Work *work, const QueryTile *source, const Worker *worker) {
-  const AttentionArguments *attention = work->attention;
-  Scratch *scratch = worker->scratch;
-  Tile *tile = &scratch->tile;
-  tile->cache = &attention->cache;
-  tile->count = source->queries;
-  tile->soft_cap = attention->soft_cap;
-  tile->strips = work->strips + worker->index * work->strips_bytes;
-  for (int q = 0; q < tile->count; q++) {
+// Adds to the queries that the worker's tile has.
+static void load_queries(const Work *work, const QueryTile *source, Scratch *scratch) {
+  const LayerCache *cache = &work->attention->cache;
+  for (int q = 0; q < source->queries; q++) {
     const float *query = query_at(work, source, q);
     const float *out = output_at(work, source, q);
-    for (int i = 0; i < attention->cache.head_dim; i += 16)
-      __builtin_prefetch(query + i), __builtin_prefetch(out + i, 1);
+    for (int i = 0; i < cache->head_dim; i += 16) __builtin_prefetch(query + i), __builtin_prefetch(out + i, 1);
   }
-  for (int q = 0; q < tile->count; q++) {
+  for (int q = 0; q < source->queries; q++) {
+    int place = scratch->tile.count++;
     const float *query = query_at(work, source, q);
-    (holds_integers(attention->cache.format) ? load_integer_query : load_float_query)(tile, q, query);
-    scratch->context_starts[q] = context_start(work, source, q);
-    scratch->context_ends[q] = context_end(work, source, q);
-    scratch->merged[q] = (Softmax){0};
+    (holds_integers(cache->format) ? load_integer_query : load_float_query)(&scratch->tile, place, query);
+    scratch->context_starts[place] = context_start(work, source, q);
+    scratch->context_ends[place] = context_end(work, source, q);
+    scratch->merged[place] = (Softmax){0};
   }
+}
+
+static void load_tile(const Work *work, Item item, const Worker *worker) {
+  Scratch *scratch = worker->scratch;
+  Tile *tile = &scratch->tile;
+  tile->cache = &work->attention->cache;
+  tile->count = 0;
+  tile->soft_cap = work->attention->soft_cap;
+  tile->strips = work->strips + worker->index * work->strips_bytes;
+  for (int index = item.tile; tile->count < item.queries; index++) load_queries(work, &work->tiles[index], scratch);
 }
 
 static KvRange range_of(const Work *work, const QueryTile *tile, int segment) {
@@ -136,13 +103,15 @@ static void attend(const void *job, int index, const Worker *worker) {
   const QueryTile *tile = &work->tiles[item.tile];
   Scratch *scratch = worker->scratch;
   int dim = work->attention->cache.head_dim;
-  load_tile(work, tile, worker);
+  load_tile(work, item, worker);
   if (tile->partials) {
     attend_segment(work, index, item.segment, scratch);
-    for (int q = 0; q < tile->queries; q++) {
-      float *partial = partial_at(work, tile, item.segment, q);
-      memcpy(partial, scratch->tile.values[q], ROUND_UP(dim, LANES) * sizeof(float));
-      *softmax_of(partial, work->partial_floats) = scratch->tile.softmax[q];
+    for (int place = 0; place < item.queries; tile++) {
+      for (int q = 0; q < tile->queries; q++, place++) {
+        float *partial = partial_at(work, tile, item.segment, q);
+        memcpy(partial, scratch->tile.values[place], ROUND_UP(dim, LANES) * sizeof(float));
+        *softmax_of(partial, work->partial_floats) = scratch->tile.softmax[place];
+      }
     }
     return;
   }
@@ -168,59 +137,10 @@ static void merge_partials(const void *job, int index, const Worker *worker) {
   }
 }
 
-// Cuts the batch into tiles, head by head so that neighbours share their keys. With `split`, a tile's segments become
-// items of their own, for as long as there is room for their partials.
-static void list_items(Work *work, bool split, float *partials) {
-  const Batch *batch = work->attention->batch;
-  int64_t room = PARTIALS_BYTES / sizeof(float);
-  for (int kv_head = 0; kv_head < work->attention->cache.kv_heads; kv_head++) {
-    for (int sequence = 0; sequence < batch->sequences; sequence++) {
-      int queries = (batch->row_starts[sequence + 1] - batch->row_starts[sequence]) * work->queries_per_kv;
-      for (int first = 0, tiles = CEIL_DIV(queries, work->tile_queries); tiles; tiles--) {
-        int index = work->tile_count++;
-        QueryTile *tile = &work->tiles[index];
-        *tile = (QueryTile){sequence, kv_head, first, CEIL_DIV(queries - first, tiles)};
-        first += tile->queries;
-        tile->first_segment = context_start(work, tile, 0) / SEGMENT;
-        tile->segments = CEIL_DIV(context_end(work, tile, tile->queries - 1), SEGMENT) - tile->first_segment;
-        int64_t floats = (int64_t)tile->segments * tile->queries * work->partial_floats;
-        if (split && tile->segments > 1 && floats <= room) {
-          tile->partials = partials + (room -= floats);
-          work->split_tiles[work->split_count++] = index;
-        }
-        for (int segment = 0; segment < (tile->partials ? tile->segments : 1); segment++)
-          work->items[work->item_count++] = (Item){index, segment};
-      }
-    }
-  }
-}
-
 // qkv [tokens][heads + 2 kv_heads][head_dim], as octavo_write_cache left it, to out [tokens][heads][head_dim].
 int octavo_attend(Pool *pool, const void *arguments) {
-  const AttentionArguments *attention = arguments;
-  const Batch *batch = attention->batch;
-  bool integers = holds_integers(attention->cache.format);
-  int threads = pool_threads(pool);
-  Work work = {
-      .attention = attention,
-      .queries_per_kv = attention->heads / attention->cache.kv_heads,
-      .tile_queries = integers ? MAX_QUERIES : TILE_ROWS,
-      .partial_floats = partial_floats(attention->cache.head_dim),
-      .strips_bytes = integers && !holds_strips(&attention->cache) ? SEGMENT * attention->cache.head_bytes + 64 : 0,
-  };
-  size_t max_tiles =
-      ((size_t)batch->tokens * work.queries_per_kv / work.tile_queries + batch->sequences) * attention->cache.kv_heads;
-  size_t max_items = max_tiles + PARTIALS_BYTES / sizeof(float) / work.partial_floats;
-  float *partials = pool_scratch(pool, PARTIALS_BYTES + threads * work.strips_bytes +
-                                           max_tiles * (sizeof(QueryTile) + sizeof(int)) + max_items * sizeof(Item));
-  if (!partials) return ENOMEM;
-  work.strips = (uint8_t *)partials + PARTIALS_BYTES;
-  work.tiles = (QueryTile *)(work.strips + threads * work.strips_bytes);
-  work.items = (Item *)(work.tiles + max_tiles);
-  work.split_tiles = (int *)(work.items + max_items);
-
-  // KV splits pay only while there are too few tiles to balance the threads.
-  list_items(&work, threads > 1 && max_tiles < 32 * (size_t)threads, partials);
+  Work work;
+  if (!plan_attention(pool, arguments, &work)) return ENOMEM;
   pool_for(pool, work.item_count, attend, &work);
   pool_for(pool, work.split_count, merge_partials, &work);
   return 0;

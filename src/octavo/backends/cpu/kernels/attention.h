@@ -15,7 +15,7 @@ typedef struct {
   int kv_head, start, end;
 } KvRange;
 
-// Queries of one sequence and KV head, in the order of their positions.
+// Queries that read the same KV head, in the order of their ranges.
 typedef struct {
   _Alignas(64) float queries[MAX_QUERIES][ROW_STRIDE], scores[MAX_QUERIES][ROW_STRIDE];
   float values[MAX_QUERIES][ROW_STRIDE];  // with `softmax`, the result

@@ -44,33 +44,58 @@ static void list_strips(const Tile *tile, Strips *strips) {
     gather_strips(tile, strips);
 }
 
-// Decoding is bound by memory. So while the products read one range, they prefetch the upcoming one, a chunk for
-// every 128 codes. The chunks come from several places in turn, since a core gets more bandwidth from a few sequential
-// reads than from one.
+// Decoding is bound by memory. So while the products read, they prefetch a chunk for every 128 codes.
 typedef struct {
   const uint8_t *const *next, *const *end;
 } Chunks;
 
 INLINE int chunk_bytes(int code_size) { return 128 * code_size + 64; }  // one line more, for the scales
 
-static Chunks list_chunks(const Tile *tile, const uint8_t *room[MAX_CHUNKS]) {
-  if (!holds_strips(tile->cache)) return (Chunks){0};
-  Strips strips;
-  list_stored_strips(tile->cache, &tile->upcoming, &strips);
-  int bytes = LANES * tile->cache->head_bytes;
-  int step = chunk_bytes(value_bytes(tile->cache->format));
-  int per_stream = CEIL_DIV(strips.count, STREAMS);
+// The upcoming range, from several places in turn, since a core gets more bandwidth from a few sequential reads than
+// from one.
+static Chunks list_far_chunks(const LayerCache *cache, const Strips *upcoming, const uint8_t *room[MAX_CHUNKS]) {
+  int bytes = LANES * cache->head_bytes;
+  int step = chunk_bytes(value_bytes(cache->format));
+  int per_stream = CEIL_DIV(upcoming->count, STREAMS);
   const uint8_t **end = room;
   for (int first = 0; first < per_stream; first++)
     for (int byte = 0; byte < bytes; byte += step)
-      for (int i = first; i < strips.count; i += per_stream) *end++ = strips.at[i] + byte;
+      for (int i = first; i < upcoming->count; i += per_stream) *end++ = upcoming->at[i] + byte;
   return (Chunks){room, end};
+}
+
+// Adds the same `count` chunks of each of some strips.
+INLINE const uint8_t **add_chunks(const uint8_t **end, const Strips *strips, int first, int last, int offset, int step,
+                                  int count) {
+  for (int i = first; i < MIN(last, strips->count); i++)
+    for (int chunk = 0; chunk < count; chunk++) *end++ = strips->at[i] + offset + chunk * step;
+  return end;
+}
+
+// What the products read a few strips later: the keys with the scales, then the values, then the upcoming keys.
+static Chunks list_near_chunks(const LayerCache *cache, const Strips *strips, const Strips *upcoming,
+                               const uint8_t *room[MAX_CHUNKS]) {
+  enum { LEAD = 4 };
+  int count = CEIL_DIV(LANES * cache->head_dim, 128), values = values_in_strip(cache);
+  int key_step = CEIL_DIV(values, count);
+  const uint8_t **end = add_chunks(room, strips, LEAD, STRIPS, 0, key_step, count);
+  end = add_chunks(end, strips, 0, STRIPS, values, 128 * value_bytes(cache->format), count);
+  return (Chunks){room, add_chunks(end, upcoming, 0, LEAD, 0, key_step, count)};
+}
+
+static Chunks list_chunks(const Tile *tile, const Strips *strips, const uint8_t *room[MAX_CHUNKS]) {
+  if (!holds_strips(tile->cache)) return (Chunks){0};
+  Strips upcoming;
+  list_stored_strips(tile->cache, &tile->upcoming, &upcoming);
+  return TUNED_FOR_ZEN5 ? list_near_chunks(tile->cache, strips, &upcoming, room)
+                        : list_far_chunks(tile->cache, &upcoming, room);
 }
 
 INLINE void prefetch_chunk(Chunks *chunks, const int code_size) {
   if (chunks->next == chunks->end) return;
   const uint8_t *chunk = *chunks->next++;
-  UNROLL for (int byte = 0; byte < chunk_bytes(code_size); byte += 64) __builtin_prefetch(chunk + byte, 0, 2);
+  UNROLL for (int byte = 0; byte < chunk_bytes(code_size); byte += 64)
+    __builtin_prefetch(chunk + byte, 0, TUNED_FOR_ZEN5 ? 3 : 2);
 }
 
 // The two products, and the softmax between them.
@@ -243,7 +268,7 @@ void attend_integers(Tile *tile) {
   Strips strips;
   list_strips(tile, &strips);
   const uint8_t *room[MAX_CHUNKS];
-  Chunks upcoming = list_chunks(tile, room);
+  Chunks upcoming = list_chunks(tile, &strips, room);
 
   for (int row = 0, in_tiles = strips.count / VECTORS * VECTORS; row < tile->count; row += ROWS) {
     multiply_keys(tile, &strips, &upcoming, row, 0, in_tiles, MIN(ROWS, tile->count - row), true);
