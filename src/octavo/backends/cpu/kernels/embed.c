@@ -8,18 +8,28 @@ static float narrow_at(const uint8_t *line, int slot, Format format) {
   return load_narrow(lanes, format)[0];
 }
 
-static int integer_at(const uint8_t *quad, Format format, int column, int input) {
+INLINE int integer_at(const uint8_t *quad, const Format format, unsigned column, const int input) {
   int pair = input / 2, member = input % 2;
   if (format == FIXED16) return ((const int16_t *)quad)[(pair * PANEL + column) * 2 + member];
   int byte = column % HALF_PANEL * 4 + member * 2 + column / HALF_PANEL;
   return quad[pair * LINE + byte] * FIXED12_FACTORS[quad[2 * LINE + byte] >> 4 * pair & 15];
 }
 
+INLINE void read_fixed(const uint8_t *group, const Format format, int column, int count, float *out) {
+  int32_t integers[GROUP] = {0};
+  const uint8_t *quad = group + LINE;
+  for (int i = 0; i < count; i += QUAD, quad += quad_bytes(format))
+    UNROLL for (int k = 0; k < QUAD; k++) integers[i + k] = integer_at(quad, format, column, k);
+  float scale = narrow_at(group, bfloat_slot(column), BFLOAT16);
+  for (int i = 0; i < count; i += LANES)
+    v_store_some(out + i, scale * __builtin_convertvector((Ints)v_load_words(integers + i), Floats), count - i);
+}
+
 static void read_column(const uint8_t *group, Format format, int column, int count, float *out) {
-  if (is_fixed(format)) {
-    float scale = narrow_at(group, bfloat_slot(column), BFLOAT16);
-    for (int i = 0; i < count; i++)
-      out[i] = scale * (float)integer_at(group + LINE + i / QUAD * quad_bytes(format), format, column, i % QUAD);
+  if (format == FIXED16) {
+    read_fixed(group, FIXED16, column, count, out);
+  } else if (format == FIXED12) {
+    read_fixed(group, FIXED12, column, count, out);
   } else if (format == FLOAT32) {
     for (int i = 0; i < count; i++) out[i] = ((const float *)group)[i * PANEL + column];
   } else if (format == BFLOAT16_QUADS) {
