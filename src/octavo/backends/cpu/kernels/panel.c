@@ -114,10 +114,10 @@ NOINLINE void run_tile(const Tile *tile, Format format, int tile_m) {
     case FLOAT32: WITH_TILE_M(tile_m, float_tile(tile, FLOAT32, TILE_M)) break;
     case FLOAT16: WITH_TILE_M(tile_m, float_tile(tile, FLOAT16, TILE_M)) break;
     case BFLOAT16: WITH_TILE_M(tile_m, float_tile(tile, BFLOAT16, TILE_M)) break;
-    case FIXED16: WITH_TILE_M(tile_m, fixed_tile(tile, FIXED16, TILE_M, false, false)) break;
+    case FIXED16: WITH_TILE_M(tile_m, fixed_tile(tile, FIXED16, TILE_M, false, false, quad_bytes(FIXED16))) break;
     case FIXED12:
       WITH_TILE_M(tile_m, if ((int)TILE_M <= FIXED_M)
-                              fixed_tile(tile, FIXED12, TILE_M, false, FOLDS_TILES && TILE_M > 4))
+                              fixed_tile(tile, FIXED12, TILE_M, false, FOLDS_TILES && TILE_M > 4, quad_bytes(FIXED12)))
       break;
     case FP8: WITH_TILE_M(tile_m, if ((int)TILE_M <= SCALED_M) scaled_tile(tile, TILE_M, false)) break;
     default: break;
@@ -125,13 +125,17 @@ NOINLINE void run_tile(const Tile *tile, Format format, int tile_m) {
 }
 
 NOINLINE void run_leading_tile(const Tile *tile, Format format) {
-  if (format == FIXED12) fixed_tile(tile, FIXED12, FIXED_M, true, FOLDS_TILES);
-  if (format == FIXED16 && FOLDS_TILES) fixed_tile(tile, FIXED16, FIXED_M, true, true);
+  if (format == FIXED12) fixed_tile(tile, FIXED12, FIXED_M, true, FOLDS_TILES, quad_bytes(FIXED12));
+  if (format == FIXED16 && FOLDS_TILES) fixed_tile(tile, FIXED16, FIXED_M, true, true, quad_bytes(FIXED16));
   if (format == FP8) scaled_tile(tile, SCALED_M, true);
 }
 
+// Folding leaves few slots for loads, and among many tiles, which are tall, each needs to prefetch only a line a quad.
 NOINLINE void run_folding_tile(const Tile *tile, int tile_m) {
-  WITH_TILE_M(tile_m, fixed_tile(tile, FIXED16, TILE_M, false, true))
+  if (tile_m > FIXED_M && tile->prefetch_step <= LINE)
+    WITH_TILE_M(tile_m, if ((int)TILE_M > FIXED_M) fixed_tile(tile, FIXED16, TILE_M, false, true, LINE))
+  else
+    WITH_TILE_M(tile_m, fixed_tile(tile, FIXED16, TILE_M, false, true, quad_bytes(FIXED16)))
 }
 
 static Format decoded_format(Format format) {

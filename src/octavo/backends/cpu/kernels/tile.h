@@ -131,7 +131,8 @@ INLINE uint32_t total_row_cross(Ints sums) { return v_sum_words((Words)(sums & (
 
 // A group's sums are exact integers, and groups are added in order. A group's first tile finds the columns' cross
 // terms, if it folds. With `stores` it leaves them for the others, and so it does the weights that it decodes.
-INLINE void fixed_tile(const Tile *tile, const Format format, const int tile_m, const bool stores, const bool folds) {
+INLINE void fixed_tile(const Tile *tile, const Format format, const int tile_m, const bool stores, const bool folds,
+                       const int prefetch_bytes) {
   const bool finds_crosses = stores || format == FIXED12;
   const int slices = slices_at_once(format, tile_m);
   const int quads = CEIL_DIV(tile->inputs, QUAD);
@@ -145,7 +146,7 @@ INLINE void fixed_tile(const Tile *tile, const Format format, const int tile_m, 
     const uint8_t *next_rows = (const uint8_t *)tile->activations + tile_m * GROUP * 2;
     const int16_t *x = tile->activations;
     for (int q = 0; q < quads; q++, quad += quad_bytes(format), x += QUAD, prefetch += prefetch_step) {
-      prefetch_beside_arithmetic(prefetch, quad_bytes(format));
+      prefetch_beside_arithmetic(prefetch, prefetch_bytes);
       if (tile_m > 3) {
         __builtin_prefetch(next_rows);
         if (tile_m > 8) __builtin_prefetch(next_rows + LINE);
