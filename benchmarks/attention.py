@@ -36,6 +36,8 @@ WORKLOADS = {
     "decode at 4096": Workload(32, 1, 4096, 1),
     "16 decode at 100": Workload(32, 16, 100, 1),
     "8 share 768 of 864": Workload(32, 8, 864, 1, 768),
+    "8 share 7680 of 7808": Workload(4, 8, 7808, 1, 7680),
+    "8 decode at 7808": Workload(4, 8, 7808, 1),
 }
 
 

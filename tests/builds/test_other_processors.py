@@ -24,6 +24,12 @@ pytestmark = pytest.mark.full
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates other processors from x86-64")
 
 
+@pytest.fixture(autouse=True)
+def numpy_finds_its_own_processor(monkeypatch):
+    """A host that pins OpenBLAS to its own instructions would crash numpy on an older, emulated processor."""
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)
+
+
 def run_kernel_tests(python, name, library, selection="", **variables):
     tests = ROOT / "tests" / "kernels"
     command = [

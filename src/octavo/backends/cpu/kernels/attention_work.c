@@ -29,6 +29,7 @@ static int seen_by_all(const Work *work, int sequence) {
   return is_cut ? 0 : batch->positions[batch->row_starts[sequence]];
 }
 
+// It is 0 where they are so few that they would not pay for the partials of the others.
 static int count_shared_segments(const Plan *plan, int sequence) {
   const Work *work = plan->work;
   int own = queries_of(work, sequence), others = queries_of(work, sequence - 1);
@@ -36,9 +37,11 @@ static int count_shared_segments(const Plan *plan, int sequence) {
   const LayerCache *cache = &work->attention->cache;
   const int32_t *blocks = group_table(work->attention->batch, cache->group, sequence);
   const int32_t *other_blocks = group_table(work->attention->batch, cache->group, sequence - 1);
-  int common = 0, most = MIN(seen_by_all(work, sequence), seen_by_all(work, sequence - 1)) / cache->block_size;
+  int seen = seen_by_all(work, sequence), seen_by_others = seen_by_all(work, sequence - 1);
+  int common = 0, most = MIN(seen, seen_by_others) / cache->block_size;
   while (common < most && blocks[common] == other_blocks[common]) common++;
-  return common * cache->block_size / SEGMENT;
+  int segments = common * cache->block_size / SEGMENT;
+  return segments * SEGMENT >= MAX(seen, seen_by_others) / 4 ? segments : 0;
 }
 
 // Cascades are kept short enough for every thread to get one.

@@ -37,7 +37,7 @@ typedef struct ByteTile {
 } ByteTile;
 
 // Multiplies a group's first LEADING_ROWS rows, and meanwhile unpacks it for the other tiles, with its factors.
-// Its products leave adders idle, which do the unpacking. Only some forms of weights have one; the others get NULL.
+// Its products leave adders idle, which do the unpacking. It is NULL but for common forms on 16 lanes.
 enum { LEADING_ROWS = 4 };
 typedef void LeadingTile(const Matrix *matrix, const uint8_t *group, const ByteTile *tile);
 LeadingTile *find_leading_tile(const Matrix *matrix);

@@ -1,7 +1,7 @@
 // The product of rotated int8 weights, where there is a dot product of four bytes.
 //
 // Rotated activations have no outliers, so a whole group is one run. A tile then keeps no float totals in registers,
-// and can be twice as tall as byte_tile, whose bits it gives.
+// and can be taller than byte_tile, whose bits it gives.
 #include "byte_rounding.h"
 #include "hadamard.h"
 #include "integer_tile.h"
