@@ -21,6 +21,14 @@ void begin_epilogue(const Epilogue *epilogue) {
   }
 }
 
+void start_sums(const Epilogue *epilogue) {
+  float(*sums)[PANEL] = epilogue->sums;
+  Floats bias[PANEL / LANES];
+  UNROLL for (int v = 0; v < PANEL / LANES; v++) bias[v] = v_load(epilogue->bias + v * LANES);
+  for (int row = 0, rows = epilogue->rows; row < rows; row++)
+    UNROLL for (int v = 0; v < PANEL / LANES; v++) v_store(sums[row] + v * LANES, bias[v]);
+}
+
 typedef enum { STORES, ADDS_RESIDUAL, LEAVES_IN_SUMS } Ending;
 
 INLINE void finish_as(const Epilogue epilogue, int start, int end, const ActivationFunction function, const bool gated,

@@ -221,7 +221,8 @@ void round_for_sixteenths(const float *values, int count, ByteRow *row, FixedRow
 void multiply_sixteenths(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
                          float (*sums)[PANEL]);
 
-// As prepare_inputs and multiply_bytes, where has_long_runs holds. Any epilogue runs as the tiles finish.
+// As prepare_inputs and multiply_bytes, where has_long_runs holds. With an epilogue, sums start from its
+// bias, and rows finish with their tiles.
 void round_long_runs(const Matrix *matrix, const float *x, int first, int end, const Operand *operand, int row);
 void multiply_long_runs(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
                         float (*sums)[PANEL], const Epilogue *epilogue);

@@ -106,13 +106,12 @@ static void multiply_block(const void *job, int item, const Worker *worker) {
   Scratch *scratch = worker->scratch;
   int panel = item % product->panels, rows = block->x.rows;
   int first = panel * panel_outputs(matrix), count = MIN(panel_outputs(matrix), matrix->N - first);
-  Epilogue epilogue = {matrix, block->entries, scratch->sums, rows, first, count};
-  for (int c = 0; c < PANEL; c += LANES) {
-    Floats start = matrix->bias ? v_load(matrix->bias + panel * PANEL + c) : v_splat(0);
-    for (int row = 0; row < rows; row++) v_store(&scratch->sums[row][c], start);
-  }
+  static const float no_bias[PANEL];
+  const float *bias = matrix->bias ? matrix->bias + panel * PANEL : no_bias;
+  Epilogue epilogue = {matrix, block->entries, bias, scratch->sums, rows, first, count};
   begin_epilogue(&epilogue);
   if (!block->runs) return multiply_and_finish(matrix, panel, &block->x, &scratch->decoded, &epilogue);
+  start_sums(&epilogue);
   multiply_panel(matrix, panel, &block->x, 0, rows, scratch->sums, &scratch->decoded);
   for (int index = 0; index < block->runs; index++) {
     const Run *run = &product->runs[block->first_run + index];

@@ -48,12 +48,15 @@ typedef struct {
   const uint8_t *codes;
   Floats scales[PANEL / LANES];
   int inputs;
+  const float *bias;        // which replaces the sums so far, unless it is NULL
   const uint8_t *prefetch;  // weights that later tiles need
   int prefetch_step;        // how far it moves on for every stride of a slice
 } Group;
 
 INLINE void multiply_tile(const int tile_m, Group *group, const ByteRow *rows, const FixedRow *restrict fixed_rows,
-                          float (*restrict out)[PANEL]) {
+                          float (*out)[PANEL]) {
+  const float *addends = group->bias ? group->bias : out[0];
+  const ptrdiff_t addend_stride = group->bias ? 0 : PANEL;
   const uint8_t *prefetch = group->prefetch, *next_rows = (const uint8_t *)(rows + tile_m);
   const int prefetch_step = group->prefetch_step, inputs = group->inputs;
   for (int slice = 0; slice < BYTE_SLICES; slice++) {
@@ -72,10 +75,11 @@ INLINE void multiply_tile(const int tile_m, Group *group, const ByteRow *rows, c
       prefetch += prefetch_step;
     } while ((i += STRIDE) < inputs);
     EACH_BYTE_SUM {
-      float *sum = &out[r][h * HALF_PANEL + slice * LANES];
+      const int column = h * HALF_PANEL + slice * LANES;
       Floats scales = group->scales[h * BYTE_SLICES + slice];
       Floats total = v_fma(__builtin_convertvector(sums[r][h], Floats), scales, v_splat(0));  // which is never -0
-      v_store(sum, v_fma(total, v_splat(fixed_rows[r].scale), v_load(sum)));
+      Floats addend = v_load(addends + r * addend_stride + column);
+      v_store(out[r] + column, v_fma(total, v_splat(fixed_rows[r].scale), addend));
     }
   }
   group->prefetch = prefetch;
@@ -92,6 +96,7 @@ void multiply_long_runs(const Matrix *matrix, int panel, const Operand *x, int f
   Group group = {.prefetch_step = CEIL_DIV(whole_bytes, tiles * BYTE_SLICES * GROUP / STRIDE)};
   for (int start = 0, slot = first_row; start < matrix->K; start += GROUP, slot += x->rows, bytes += whole_bytes) {
     group.inputs = MIN(GROUP, matrix->K - start);
+    group.bias = epilogue && start == 0 ? epilogue->bias : NULL;
     const RunReader scales = run_reader(matrix, &matrix->scales, bytes, group.inputs);
     load_run(&scales, 0, group.scales);
     group.codes = bytes + scales_bytes(matrix, group.inputs);

@@ -195,13 +195,14 @@ INLINE void multiply_fixed_groups(const Matrix *matrix, int panel, const Operand
   }
 }
 
+#define takes_long_tiles(matrix, x, rows) \
+  (has_long_runs(matrix) && (rows) > 1 && !suits_amx(matrix, x) && !suits_i8mm(rows))
+
 INLINE void multiply_one_byte(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows,
                               float (*sums)[PANEL], DecodedGroup *decoded, const Epilogue *epilogue) {
   if (suits_amx(matrix, x) && has_nibble_runs(matrix))
     return multiply_nibbles_on_amx(matrix, panel, x, rows, sums, decoded, epilogue);
   if (suits_amx(matrix, x)) return multiply_bytes_on_amx(matrix, panel, x, first_row, rows, sums, decoded, epilogue);
-  if (has_long_runs(matrix) && rows > 1 && !suits_i8mm(rows))
-    return multiply_long_runs(matrix, panel, x, first_row, rows, sums, epilogue);
   if (sums_sixteenths(matrix))
     multiply_sixteenths(matrix, panel, x, first_row, rows, sums);
   else
@@ -229,6 +230,7 @@ static void multiply_two_bytes(const Matrix *matrix, int panel, const Operand *x
 
 void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],
                     DecodedGroup *decoded) {
+  if (takes_long_tiles(matrix, x, rows)) return multiply_long_runs(matrix, panel, x, first_row, rows, sums, NULL);
   if (is_split(matrix)) return multiply_split(matrix, panel, x, rows, sums, NULL);
   if (matrix->activation_bytes == 2) return multiply_two_bytes(matrix, panel, x, first_row, rows, sums, decoded);
   if (matrix->activation_bytes) return multiply_one_byte(matrix, panel, x, first_row, rows, sums, decoded, NULL);
@@ -279,6 +281,9 @@ void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first
 
 void multiply_and_finish(const Matrix *matrix, int panel, const Operand *x, DecodedGroup *decoded,
                          const Epilogue *epilogue) {
+  if (takes_long_tiles(matrix, x, x->rows))
+    return multiply_long_runs(matrix, panel, x, 0, x->rows, epilogue->sums, epilogue);
+  start_sums(epilogue);
   if (is_split(matrix)) return multiply_split(matrix, panel, x, x->rows, epilogue->sums, epilogue);
   if (matrix->activation_bytes == 1)
     return multiply_one_byte(matrix, panel, x, 0, x->rows, epilogue->sums, decoded, epilogue);

@@ -72,7 +72,7 @@ void prepare_group(const Matrix *matrix, const float *values, int count, const O
 void multiply_panel(const Matrix *matrix, int panel, const Operand *x, int first_row, int rows, float (*sums)[PANEL],
                     DecodedGroup *decoded);
 
-// The same for all its rows, and then the epilogue, which tiles let begin before the product ends.
+// The same for all its rows, with the whole epilogue, which tiles let begin before the product ends.
 void multiply_and_finish(const Matrix *matrix, int panel, const Operand *x, DecodedGroup *decoded,
                          const Epilogue *epilogue);
 
