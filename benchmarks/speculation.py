@@ -117,7 +117,9 @@ def twin_engines(args: EngineArgs) -> list[Engine]:
     for side, settings in enumerate((replace(args, speculation=False), chosen)):
         scheduler = build_scheduler(settings, sizes, info)
         for pool in scheduler.cache.pools:
-            pool.release([pool.allocate() for _ in range(pool.num_blocks)][side::2])
+            # Halves that share no page, since the first to touch one pays for it.
+            blocks, half = sorted(pool.allocate() for _ in range(pool.num_blocks)), pool.num_blocks // 2
+            pool.release(blocks[side * half : (side + 1) * half])
         engines.append(Engine(info, scheduler, executor))
     return engines
 
